@@ -1,0 +1,40 @@
+# `make test PYTHON=python3.13` picks the interpreter. Each one gets an environment of its own.
+PYTHON ?= python3
+VENV ?= .venv$(if $(filter python3,$(PYTHON)),,-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2] + sys.abiflags)'))
+BIN := $(VENV)/bin
+PYTEST_ARGS ?= -n 3
+
+.PHONY: demo test test-all lint bench clean
+
+demo: $(VENV)/.product
+	@echo "Edit plugins/hello.py while this runs: change it, break it, delete it. Ctrl-C stops."
+	@$(BIN)/hotplug serve --app-dir examples/greeter app:main
+
+test: lint
+	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+
+# Also needs the system programs that .ci/run installs.
+test-all: test $(VENV)/.slow
+	$(BIN)/python -m pytest -m slow
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench ONLY="calls reloads"` runs some.
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+clean:
+	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.%: $(VENV)/.product $(wildcard requirements/*.txt)
+	$(BIN)/python -m pip install --quiet $(addprefix --requirement ,$(wildcard requirements/$**.txt))
+	@touch $@

@@ -1,0 +1,65 @@
+"""hotplug: a hot-reload plugin host for live Python programs. Importing it starts nothing."""
+
+from typing import TYPE_CHECKING
+
+from hotplug.base.problems import HotplugError, Problem, UsageError
+from hotplug.hooks.declare import hookpoint
+from hotplug.hooks.impls import hookimpl
+from hotplug.hooks.pinning import pinned
+
+if TYPE_CHECKING:
+    from hotplug.api.default import start
+    from hotplug.api.host import Host
+    from hotplug.hooks.around import around
+    from hotplug.hooks.variants import variants
+    from hotplug.host.announcer import Event
+    from hotplug.host.status import HostStatus, PluginStatus
+    from hotplug.instruments.spans import span
+    from hotplug.loading.api import background, keep, on_unload, while_live
+    from hotplug.tuning.recorder import Recorder
+
+__version__ = "0.1.0"
+__all__ = [
+    "Event",
+    "Host",
+    "HostStatus",
+    "HotplugError",
+    "PluginStatus",
+    "Problem",
+    "UsageError",
+    "background",
+    "hookimpl",
+    "hookpoint",
+    "keep",
+    "on_unload",
+    "pinned",
+    "start",
+    "while_live",
+]
+
+_IMPORTED_ON_USE = {
+    "Event": "host.announcer",
+    "Host": "api.host",
+    "HostStatus": "host.status",
+    "PluginStatus": "host.status",
+    "Recorder": "tuning.recorder",
+    "around": "hooks.around",
+    "span": "instruments.spans",
+    "variants": "hooks.variants",
+    "background": "loading.api",
+    "keep": "loading.api",
+    "on_unload": "loading.api",
+    "start": "api.default",
+    "while_live": "loading.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module 'hotplug' has no attribute {name!r}")
+        module = __import__(f"hotplug.{_IMPORTED_ON_USE[name]}", fromlist=[name])
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""`Host` and `start`: what programs use, put together from all the layers below."""

@@ -1,0 +1,51 @@
+"""The process's default host: the one that `hotplug.hookpoint` and `hotplug serve` use."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from hotplug.api.host import Host, PathLike, given_settings
+from hotplug.base.problems import UsageError
+from hotplug.hooks.declare import hookpoint
+from hotplug.host import settings
+
+_lock = threading.RLock()
+_host: Host | None = None
+_reserved = False
+
+
+def start(*folders: PathLike, **named: Any) -> Host:
+    """Start the default host, and return it.
+
+    If it already runs, this returns it, and raises if a given setting differs from its own.
+    """
+    global _reserved
+    with _lock:
+        host = configure(*folders, **named)
+        try:
+            return host.start()
+        finally:
+            _reserved = False
+
+
+def configure(*folders: PathLike, **named: Any) -> Host:
+    """Make the default host without starting it, so that a later `start()` starts this one."""
+    global _host, _reserved
+    with _lock:
+        if _host is None or not (_host.is_running or _reserved):
+            _host = Host(*folders, **named)
+            _host.hookpoint, _reserved = hookpoint, True
+            return _host
+        for name, value in settings.from_arguments(given_settings(folders, named)).items():
+            if value != (current := getattr(_host.settings, name)):
+                raise UsageError(
+                    f"the default host already has {name}={current!r}, not {value!r}; call "
+                    "hotplug.start() without it, or make a separate hotplug.Host"
+                )
+        return _host
+
+
+def current() -> Host | None:
+    """The default host, if it runs."""
+    return _host if _host and _host.is_running else None

@@ -1,0 +1,249 @@
+"""`Host`: the public face of a plugin host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+from hotplug.base import log, threads
+from hotplug.base.loops import running_loop
+from hotplug.base.problems import HotplugError, UsageError
+from hotplug.hooks.declare import HookPointDecorator
+from hotplug.hooks.registry import Registry
+from hotplug.host import exits, machine, operations, settings, status
+from hotplug.host.announcer import Audience, Event
+from hotplug.host.engine import Engine, is_inside_call
+from hotplug.host.status import HostStatus
+from hotplug.instruments import points
+from hotplug.sources.trust import Trust
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from hotplug.instruments.attaching import Attachment
+    from hotplug.tuning.tuner import Tuning
+
+PathLike = str | os.PathLike[str]
+
+
+def given_settings(folders: tuple[PathLike, ...], named: dict[str, Any]) -> dict[str, Any]:
+    if folders and "plugins" in named:
+        raise UsageError("give folders by position or as plugins=, not both")
+    return {"plugins": folders, **named} if folders else named
+
+
+class Host:
+    """Loads the plugins in some folders, and keeps them as they are on disk.
+
+    Its hook points are declared with `host.hookpoint`. It does nothing until `start()` or `with`.
+    """
+
+    def __init__(self, /, *folders: PathLike, **named: Any) -> None:
+        self.settings = settings.resolve(given_settings(folders, named))
+        self.hookpoint = HookPointDecorator(Registry())
+        self._audience = Audience()
+        self._trust = Trust(
+            self.settings.allow_world_writable,
+            self.settings.allowed_signers,
+            self.settings.identity,
+        )
+        self._engine: Engine | None = None
+        self._stopping: list[Engine] = []
+        """Engines that have stopped, and whose clean-ups have yet to end."""
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<Host {self.name!r}, {'running' if self._engine else 'not running'}>"
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        import asyncio
+
+        self.use_loop(asyncio.get_running_loop())
+        return await asyncio.to_thread(self.start)
+
+    async def __aexit__(self, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.stop)
+
+    @property
+    def name(self) -> str:
+        return self.settings.name or os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+
+    @property
+    def is_running(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def events(self) -> list[Event]:
+        """The last 1,000 events, oldest first."""
+        return list(self._audience.history.copy())
+
+    def start(self) -> Self:
+        """Load every plugin on this thread, and then follow changes. Harmless if it runs."""
+        with self._lock:
+            if self._engine is None:
+                log.verbose |= self.settings.verbose
+                self._engine = Engine(
+                    self.settings, self.hookpoint.registry, self._audience, self._trust
+                )
+                exits.register(self.finish, self.settings.drain_timeout)
+                try:
+                    points.declare(self._engine)
+                    self._engine.start()
+                except BaseException:
+                    self.stop()
+                    raise
+        return self
+
+    def stop(self) -> None:
+        """Unload every plugin, and run the clean-ups.
+
+        Inside a hook call, a callback or the event loop, clean-ups that would have to wait for
+        this very thread finish after `stop` has returned.
+        """
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is None:
+                return
+            self._stopping.append(engine)
+            engine.stop(at_exit=False)
+        loop = running_loop()
+        if is_inside_call() or threading.current_thread().name.startswith("hotplug-"):
+            threads.spawn("shutdown", self._finish_stopping)
+        elif loop is None or engine.try_clean_up():
+            self._finish_stopping()
+        else:
+            loop.run_in_executor(None, self._finish_stopping)  # `asyncio.run` waits for this
+
+    def sync(self) -> None:
+        """Look now, and return once all that is on disk is live or reported."""
+        self._running().sync(set())
+
+    def status(self) -> HostStatus:
+        engine = self._engine
+        return HostStatus(
+            pid=os.getpid(),
+            name=self.name,
+            python=platform.python_version(),
+            cpus=machine.cpus(),
+            gpus=machine.gpus(),
+            watcher=engine.lookout.mode if engine else "off",
+            instruments=list(engine.instruments) if engine else [],
+            plugins=_plugins(engine) if engine else [],
+            problems=[s.problem for s in engine.catalog.sources if s.problem] if engine else [],
+        )
+
+    def add_folder(self, path: PathLike) -> None:
+        """Load another folder's plugins too. On a running host, returns once they are live."""
+        folders = settings.from_arguments({"plugins": (*self.settings.plugins, path)})
+        self.settings = self.settings._replace(**folders)
+        if engine := self._engine:
+            engine.catalog.add_folder(settings.from_arguments({"plugins": path})["plugins"][0])
+            engine.look()
+
+    def use_loop(self, loop: AbstractEventLoop) -> None:
+        """Run plugins' async callbacks on this loop."""
+        if not hasattr(loop, "call_soon_threadsafe"):
+            raise UsageError(f"use_loop needs an asyncio event loop, not {loop!r}")
+        self.hookpoint.registry.loop.use(loop)
+
+    def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Call `callback(event)` for each load, unload and problem. Returns how to unsubscribe."""
+        if not callable(callback):
+            raise UsageError(f"subscribe needs a function, not {callback!r}")
+        self._audience.subscribers = [*self._audience.subscribers, callback]
+
+        def unsubscribe() -> None:
+            others = [each for each in self._audience.subscribers if each is not callback]
+            self._audience.subscribers = others
+
+        return unsubscribe
+
+    def reload(self, name: str | None = None) -> bool:
+        """Apply what is on disk; load `name` even if unchanged. False if a load failed."""
+        return operations.reload(self._running(), name)
+
+    def rollback(self, name: str) -> None:
+        """Load the previous good source as a new generation, until the file changes again."""
+        operations.rollback(self._running(), name)
+
+    def disable(self, name: str) -> None:
+        """Unload a plugin without touching its file."""
+        operations.disable(self._running(), name)
+
+    def enable(self, name: str) -> bool:
+        """Undo `disable`. False if the plugin then fails to load."""
+        return operations.enable(self._running(), name)
+
+    def attach(self, instrument: str, /, **options: Any) -> Attachment:
+        """Attach an instrument to this process, until its limit or its `detach()`."""
+        from hotplug.instruments.attaching import attach
+
+        return attach(self._running(), instrument, **options)
+
+    def tune(
+        self, hookpoint: Callable[..., Any], inputs: Iterable[tuple[Any, ...]], **options: Any
+    ) -> Tuning:
+        """Race a hook point's strategies on these argument tuples, and route to the winners."""
+        from hotplug.tuning.tuner import tune
+
+        return tune(self._running(), hookpoint, inputs, **options)
+
+    def register_decryptor(
+        self, suffix: str, func: Callable[[bytes, Any], bytes], key: Any
+    ) -> None:
+        """Also load `NAME.py.SUFFIX` files, as `func(data, key)` decrypts them."""
+        self._trust.register_decryptor(suffix, func, key)
+        if self._engine:
+            self._engine.look()
+
+    def update_key(self, suffix: str, key: Any) -> None:
+        """Change a decryptor's key, and try its files again."""
+        self._trust.update_key(suffix, key)
+        if self._engine:
+            self._engine.look()
+
+    def _running(self) -> Engine:
+        if self._engine is None:
+            raise HotplugError("the host is not running; call start() first")
+        return self._engine
+
+    def finish(self) -> None:
+        """Run the clean-ups of a process that is ending. Unlike `stop`, plugins go on answering."""
+        # Not under the lock: SIGTERM may arrive while the main thread is in `start`.
+        engine, self._engine = self._engine, None
+        if engine:
+            self._stopping.append(engine)
+            engine.stop(at_exit=True)
+        self._finish_stopping()
+
+    def _finish_stopping(self) -> None:
+        for engine in list(self._stopping):
+            engine.clean_up()
+            with contextlib.suppress(ValueError):
+                self._stopping.remove(engine)
+        if self._engine is None:
+            exits.unregister(self.finish)
+
+
+def _plugins(engine: Engine) -> list[status.PluginStatus]:
+    lingering = engine.lives.lingering.counts()
+    for label in engine.lives.draining():
+        lingering[label] = lingering.get(label, 0) + 1
+    pending: dict[str, list[str]] = {}
+    for run, why in engine.callbacks.pending.copy().items():
+        if run.owner:
+            pending.setdefault(run.owner.label, []).append(f"{run.what} {why}")
+    return status.of_plugins(engine.ledger, lingering, pending)

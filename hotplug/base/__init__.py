@@ -1,0 +1,1 @@
+"""What every layer shares: errors, reports, threads and the program's event loop."""

@@ -1,0 +1,118 @@
+"""Turns exceptions into problems, and problems into text that points at the user's code."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from hotplug.base import log
+from hotplug.base.origin import Origin, origin_of
+from hotplug.base.problems import Problem, Reason, Refusal
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_LIBRARIES = (f"{os.sep}pluggy{os.sep}_", f"{os.sep}importlib{os.sep}")
+_MOST_FRAMES = 24
+_MOST_CAUSES = 4
+_MOST_CHARACTERS = 2000
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str = ""
+    origin: Origin | None = None
+
+    def __str__(self) -> str:
+        lines = self.origin.lines(self.file) if self.origin else linecache.getlines(self.file)
+        text = lines[self.line - 1].strip()[:240] if 0 < self.line <= len(lines) else ""
+        where = f"{log.short_path(self.file)}:{self.line}"
+        heading = f"{where} in {self.function}" if self.function else where
+        return f"{heading}\n  {text}" if text else heading
+
+    def problem(self, reason: Reason, message: str) -> Problem:
+        return Problem(reason, message, self.file, self.line, str(self))
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a file belongs to hotplug, pluggy or importlib."""
+    return filename.startswith((_PACKAGE, "<hotplug", "<frozen importlib")) or any(
+        part in filename for part in _LIBRARIES
+    )
+
+
+def places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+    """The frames that a user should see, in the order given."""
+    found = []
+    for frame, line in frames:
+        code, origin = frame.f_code, origin_of(frame.f_globals)
+        if origin or log.verbose or not is_machinery(code.co_filename):
+            found.append(Place(code.co_filename, line or 0, code.co_name, origin))
+    return found
+
+
+def places_of(error: BaseException) -> list[Place]:
+    import traceback
+
+    return places(traceback.walk_tb(error.__traceback__))
+
+
+def culprit(stack: list[Place]) -> Place | None:
+    """The innermost line of plugin code, or else the innermost line."""
+    return next((p for p in reversed(stack) if p.origin), stack[-1] if stack else None)
+
+
+def from_stack(reason: Reason, message: str, stack: list[Place]) -> Problem:
+    place = culprit(stack)
+    file, line = place[:2] if place else (None, None)
+    return Problem(reason, message, file, line, _show_stack(stack))
+
+
+def from_error(error: BaseException) -> Problem:
+    """Describe an exception from plugin code, with its causes."""
+    if isinstance(error, Refusal):
+        return error.problem
+    problem = from_stack("exception", summary(error), places_of(error))
+    parts = [problem.detail]
+    for cause in _causes(error):
+        parts[:0] = [_show_stack(places_of(cause)), summary(cause), "which led to:"]
+    return problem._replace(detail="\n".join(filter(None, parts)))
+
+
+def summary(error: BaseException) -> str:
+    """The exception's type and message, whatever its `__str__` does."""
+    try:
+        text = str(error)[:_MOST_CHARACTERS]
+    except Exception:
+        text = "(its message cannot be printed)"
+    if isinstance(error, BaseExceptionGroup):
+        text += "".join(f"\n  {summary(member)}" for member in error.exceptions[:_MOST_CAUSES])
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def render(headline: str, problem: Problem) -> str:
+    """A whole report: what happened, where, and why."""
+    detail = problem.detail or (log.short_path(problem.file) if problem.file else "")
+    body = "\n".join(filter(None, [detail, problem.message]))
+    return "\n  ".join([headline, *body.split("\n")])
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    for _ in range(_MOST_CAUSES):
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if cause is None:
+            return
+        yield cause
+        error = cause
+
+
+def _show_stack(stack: list[Place]) -> str:
+    if len(stack) <= _MOST_FRAMES:
+        return "\n".join(map(str, stack))
+    half = _MOST_FRAMES // 2
+    gap = f"... {len(stack) - _MOST_FRAMES} more frames ..."
+    return "\n".join([*map(str, stack[:half]), gap, *map(str, stack[-half:])])

@@ -1,0 +1,90 @@
+"""The `hotplug` command. A command's module is imported only when that command runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NoReturn
+
+import click
+
+import hotplug
+from hotplug.base import log
+from hotplug.base.problems import HotplugError, UsageError
+
+COMMANDS = {
+    "serve": "serve",
+    "check": "authoring",
+    "new": "authoring",
+    "ps": "observing",
+    "status": "observing",
+    "events": "observing",
+    "reload": "steering",
+    "rollback": "steering",
+    "disable": "steering",
+    "enable": "steering",
+    "install": "steering",
+    "profile": "profiling",
+    "record": "profiling",
+    "merge": "profiling",
+    "trace": "inspecting",
+    "top": "inspecting",
+    "stacks": "inspecting",
+    "memory": "inspecting",
+    "tune": "tuning",
+    "cache": "tuning",
+    "sign": "signing",
+}
+"""Each command, in the order of `--help`, and the module in `hotplug.cli` that defines it."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"hotplug.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            result = super().invoke(ctx)
+        except HotplugError as error:
+            fail(error)
+        if callable(result):
+            raise _Handoff(result)
+        return result
+
+
+class _Handoff(BaseException):
+    """Carries a program out of click, which would catch its Ctrl-C and own its context."""
+
+    def __init__(self, run: Any) -> None:
+        self.run = run
+
+
+def fail(error: HotplugError) -> NoReturn:
+    click.echo(f"hotplug: {log.plain(str(error))}", err=True)
+    raise SystemExit(2 if isinstance(error, UsageError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(hotplug.__version__, prog_name="hotplug", message="%(prog)s %(version)s")
+def commands() -> None:
+    """Run a Python program with plugins that reload while it runs.
+
+    \b
+    Example:
+      hotplug serve app:main
+    """
+
+
+def main() -> None:
+    """A command may return a function: it is then run outside click."""
+    try:
+        commands(prog_name="hotplug")
+    except _Handoff as handoff:
+        run = handoff.run
+    run()

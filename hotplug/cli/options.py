@@ -1,0 +1,77 @@
+"""The options of every command that runs a host in its own process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+TARGET = "(module:function | script.py | -m module | console-script)"
+
+_OPTIONS = [
+    click.option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does."),
+    click.option(
+        "-p",
+        "--plugins",
+        multiple=True,
+        metavar="DIR",
+        help="A plugins folder; repeatable. If absent, it is waited for.  [default: plugins]",
+    ),
+    click.option("--app-dir", metavar="DIR", help="Import the target from here.  [default: .]"),
+    click.option("--name", metavar="NAME", help="The program's name.  [default: the target]"),
+    click.option("--group", metavar="GROUP", help="Entry-point group.  [default: hotplug]"),
+    click.option("--no-group", is_flag=True, default=None, help="Load no entry points."),
+    click.option("--poll/--no-poll", default=None, help="Poll instead of waiting for events."),
+    click.option("--watch/--no-watch", default=None, help="Off: reload only when asked."),
+    click.option(
+        "--require",
+        multiple=True,
+        metavar="NAME",
+        help="Do not start without this plugin, and never unload it; repeatable.",
+    ),
+    click.option(
+        "--load-timeout", type=float, metavar="S", help="Give up a hung reload.  [default: 30]"
+    ),
+    click.option(
+        "--drain-timeout",
+        type=float,
+        metavar="S",
+        help="Clean up an old generation even if calls remain.  [default: 30]",
+    ),
+    click.option("--adopt", metavar="PROJECT", help="Take over this project's pluggy managers."),
+    click.option("--tuning-cache", metavar="FILE", help="Where tuned winners are stored."),
+    click.option("--allowed-signers", metavar="FILE", help="Load only releases that these sign."),
+    click.option("--identity", metavar="FILE", help="The age or SSH key for NAME.py.age files."),
+    click.option(
+        "--allow-world-writable",
+        is_flag=True,
+        default=None,
+        help="Load files and folders that any user can write to.",
+    ),
+    click.option("--control/--no-control", default=None, help="Off: no socket for commands."),
+    click.option("--workers/--no-workers", default=None, help="Off: leave workers alone."),
+    click.option(
+        "--verbose",
+        is_flag=True,
+        default=None,
+        help="Keep the frames of hotplug, pluggy and importlib in reports.",
+    ),
+]
+
+
+def host_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The settings that were given as flags, by their names."""
+    settings = {name: value for name, value in options.items() if value not in (None, ())}
+    if settings.pop("no_group", False):
+        if "group" in settings:
+            raise click.UsageError("--group and --no-group contradict each other; give one")
+        settings["group"] = None
+    return settings

@@ -1,0 +1,102 @@
+"""Runs a target on the main thread, with the default host live before its first line."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Coroutine
+from types import TracebackType
+from typing import Any, NoReturn
+
+import click
+
+from hotplug.api import default
+from hotplug.api.host import Host
+from hotplug.base import log, reports
+from hotplug.base.problems import HotplugError
+from hotplug.cli import options
+from hotplug.cli.main import fail
+from hotplug.cli.targets import Entry, Target
+
+
+class Program:
+    """A target with its arguments, and the host that is set up for it."""
+
+    def __init__(self, words: tuple[str, ...], flags: dict[str, Any]) -> None:
+        module = flags.pop("module")
+        if module is None and not words:
+            raise click.UsageError(f"give a target: {options.TARGET}")
+        self.target = Target(words[0]) if module is None else Target(module, is_module=True)
+        self.arguments = list(words[module is None :])
+        log.to_stderr()
+        self.host: Host = default.configure(**options.given(flags))
+        log.verbose = self.host.settings.verbose
+        if self.host.settings.name is None:
+            self.host.settings = self.host.settings._replace(name=self.target.text)
+
+    def load(self) -> Entry:
+        """Import the target, without running it. An error in its own code passes."""
+        _hide_our_frames()
+        try:
+            return self.target.load(self.host.settings.app_dir, self.arguments)
+        except HotplugError as error:
+            if reports.places_of(error) and not log.verbose:
+                raise
+            fail(error)
+
+    def start(self) -> None:
+        try:
+            default.start()
+        except HotplugError as error:
+            fail(error)
+
+    def run(self, before_first_line: Callable[[], object] = lambda: None) -> NoReturn:
+        entry = self.load()
+
+        def begin() -> Any:
+            self.start()
+            before_first_line()
+            return entry()
+
+        if inspect.iscoroutinefunction(entry):
+            sys.exit(self._run_async(begin))
+        result = begin()
+        sys.exit(self._run_async(lambda: result) if inspect.iscoroutine(result) else result)
+
+    def _run_async(self, begin: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        import asyncio
+
+        with asyncio.Runner() as runner:
+            self.host.use_loop(runner.get_loop())
+            try:
+                return runner.run(begin())
+            finally:
+                self.host.finish()  # while async clean-ups still have their loop
+
+
+def _hide_our_frames() -> None:
+    """Print an uncaught exception as Python would have, had it run the program itself."""
+    previous = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        seen = [error]
+        for each in seen:
+            each.__traceback__ = _user_frames(each.__traceback__)
+            seen += [e for e in (each.__cause__, each.__context__) if e and e not in seen]
+        previous(kind, error, error.__traceback__)
+
+    if not log.verbose:
+        sys.excepthook = show
+
+
+def _user_frames(frames: TracebackType | None) -> TracebackType | None:
+    chain = []
+    while frames:
+        chain.append(frames)
+        frames = frames.tb_next
+    ours = [reports.is_machinery(link.tb_frame.f_code.co_filename) for link in chain]
+    for index in reversed(range(ours.index(True) if True in ours else 0, len(chain))):
+        link = chain[index]
+        if not ours[index]:
+            frames = TracebackType(frames, link.tb_frame, link.tb_lasti, link.tb_lineno)
+    return frames

@@ -1,0 +1,73 @@
+"""What callers see: an immutable set of plugins and hook points, with its table of calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from hotplug.base.loops import ProgramLoop
+from hotplug.hooks.codegen import compile_call
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.member import Member, owner_of
+from hotplug.hooks.order import call_order
+from hotplug.hooks.spec import Slot, Spec
+
+Entry = tuple[Callable[..., Any], object]
+"""A generated call, and the tokens of the generations that it can reach."""
+
+Tap = Callable[[Impl], Impl]
+"""Gives a stand-in for an implementation, such as a copy whose `function` measures each call."""
+
+
+class Commit(NamedTuple):
+    members: tuple[Member, ...]
+    """The live plugins, in the listed order."""
+    specs: Mapping[str, Spec]
+    table: list[Entry]
+    tokens: object
+    """Every member's token, so that a pin keeps them all from draining."""
+
+
+def build(
+    members: tuple[Member, ...],
+    specs: Mapping[str, Spec],
+    slots: Iterable[Slot],
+    previous: Commit,
+    touched: set[str],
+    loop: ProgramLoop,
+    taps: Iterable[Tap] = (),
+) -> Commit:
+    """Make a commit, generating calls only for the hook points named in `touched`."""
+    table = []
+    for index, slot in enumerate(slots):
+        spec = specs[slot[0]]
+        if spec.name not in touched:
+            table.append(previous.table[index])
+        else:
+            impls = call_order(members, spec.name)
+            for tap in taps:
+                impls = [tap(impl) for impl in impls]
+            found = entry(spec, impls, loop)
+            table.append(found if slot == spec.slot else _adapt(slot, spec, found))
+    return Commit(members, specs, table, [member.token for member in members])
+
+
+def entry(spec: Spec, impls: list[Impl], loop: ProgramLoop) -> Entry:
+    tokens = [impl.member.token for impl in impls]
+    owner = owner_of(spec.body) if spec.firstresult else None
+    if owner is not None:
+        tokens.append(owner.token)  # the body is that generation's code too
+    return compile_call(spec, impls, loop), tokens
+
+
+def _adapt(old: Slot, spec: Spec, target: Entry) -> Entry:
+    """Serve a call that began just before its hook point was declared with other parameters."""
+    run, tokens = target
+
+    def call(*arguments: object) -> Any:
+        given = spec.defaults | dict(zip(old[1], arguments, strict=True))
+        if missing := [name for name in spec.slot[1] if name not in given]:
+            raise TypeError(f"{spec.signature} was declared again, and now needs {missing[0]!r}")
+        return run(*(given[name] for name in spec.slot[1]))
+
+    return call, tokens

@@ -1,0 +1,80 @@
+"""The `hookpoint` decorator, and what type checkers make of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from hotplug.hooks.member import owner_of
+from hotplug.hooks.registry import Registry
+from hotplug.hooks.spec import Errors, describe
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Collecting(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R | None]], /
+    ) -> Callable[P, Coroutine[Any, Any, list[R]]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R | None], /) -> Callable[P, list[R]]: ...
+
+
+class HookPointDecorator:
+    """Declares a function as a hook point: calling it calls the plugins that answer it.
+
+    firstresult: return the first result that is not `None`, or else run the function's body.
+    historic: keep every call, and replay them to each generation before it goes live.
+    errors: "isolate" skips an implementation that raises; "raise" lets the error pass.
+    name: what plugins call it, if not the function's own name.
+    """
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R | None]], /
+    ) -> Callable[P, Coroutine[Any, Any, list[R]]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R | None], /) -> Callable[P, list[R]]: ...
+    @overload
+    def __call__(
+        self, /, *, firstresult: Literal[True], errors: Errors | None = ..., name: str | None = ...
+    ) -> Callable[[F], F]: ...
+    @overload
+    def __call__(
+        self,
+        /,
+        *,
+        firstresult: Literal[False] = ...,
+        historic: bool = ...,
+        errors: Errors | None = ...,
+        name: str | None = ...,
+    ) -> Collecting: ...
+    def __call__(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        firstresult: bool = False,
+        historic: bool = False,
+        errors: Errors | None = None,
+        name: str | None = None,
+    ) -> Any:
+        def declare(function: Callable[..., Any]) -> Callable[..., Any]:
+            spec = describe(function, name, firstresult, historic, errors)
+            owner = owner_of(function)
+            # In a plugin, `hotplug.hookpoint` means the host that loaded the plugin.
+            if owner is not None and (self is hookpoint or self.registry is owner.registry):
+                return owner.registry.declare(spec, owner)
+            return self.registry.declare(spec, None)
+
+        return declare if function is None else declare(function)
+
+
+hookpoint = HookPointDecorator(Registry())
+"""Declares hook points on the process's default host."""

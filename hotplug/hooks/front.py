@@ -1,0 +1,74 @@
+"""The function that users hold and call: a stable front for each commit's generated call.
+
+Its one free variable is the registry's cell, which holds the current table. A call reads its
+entry from that table once, and keeps it in a local until it returns. The entry holds the tokens
+of the generations that it can reach, which is how the host learns that they have drained. The
+`finally` matters: a stored exception keeps the frame, and would keep the entry with it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from hotplug.hooks.params import Kind, Params, declaration
+from hotplug.hooks.spec import Spec
+
+FILENAME = "<hotplug hook point>"
+_TEMPLATE = """\
+def outer(_hotplug_table):
+    {async_}def front({declaration}):
+        _hotplug_entry = {lookup}
+        try:
+            return {await_}_hotplug_entry[0]({names})
+        finally:
+            del _hotplug_entry
+        _hotplug_table  # never reached; every front has this one free variable
+    return front
+"""
+
+
+def new_front(cell: CellType) -> FunctionType:
+    """A front that still has to be aimed."""
+    return FunctionType(_code((), False, "None"), {"__name__": __name__}, closure=(cell,))
+
+
+def aim_at_table(front: FunctionType, spec: Spec, index: int) -> None:
+    _aim(front, spec, f"_hotplug_table[{index}]")
+    front.__globals__.pop("_hotplug_lookup", None)
+
+
+def aim_at(front: FunctionType, spec: Spec, lookup: Callable[..., object]) -> None:
+    """Make `front` get its entry from `lookup(*arguments)` instead of the table."""
+    front.__globals__["_hotplug_lookup"] = lookup
+    _aim(front, spec, f"_hotplug_lookup({', '.join(spec.slot[1])})")
+
+
+def _aim(front: FunctionType, spec: Spec, lookup: str) -> None:
+    assert spec.body is not None
+    functools.update_wrapper(front, spec.body)
+    code = _code(spec.params, spec.is_async, lookup)
+    code = code.replace(co_name=front.__name__, co_qualname=front.__qualname__)
+    optional = [param for param in spec.params if param.optional]
+    defaults = tuple(spec.defaults[p.name] for p in optional if p.kind < Kind.STAR)
+    keywords: Any = {p.name: spec.defaults[p.name] for p in optional if p.kind is Kind.KEYWORD}
+    front.__code__ = code
+    front.__defaults__ = defaults or None
+    front.__kwdefaults__ = keywords or None
+
+
+@functools.lru_cache(maxsize=512)
+def _code(params: Params, is_async: bool, lookup: str) -> CodeType:
+    source = _TEMPLATE.format(
+        async_="async " * is_async,
+        await_="await " * is_async,
+        declaration=declaration(params),
+        names=", ".join(param.name for param in params),
+        lookup=lookup,
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, FILENAME, "exec"), namespace)
+    code: CodeType = namespace["outer"](None).__code__
+    return code

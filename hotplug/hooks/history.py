@@ -1,0 +1,85 @@
+"""The calls of historic hook points, and their replay to generations that are not live yet.
+
+Invariant: a generation sees each call exactly once. A call is recorded, and picks its commit,
+under `lock`. A commit goes ahead, under the same lock, only if nothing is left to replay.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hotplug.base.loops import ProgramLoop, running_loop
+from hotplug.hooks.codegen import compile_call
+from hotplug.hooks.member import Member
+from hotplug.hooks.order import call_order
+from hotplug.hooks.spec import Slot, Spec
+
+_BRAKE = 0.002
+
+
+class History:
+    def __init__(self, loop: ProgramLoop) -> None:
+        self.lock = threading.RLock()
+        self.brake: threading.Event | None = None
+        """Set while a replay cannot catch up. Each historic call then pauses for a moment."""
+        self._loop = loop
+        self._calls: dict[Slot, list[tuple[object, ...]]] = {}
+
+    def recorder(self, slot: Slot, current: Callable[[], object]) -> Callable[..., object]:
+        """A function that records a call's arguments, and returns `current()`."""
+        calls = self._calls.setdefault(slot, [])
+
+        def record(*arguments: object) -> object:
+            if brake := self.brake:
+                brake.wait(_BRAKE)
+            with self.lock:
+                calls.append(arguments)
+                return current()
+
+        return record
+
+    def is_behind(self, member: Member, specs: Mapping[str, Spec]) -> bool:
+        return any(
+            member.replayed.get(spec.slot, 0) < len(self._calls.get(spec.slot, ()))
+            for spec in _historic(member, specs)
+        )
+
+    def replay(self, member: Member, specs: Mapping[str, Spec]) -> None:
+        """Give `member` the calls that it has not had. Its errors pass."""
+        for spec in _historic(member, specs):
+            done = member.replayed.get(spec.slot, 0)
+            backlog = self._calls.get(spec.slot, [])[done:]
+            if not backlog:
+                continue
+            impls = call_order((member,), spec.name)
+            awaited = any(impl.awaited != "no" for impl in impls)
+            strict = spec._replace(errors="raise", is_async=awaited)
+            # Not the host's loop: a temporary one must not be taken for the program's.
+            call = compile_call(strict, impls, ProgramLoop())
+            if not awaited:
+                for arguments in backlog:
+                    call(*arguments)
+            elif running_loop() is None:
+                self._loop.run(_replay_async(call, backlog))
+            else:
+                self._replay_aside(call, backlog)
+            member.replayed[spec.slot] = done + len(backlog)
+
+    def _replay_aside(self, call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:
+        """A first load on a loop's own thread cannot wait for that loop, so another stands in."""
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1, "hotplug-replay") as executor:
+            executor.submit(asyncio.run, _replay_async(call, backlog)).result()
+
+
+def _historic(member: Member, specs: Mapping[str, Spec]) -> Iterable[Spec]:
+    return (specs[name] for name in member.impls if name in specs and specs[name].historic)
+
+
+async def _replay_async(call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:
+    for arguments in backlog:
+        await call(*arguments)

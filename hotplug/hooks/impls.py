@@ -1,0 +1,141 @@
+"""Finds a plugin's implementations, and checks them against their hook points."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import pluggy
+
+from hotplug.base.origin import origin_of
+from hotplug.base.problems import Problem, did_you_mean
+from hotplug.base.reports import Place
+from hotplug.hooks.member import Member
+from hotplug.hooks.params import Kind, Params, innermost, params_of
+from hotplug.hooks.spec import Spec
+
+hookimpl = pluggy.HookimplMarker("hotplug")
+_pluggy = pluggy.PluginManager("hotplug")
+_MARK = "hotplug_impl"
+_DATA = frozenset({str, bytes, int, float, bool, tuple, list, dict, set, type(None), ModuleType})
+
+
+class Impl:
+    """One implementation, with pluggy's options."""
+
+    def __init__(
+        self, member: Member, name: str, function: Callable[..., Any], options: pluggy.HookimplOpts
+    ) -> None:
+        self.member = member
+        self.function = function
+        self.hook = options.get("specname") or name
+        self.wrapper = bool(options.get("wrapper"))
+        self.hookwrapper = bool(options.get("hookwrapper"))
+        self.wraps = self.wrapper or self.hookwrapper
+        self.tryfirst = bool(options.get("tryfirst"))
+        self.trylast = bool(options.get("trylast"))
+        self.optional = bool(options.get("optionalhook"))
+        self.variants: dict[str, Any] = getattr(function, "hotplug_variants", {})
+        """The values that tuning tries for some parameters, which no caller passes."""
+        self.params = tuple(p for p in params_of(function) if p.name not in self.variants)
+        self.flags = _flags(function) | _flags(innermost(function))
+        self.awaited = "yes" if _flags(function) & inspect.CO_COROUTINE else "no"
+        if self.awaited == "no" and self.flags & inspect.CO_COROUTINE:
+            self.awaited = "maybe"  # a plain decorator over an `async def`
+        self.failures: dict[tuple[str, int | None], tuple[int, float]] = {}
+        """For each kind of error: how often it was raised, and when it was last logged."""
+
+    @property
+    def place(self) -> Place:
+        """Its `def` line."""
+        inner = innermost(self.function)
+        if not isinstance(inner, FunctionType):
+            return Place(next(iter(self.member.sources), "?"), 1, origin=self.member)
+        code, origin = inner.__code__, origin_of(inner.__globals__) or self.member
+        below = origin.lines(code.co_filename)[code.co_firstlineno - 1 :]
+        starts = (text.lstrip().startswith(("def ", "async def ")) for text in below)
+        decorated = bool(below) and below[0].lstrip().startswith("@")
+        skip = next((n for n, start in enumerate(starts) if start), 0) if decorated else 0
+        return Place(code.co_filename, code.co_firstlineno + skip, origin=origin)
+
+
+def find_impls(
+    member: Member, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
+) -> dict[str, list[Impl]]:
+    """Collect the marked callables of a module or object, leaving out another plugin's."""
+    found: dict[str, list[Impl]] = {}
+    for name, function, options in _marked(plugin):
+        if not is_borrowed(function):
+            impl = Impl(member, name, function, options)
+            siblings = found.setdefault(impl.hook, [])
+            if all(sibling.function is not function for sibling in siblings):
+                siblings.append(impl)
+    return found
+
+
+def _marked(plugin: object) -> Iterator[tuple[str, Callable[..., Any], pluggy.HookimplOpts]]:
+    is_module = type(plugin) is ModuleType
+    for name in sorted(vars(plugin)) if is_module else dir(plugin):
+        value: Any = vars(plugin)[name] if is_module else inspect.getattr_static(plugin, name, None)
+        if type(value) in _DATA:
+            continue
+        if type(value) in (FunctionType, MethodType, staticmethod, classmethod):
+            options = _pluggy.parse_hookimpl_opts(plugin, name)
+        else:
+            options = _own_mark(value)
+        if isinstance(options, dict):
+            yield name, getattr(plugin, name), options
+
+
+def _own_mark(value: object) -> Any:
+    """The mark on a callable that pluggy passes over, such as `lru_cache`'s. Wakes no proxy."""
+    if not callable(value) or issubclass(type(value), type):
+        return None
+    try:
+        return object.__getattribute__(value, "__dict__").get(_MARK)
+    except Exception:
+        return None
+
+
+def _flags(function: object) -> int:
+    code = getattr(function, "__code__", None)
+    return code.co_flags if inspect.iscode(code) else 0
+
+
+def mismatch(impl: Impl, spec: Spec) -> Problem | None:
+    """Why an implementation cannot answer a hook point, if it cannot."""
+    message = _wrong_kind(impl, spec) or _wrong_params(impl.params, spec)
+    return impl.place.problem("mismatch", message) if message else None
+
+
+def _wrong_kind(impl: Impl, spec: Spec) -> str | None:
+    name = spec.name
+    if impl.wrapper and impl.hookwrapper:
+        return f"{name} is marked both wrapper=True and hookwrapper=True; keep one of them"
+    if impl.variants and spec.workload is None and spec.module:
+        return f"{name} has variants, but its hook point has no workload=; add that, or drop them"
+    if impl.wraps and spec.historic:
+        return f"{name} is historic, so it cannot have a wrapper; write a plain implementation"
+    if impl.wraps and not impl.flags & inspect.CO_GENERATOR:
+        return f"a wrapper of {name} must be a plain generator: a `def` with one `yield`"
+    if not spec.is_async and impl.flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return f"{name} is `async def`, but its hook point is not; make it a plain `def`"
+    return None
+
+
+def _wrong_params(params: Params, spec: Spec) -> str | None:
+    offered = [param.name for param in spec.params]
+    skipped = None
+    for name, kind, optional in params:
+        if kind in (Kind.STAR, Kind.STARS):
+            continue
+        if name not in offered and not optional:
+            advice = did_you_mean(name, offered) or "; remove it, or give it a default"
+            return f"the hook point {spec.signature} has no parameter {name!r}{advice}"
+        if kind is Kind.POSITIONAL and name not in offered:
+            skipped = name
+        elif kind is Kind.POSITIONAL and skipped:
+            return f"{name!r} cannot be passed after {skipped!r}, which is unknown; drop the `/`"
+    return None

@@ -1,0 +1,56 @@
+"""What one generation brings to a commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from hotplug.base.origin import Origin, origin_of
+from hotplug.base.problems import Problem
+from hotplug.hooks.params import innermost
+
+if TYPE_CHECKING:
+    from hotplug.hooks.impls import Impl
+    from hotplug.hooks.registry import Registry
+    from hotplug.hooks.spec import Slot, Spec
+
+
+class Token:
+    """Held by each call that may reach a generation: when it dies, the last has returned."""
+
+    __slots__ = ("__weakref__",)
+
+
+class Member(Origin):
+    """The part of a generation that the registry deals with."""
+
+    def __init__(
+        self, label: str, number: int, sources: Mapping[str, bytes], registry: Registry
+    ) -> None:
+        super().__init__(label, number, sources)
+        self.registry = registry
+        self.token: Token | None = Token()
+        self.joined = False
+        """False until its commit. Until then, the hook points that it declares stay private."""
+        self.is_plugin = True
+        self.required = False
+        self.impls: dict[str, list[Impl]] = {}
+        """By hook point name, each list in the order in which pluggy would register it."""
+        self.before: tuple[str, ...] = ()
+        self.after: tuple[str, ...] = ()
+        self.declared: dict[str, Spec] = {}
+        self.private: list[tuple[FunctionType, str]] = []
+        """The fronts that its declarations returned before its commit, and their names."""
+        self.deferred: list[Callable[[], object]] = []
+        """Calls of its own historic hook points, to be made once it is live."""
+        self.replayed: dict[Slot, int] = {}
+        self.rejected: Problem | None = None
+        """Set when a hook point declared later shows that it does not fit."""
+        self.errors = 0
+
+
+def owner_of(function: Callable[..., Any] | None) -> Member | None:
+    """The generation whose source defines `function`."""
+    origin = origin_of(getattr(innermost(function), "__globals__", {})) if function else None
+    return origin if isinstance(origin, Member) else None

@@ -1,0 +1,81 @@
+"""Call order: a function of the plugins that are live, never of how they came to be."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter
+
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.member import Member
+
+
+def listed(members: Iterable[Member]) -> tuple[Member, ...]:
+    """Plugins by name, each moved down only as far as `before` and `after` demand.
+
+    Where those wishes form a cycle, the first name in the cycle goes first.
+    """
+    by_name = sorted(members, key=attrgetter("label"))
+    by_name.sort(key=lambda member: member.label.casefold())
+    if not any(member.before or member.after for member in by_name):
+        return tuple(by_name)
+    ahead = _ahead(by_name)
+    behind: list[list[int]] = [[] for _ in by_name]
+    for later, earlier in enumerate(ahead):
+        for index in earlier:
+            behind[index].append(later)
+    ready = [index for index, earlier in enumerate(ahead) if not earlier]
+    done: list[Member] = []
+    while len(done) < len(by_name):
+        index = heapq.heappop(ready) if ready else _break_cycle(ahead)
+        done.append(by_name[index])
+        for later in behind[index]:
+            if index in ahead[later]:
+                ahead[later].remove(index)
+                if not ahead[later]:
+                    heapq.heappush(ready, later)
+    return tuple(done)
+
+
+def _ahead(members: list[Member]) -> list[set[int]]:
+    """For each member, the positions of those that must come before it."""
+    position = {member.label: index for index, member in enumerate(members)}
+    ahead: list[set[int]] = [set() for _ in members]
+    for index, member in enumerate(members):
+        ahead[index].update(position[name] for name in member.after if name in position)
+        for name in position.keys() & member.before:
+            ahead[position[name]].add(index)
+        ahead[index].discard(index)
+    return ahead
+
+
+def _break_cycle(ahead: list[set[int]]) -> int:
+    path = [next(index for index, earlier in enumerate(ahead) if earlier)]
+    while (step := min(ahead[path[-1]])) not in path:
+        path.append(step)
+    first = min(path[path.index(step) :])
+    ahead[first].clear()
+    return first
+
+
+def call_order(members: tuple[Member, ...], hook: str) -> list[Impl]:
+    """The order in which pluggy calls `members` when they are registered last to first.
+
+    pluggy's own `register` takes time in proportion to the plugins present, which would make
+    each commit quadratic. This gives the same order in one pass.
+    """
+    impls = [impl for member in reversed(members) for impl in member.impls.get(hook, ())]
+    wrappers = _arrange([impl for impl in impls if impl.wraps])
+    return wrappers + _arrange([impl for impl in impls if not impl.wraps])
+
+
+def _arrange(registered: list[Impl]) -> list[Impl]:
+    first: deque[Impl] = deque()  # the unbroken run of tryfirst implementations at the front
+    rest: deque[Impl] = deque()
+    for impl in registered:
+        if impl.trylast:
+            (first if impl.tryfirst and not rest else rest).append(impl)
+        else:
+            (first if impl.tryfirst else rest).appendleft(impl)
+    return [*first, *rest]

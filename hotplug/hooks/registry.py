@@ -1,0 +1,257 @@
+"""The hook points of one host, and the switch from one commit to the next.
+
+Callers read `_cell` and take no lock. Writers are the host, which commits, and any thread that
+declares a hook point. They share `_lock`, under which no plugin code ever runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from types import CellType, FunctionType
+from typing import Any
+from weakref import WeakSet
+
+from hotplug.base import log
+from hotplug.base.loops import ProgramLoop
+from hotplug.base.problems import Problem, UsageError
+from hotplug.base.reports import Place, render
+from hotplug.hooks import commit as commits
+from hotplug.hooks import front as fronts
+from hotplug.hooks import pinning
+from hotplug.hooks.commit import Commit, Entry, Tap
+from hotplug.hooks.history import History
+from hotplug.hooks.impls import mismatch
+from hotplug.hooks.member import Member
+from hotplug.hooks.order import call_order, listed
+from hotplug.hooks.spec import Slot, Spec
+
+Members = Collection[Member]
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.loop = ProgramLoop()
+        self.history = History(self.loop)
+        self.current = Commit((), {}, [], None)
+        self.on_declare: Callable[[list[Member]], None] = lambda rejected: None
+        """Told, outside the lock, of each declaration and of the plugins that it put out."""
+        self.taps: tuple[Tap, ...] = ()
+        self._lock = threading.RLock()
+        self._cell = CellType(self.current.table)
+        self._pin_aware: pinning.PinAwareTable | None = None
+        self._slots: dict[Slot, int] = {}
+        self._fronts: dict[str, WeakSet[FunctionType]] = {}
+        pinning.track(self)
+
+    def declare(self, spec: Spec, owner: Member | None) -> Callable[..., Any]:
+        """Declare a hook point, now or, for a generation still loading, with its commit."""
+        with self._lock:
+            if owner is not None and (not owner.joined or owner.token is None):
+                return self._declare_privately(spec, owner)
+            if conflict := _conflict(spec, self.current.specs.get(spec.name)):
+                raise UsageError(conflict)
+            specs = {**self.current.specs, spec.name: spec}
+            misfits = _misfits(self.current.members, {spec.name: spec})
+            for member, problem in misfits.items():
+                if member.required:
+                    raise UsageError(render(f"the required plugin {member.label} fails", problem))
+            known = self._fronts.setdefault(spec.name, WeakSet())
+            front = next(iter(known), None) or fronts.new_front(self._cell)
+            if owner is not None:
+                owner.declared[spec.name] = spec
+            known.add(front)
+            self._switch((), (), specs, misfits)
+        self.on_declare(list(misfits))
+        return front
+
+    def check(self, joining: Members, leaving: Members) -> dict[Member, Problem]:
+        """Find the joining members that do not fit the hook points as they would then be."""
+        specs, faults = self._specs_after(joining, leaving)
+        faults = _misfits(joining, specs) | faults
+        for member in joining:
+            if member.declared:
+                stay = (m for m in self.current.members if m.required and m not in leaving)
+                for other, problem in _misfits(list(stay), member.declared).items():
+                    message = f"the required plugin {other.label} would fail: {problem.message}"
+                    faults.setdefault(member, problem._replace(message=message))
+        return faults
+
+    def specs_after(self, joining: Members, leaving: Members) -> Mapping[str, Spec]:
+        return self._specs_after(joining, leaving)[0]
+
+    def commit(
+        self,
+        joining: Members,
+        leaving: Members,
+        checked: Mapping[str, Spec] | None = None,
+        alongside: Callable[[], None] = lambda: None,
+    ) -> list[Member] | None:
+        """Switch in one step, and return the live plugins that no longer fit.
+
+        `checked` is `current.specs` from before `check`. If a hook point was declared or a
+        historic call made since, nothing changes and the result is `None`.
+        `alongside` runs at the last moment before callers see the new commit.
+        """
+        with self._lock, self.history.lock:
+            specs = self.specs_after(joining, leaving)
+            redeclared = checked is not None and checked is not self.current.specs
+            if redeclared or any(self.history.is_behind(member, specs) for member in joining):
+                return None
+            fresh = {name: spec for member in joining for name, spec in member.declared.items()}
+            gone = set(leaving)
+            staying = [m for m in self.current.members if m not in gone] if fresh else []
+            misfits = _misfits(staying, fresh)
+            for member in joining:
+                member.joined = True
+                for front, name in member.private:
+                    self._fronts.setdefault(name, WeakSet()).add(front)
+                member.private.clear()
+            self._switch(joining, leaving, specs, misfits, alongside)
+        return list(misfits)
+
+    def add_tap(self, tap: Tap) -> None:
+        """Put every implementation through `tap`, in this commit and later ones."""
+        with self._lock:
+            self.taps = (*self.taps, tap)
+            self.regenerate()
+
+    def remove_tap(self, tap: Tap) -> None:
+        with self._lock:
+            self.taps = tuple(each for each in self.taps if each != tap)
+            self.regenerate()
+
+    def regenerate(self, *names: str) -> None:
+        """Generate the calls of these hook points, or of all, again for the same plugins."""
+        with self._lock:
+            old = self.current
+            touched = set(names or old.specs)
+            self._publish(
+                commits.build(
+                    old.members, old.specs, self._slots, old, touched, self.loop, self.taps
+                )
+            )
+
+    def spec_of(self, front: object) -> Spec | None:
+        """The declaration behind a function that `declare` returned."""
+        with self._lock:
+            names = (name for name, known in self._fronts.items() if front in list(known))
+            return self.current.specs.get(next(names, ""))
+
+    def let_drain(self) -> None:
+        """Keep serving, but let only the calls that are already under way hold tokens."""
+        with self._lock:
+            table: list[Entry] = [(call, None) for call, _ in self.current.table]
+            self._publish(self.current._replace(table=table, tokens=None))
+
+    def pin(self) -> Commit:
+        if self._pin_aware is None:
+            with self._lock:
+                self._cell.cell_contents = self._pin_aware = pinning.PinAwareTable(self)
+        return self.current
+
+    def late_entry(self, pinned: Commit, index: int) -> Entry:
+        """Generate a call for a hook point that was declared after `pinned` was pinned."""
+        spec = self.current.specs[list(self._slots)[index][0]]
+        misfits = _misfits(pinned.members, {spec.name: spec})
+        members = tuple(member for member in pinned.members if member not in misfits)
+        return commits.entry(spec, call_order(members, spec.name), self.loop)
+
+    def _declare_privately(self, spec: Spec, owner: Member) -> FunctionType:
+        """Until its commit the front has no implementations, and a historic call is put off."""
+        front = fronts.new_front(self._cell)
+        alone = (commits.entry(spec, [], ProgramLoop())[0], None)
+
+        def lookup(*arguments: object) -> Entry:
+            if spec.historic and not spec.is_async:
+                owner.deferred.append(lambda: self._recorder(spec)(*arguments)[0](*arguments))
+            return alone
+
+        fronts.aim_at(front, spec, lookup)
+        owner.declared[spec.name] = spec
+        owner.private.append((front, spec.name))
+        return front
+
+    def _specs_after(
+        self, joining: Members, leaving: Members
+    ) -> tuple[Mapping[str, Spec], dict[Member, Problem]]:
+        if not any(member.declared for member in (*joining, *leaving)):
+            return self.current.specs, {}
+        specs, faults = dict(self.current.specs), {}
+        for member in leaving:
+            for name, spec in member.declared.items():
+                if specs.get(name) is spec:
+                    specs[name] = spec.withdrawn()
+        for member in joining:
+            for name, spec in member.declared.items():
+                if conflict := _conflict(spec, specs.get(name)):
+                    place = Place(spec.file, spec.line, origin=member)
+                    faults[member] = place.problem("conflict", conflict)
+                else:
+                    specs[name] = spec
+        return specs, faults
+
+    def _switch(
+        self,
+        joining: Members,
+        leaving: Members,
+        specs: Mapping[str, Spec],
+        misfits: dict[Member, Problem],
+        alongside: Callable[[], None] = lambda: None,
+    ) -> None:
+        old = self.current
+        gone = {*leaving, *misfits}
+        members = listed(m for m in (*old.members, *joining) if m.is_plugin and m not in gone)
+        redeclared = [spec for name, spec in specs.items() if old.specs.get(name) is not spec]
+        touched = {spec.name for spec in redeclared}
+        for member in (*joining, *gone):
+            touched.update(member.impls)
+        if any(member.before or member.after for member in (*members, *gone)):
+            touched.update(specs)  # one plugin's coming or going can move the others
+        for spec in redeclared:
+            self._slots.setdefault(spec.slot, len(self._slots))
+        for member, problem in misfits.items():
+            member.rejected = problem
+        commit = commits.build(members, specs, self._slots, old, touched, self.loop, self.taps)
+        alongside()
+        self._publish(commit)
+        for spec in redeclared:
+            if spec.body is not None:
+                self._aim_fronts(spec)
+
+    def _publish(self, commit: Commit) -> None:
+        with self.history.lock:
+            self.current = commit
+            self._cell.cell_contents = self._pin_aware or commit.table
+
+    def _aim_fronts(self, spec: Spec) -> None:
+        for front in list(self._fronts.get(spec.name, ())):
+            if spec.historic:
+                fronts.aim_at(front, spec, self._recorder(spec))
+            else:
+                fronts.aim_at_table(front, spec, self._slots[spec.slot])
+
+    def _recorder(self, spec: Spec) -> Callable[..., Any]:
+        index = self._slots[spec.slot]
+        return self.history.recorder(spec.slot, lambda: self.current.table[index])
+
+
+def _conflict(spec: Spec, existing: Spec | None) -> str | None:
+    if existing is None or existing.module in (None, spec.module):
+        return None
+    return (
+        f"the hook point {spec.name!r} is declared in {existing.module} "
+        f"({log.short_path(existing.file)}:{existing.line}) and again in {spec.module} "
+        f"({log.short_path(spec.file)}:{spec.line}); import the first, or pass another name="
+    )
+
+
+def _misfits(members: Members, specs: Mapping[str, Spec]) -> dict[Member, Problem]:
+    found: dict[Member, Problem] = {}
+    for member in members:
+        for name, impls in member.impls.items():
+            if (spec := specs.get(name)) is not None:
+                for impl in impls:
+                    if member not in found and (problem := mismatch(impl, spec)):
+                        found[member] = problem
+    return found

@@ -1,0 +1,1 @@
+"""The only writer: scan, prepare, commit, retire."""

@@ -1,0 +1,189 @@
+"""What runs for as long as a generation is live: `while_live` generators and `background` jobs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import Any, Protocol
+
+from hotplug.base import threads
+from hotplug.base.problems import UsageError
+from hotplug.hooks.params import innermost
+from hotplug.host.callbacks import NO_LOOP, Callbacks, Run, Task
+from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.loading.generation import Generation
+from hotplug.loading.lifetime import Callback
+
+_ONE_YIELD = "a @while_live generator must yield exactly once"
+_DONE = object()
+
+
+class Activity(Protocol):
+    @property
+    def over(self) -> bool: ...
+
+    def begin(self) -> Chore: ...
+
+    def end(self) -> Chore: ...
+
+
+def hold(owner: Generation, function: Callback, callbacks: Callbacks, chores: Chores) -> Activity:
+    what = f"@while_live {_name(function)}"
+    if not inspect.isasyncgenfunction(innermost(function)):
+        return _Hold(owner, what, function, callbacks)
+    return _OnLoop(owner, what, functools.partial(_hold_async, function), callbacks, chores)
+
+
+def job(owner: Generation, function: Callback, callbacks: Callbacks, chores: Chores) -> Activity:
+    what = f"@background {_name(function)}"
+    if not inspect.iscoroutinefunction(innermost(function)):
+        return _OnThread(Run(owner, what, callbacks.wake), function, callbacks)
+    return _OnLoop(owner, what, functools.partial(_job_async, function), callbacks, chores)
+
+
+def _name(function: Callback) -> str:
+    return str(getattr(function, "__name__", "function"))
+
+
+class _Hold:
+    def __init__(self, owner: Generation, what: str, function: Callback, callbacks: Callbacks):
+        self._call = functools.partial(callbacks.call, owner, what)
+        self._function = function
+        self._generator: Generator[Any, None, Any] | None = None
+        self._lock = threading.Lock()
+        self.over = False
+
+    def begin(self) -> Chore:
+        yield from self._call(self._enter)
+
+    def end(self) -> Chore:
+        yield from self._call(self._leave)
+        self.over = True
+
+    def _enter(self) -> None:
+        with self._lock:  # if this part is slow, the other still comes after it
+            generator = self._function()
+            if next(generator, _DONE) is _DONE:
+                raise UsageError(_ONE_YIELD)
+            self._generator = generator
+
+    def _leave(self) -> None:
+        with self._lock:
+            generator, self._generator = self._generator, None
+            if generator and next(generator, _DONE) is not _DONE:
+                generator.close()
+                raise UsageError(_ONE_YIELD)
+
+
+class _OnThread:
+    def __init__(self, run: Run, function: Callback, callbacks: Callbacks) -> None:
+        self._run, self._function, self._callbacks = run, function, callbacks
+        self._stop = threading.Event()
+
+    @property
+    def over(self) -> bool:
+        return self._run.over
+
+    def begin(self) -> Chore:
+        run = self._run
+        work = functools.partial(run.execute, functools.partial(self._function, self._stop))
+        try:
+            threads.spawn(f"background-{run.owner and run.owner.label}", work)
+        except RuntimeError as error:
+            run.report(error)
+            run.finish()
+        yield from ()
+
+    def end(self) -> Chore:
+        self._stop.set()
+        yield from self._callbacks.sit_out(self._run)
+
+
+class _OnLoop:
+    """A task that waits for a loop, and begins again on a new one if the program replaces it."""
+
+    def __init__(
+        self,
+        owner: Generation,
+        what: str,
+        work: Callable[[Callable[[], None]], Awaitable[None]],
+        callbacks: Callbacks,
+        chores: Chores,
+    ) -> None:
+        self._owner, self._what, self._work = owner, what, work
+        self._callbacks, self._chores = callbacks, chores
+        self._task: Task | None = None
+        self._ready = self._ending = False
+
+    @property
+    def over(self) -> bool:
+        return self._ending and (self._task is None or self._task.over)
+
+    def begin(self) -> Chore:
+        self._chores.add(self._supervise())
+        loop = self._callbacks.loop.get()
+        if loop is not None and (loop.is_running() or self._callbacks.loop.driver):
+            yield self._until_ready()
+
+    def end(self) -> Chore:
+        if self._task and self._task.began:
+            yield self._until_ready()  # cancelling it halfway would skip the part after `yield`
+        self._ending = True
+        if self._task:
+            self._task.cancel()
+            yield from self._callbacks.sit_out(self._task)
+
+    def _until_ready(self) -> Wait:
+        deadline = time.monotonic() + self._callbacks.patience
+        return Wait(lambda: self._ready or (self._task and self._task.over), deadline, "loop")
+
+    def _supervise(self) -> Chore:
+        callbacks = self._callbacks
+        while self._task is None or self._task.was_cut_short:
+            task, used = Task(self._owner, self._what, callbacks.wake), self._task
+            yield from callbacks.wait_for(task, NO_LOOP, functools.partial(self._can_go, used))
+            if self._ending:
+                return
+            if loop := callbacks.loop.get():
+                self._ready = False
+                task.start(loop, functools.partial(self._work, self._set_ready))
+                self._task = task
+                yield Wait(functools.partial(self._is_done, task))
+
+    def _can_go(self, used: Task | None) -> bool:
+        return self._ending or self._callbacks.loop.get() not in (None, used and used.loop)
+
+    def _is_done(self, task: Task) -> bool:
+        return self._ending or task.over
+
+    def _set_ready(self) -> None:
+        self._ready = True
+        self._callbacks.wake()
+
+
+async def _job_async(function: Callback, ready: Callable[[], None]) -> None:
+    ready()
+    await function()
+
+
+async def _hold_async(function: Callback, ready: Callable[[], None]) -> None:
+    """Both parts run in one task, as `async with` blocks round the `yield` expect."""
+    import asyncio
+
+    generator: AsyncGenerator[Any, None] = function()
+    if await anext(generator, _DONE) is _DONE:
+        raise UsageError(_ONE_YIELD)
+    ready()
+    try:
+        await asyncio.get_running_loop().create_future()
+    except asyncio.CancelledError as cancellation:
+        ending = cancellation
+    if task := asyncio.current_task():
+        task.uncancel()
+    if await anext(generator, _DONE) is not _DONE:
+        await generator.aclose()
+        raise UsageError(_ONE_YIELD)
+    raise ending

@@ -1,0 +1,158 @@
+"""Tells the log and the subscribers what a change did. Each problem is told once."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from hotplug.base import log, reports
+from hotplug.base.problems import Problem, did_you_mean
+from hotplug.host.callbacks import Callbacks
+from hotplug.host.chores import Chore, Chores
+from hotplug.host.ledger import Fault, Ledger, Record
+from hotplug.host.status import declared_hooks, shown_problem, unmatched
+from hotplug.loading.generation import Generation
+
+Kind = Literal["loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored"]
+_MOST_NAMES = 12
+
+
+class Event(NamedTuple):
+    """Something that happened to a plugin."""
+
+    kind: Kind
+    plugin: str
+    generation: int
+    """How many of its loads have gone live, this one included."""
+    time: float
+    problem: Problem | None = None
+
+
+class Step(NamedTuple):
+    """One plugin, before and after a commit."""
+
+    name: str
+    record: Record
+    before: Generation | None
+    after: Generation | None
+    earlier: Fault | None
+    fault: Fault | None
+
+
+class Audience:
+    """A host's subscribers and recent events. It outlasts a stop."""
+
+    def __init__(self) -> None:
+        self.subscribers: list[Callable[[Event], object]] = []
+        self.history: deque[Event] = deque(maxlen=1000)
+
+
+class Announcer:
+    def __init__(
+        self, ledger: Ledger, audience: Audience, chores: Chores, callbacks: Callbacks
+    ) -> None:
+        self._ledger, self._audience = ledger, audience
+        self._chores, self._callbacks = chores, callbacks
+        self._undelivered: deque[tuple[Callable[[Event], object], Event]] = deque()
+        self._delivering = False
+
+    def announce(self, steps: list[Step], first: bool = False) -> None:
+        troubled: dict[object, list[Step]] = {}
+        loaded = []
+        for step in steps:
+            if step.fault is None:
+                step.record.reported = None
+                if kind := self._kind(step):
+                    self._emit(kind, step)
+                    loaded += [step.name] if first else []
+                    if not first:
+                        log.info(_describe(kind, step))
+            elif self._is_news(step.record, step.fault):
+                self._emit("waiting" if _is_waiting(step) else "failed", step)
+                troubled.setdefault(step.fault.problem[:4], []).append(step)
+        if loaded:
+            log.info(f"live: {_some(loaded)}")
+        for group in troubled.values():
+            _report(group)
+        self.warn_unmatched(s.after for s in steps if s.after and s.after is not s.before)
+
+    def warn_unmatched(self, generations: Iterable[Generation]) -> None:
+        """With no hook point declared yet, as before a script runs, there is nothing to say."""
+        declared = declared_hooks(self._ledger.registry)
+        has_begun = any(not name.startswith("hotplug_") for name in declared)
+        for generation in generations if has_begun else ():
+            for hook in set(unmatched(generation, declared)) - generation.warned:
+                generation.warned.add(hook)
+                advice = did_you_mean(hook, declared) or "; it is called once one is declared"
+                message = f"no hook point is named {hook!r}{advice}"
+                problem = generation.impls[hook][0].place.problem("mismatch", message)
+                headline = f"{generation.label}: an implementation is unmatched"
+                log.warning(reports.render(headline, problem))
+
+    def _kind(self, step: Step) -> Kind | None:
+        if step.after is not step.before:
+            if step.after:
+                return "reloaded" if step.before else "loaded"
+            return "disabled" if step.name in self._ledger.disabled else "unloaded"
+        return "restored" if step.earlier and step.after else None
+
+    def _is_news(self, record: Record, fault: Fault) -> bool:
+        unit = self._ledger.units.get(record.name)
+        culprit = self._ledger.units.get(fault.culprit or "")
+        key = (fault.problem[:4], unit and unit.sha256, culprit and culprit.sha256)
+        is_news, record.reported = key != record.reported, key
+        return is_news
+
+    def _emit(self, kind: Kind, step: Step) -> None:
+        problem = shown_problem(step.fault, self._ledger)
+        event = Event(kind, step.name, self._ledger.counts.get(step.name, 0), time.time(), problem)
+        self._audience.history.append(event)
+        if subscribers := self._audience.subscribers:
+            self._undelivered.extend((subscriber, event) for subscriber in subscribers)
+            self._chores.add(self._deliver())
+
+    def _deliver(self) -> Chore:
+        """One callback at a time, in order."""
+        if self._delivering:
+            return
+        self._delivering = True
+        while self._undelivered:
+            subscriber, event = self._undelivered.popleft()
+            yield from self._callbacks.call(None, "a subscriber", subscriber, event)
+        self._delivering = False
+
+
+def _is_waiting(step: Step) -> bool:
+    return bool(step.fault and step.fault.problem.reason == "requirement" and not step.after)
+
+
+def _describe(kind: Kind, step: Step) -> str:
+    if step.after is None:
+        return f"{step.name}: {kind}"
+    if kind == "restored":
+        return f"{step.name}: back as it was, generation {step.after.number} keeps serving"
+    return f"{step.name}: generation {step.after.number} is live"
+
+
+def _report(group: list[Step]) -> None:
+    """One report for all the plugins that a problem stopped, led by the one that has it."""
+    lead = min(group, key=lambda step: bool(step.fault and step.fault.culprit))
+    assert lead.fault is not None
+    serving = lead.record.serving
+    if serving:
+        headline = f"{lead.name}: reload failed, generation {serving.number} keeps serving"
+    elif _is_waiting(lead):
+        headline = f"{lead.name}: {'unloaded, ' if lead.before else ''}waiting"
+    else:
+        headline = f"{lead.name}: load failed"
+    text = reports.render(headline, lead.fault.problem)
+    if others := [step.name for step in group if step is not lead]:
+        text += f"\n  held back with it: {_some(others)}"
+    (log.warning if _is_waiting(lead) else log.error)(text)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

@@ -1,0 +1,158 @@
+"""Runs plugins' callbacks for chores: plain ones on a thread, async ones on the program's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+from hotplug.base import log, reports
+from hotplug.base.loops import ProgramLoop
+from hotplug.base.threads import Job
+from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.loading.generation import Generation
+
+if TYPE_CHECKING:
+    import asyncio
+
+NO_LOOP = "is waiting for an event loop"
+
+
+class Run:
+    """One run of a callback. Any thread may read `over`."""
+
+    def __init__(self, owner: Generation | None, what: str, wake: Callable[[], None]) -> None:
+        self.owner, self.what, self._wake = owner, what, wake
+        self.finished = self.failed = False
+        self.value: Any = None
+
+    @property
+    def over(self) -> bool:
+        return self.finished
+
+    @property
+    def title(self) -> str:
+        owner = self.owner
+        return f"{owner.label}: {self.what} of generation {owner.number}" if owner else self.what
+
+    def execute(self, function: Callable[[], Any], interruptible: bool = False) -> None:
+        try:
+            self.value = function()
+        except BaseException as error:
+            if interruptible and isinstance(error, KeyboardInterrupt):
+                raise
+            self.report(error)
+        finally:
+            self.finish()
+
+    def report(self, error: BaseException) -> None:
+        self.failed = True
+        if self.owner:
+            self.owner.errors += 1
+        log.error(reports.render(f"{self.title} raised", reports.from_error(error)))
+
+    def finish(self, _: object = None) -> None:
+        self.finished = True
+        self._wake()
+
+
+class Task(Run):
+    """A run on the program's loop."""
+
+    def start(self, loop: asyncio.AbstractEventLoop, make: Callable[[], Awaitable[Any]]) -> None:
+        self.loop = loop
+        self.began = self.cancelled = False
+        self._task: asyncio.Task[None] | None = None
+        self._soon(functools.partial(self._create, make))
+
+    @property
+    def over(self) -> bool:
+        return self.finished or self.loop.is_closed()
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the program ended it, as `asyncio.run` does to every task when it is done."""
+        return self.cancelled or not self.finished or not self.began
+
+    def cancel(self) -> None:
+        self._soon(lambda: self._task and self._task.cancel())
+
+    def _soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so `over` is true
+            self.loop.call_soon_threadsafe(callback, context=contextvars.Context())
+
+    def _create(self, make: Callable[[], Awaitable[Any]]) -> None:
+        self._task = self.loop.create_task(self._run(make), name=f"hotplug {self.title}")
+        self._task.add_done_callback(self.finish)
+
+    async def _run(self, make: Callable[[], Awaitable[Any]]) -> None:
+        import asyncio
+
+        self.began = True
+        try:
+            await make()
+        except asyncio.CancelledError:
+            self.cancelled = True
+        except (Exception, SystemExit) as error:
+            self.report(error)
+
+
+class Callbacks:
+    def __init__(self, chores: Chores, loop: ProgramLoop, patience: float) -> None:
+        self.loop = loop
+        self.patience = max(patience, 1.0)
+        """Seconds after which the next callback no longer waits for one that has not returned."""
+        self.submit: Callable[[Job], None] | None = None
+        """Hands a job to another thread. While it is `None`, callbacks run on the stepping one."""
+        self.pending: dict[Run, str] = {}
+        """The runs that cannot begin yet, and why, for `status`."""
+        self._chores = chores
+
+    def wake(self) -> None:
+        self._chores.wake()
+
+    def call(
+        self, owner: Generation | None, what: str, function: Callable[..., Any], *arguments: object
+    ) -> Generator[Wait, None, bool]:
+        """Run a callback to its end, and say whether it succeeded. A failure is logged."""
+        run, job = Run(owner, what, self.wake), functools.partial(function, *arguments)
+        if inspect.iscoroutinefunction(function):
+            return (yield from self._await(run, job))
+        if self.submit:
+            self.submit(functools.partial(run.execute, job))
+        else:
+            run.execute(job, interruptible=True)
+        yield from self.sit_out(run)
+        if inspect.isawaitable(run.value):
+            return (yield from self._await(run, lambda: run.value))
+        return run.over and not run.failed
+
+    def sit_out(self, run: Run) -> Chore:
+        deadline = time.monotonic() + self.patience
+        if isinstance(run, Task):
+            yield Wait(lambda: run.over, deadline, "loop")
+        else:
+            yield Wait(lambda: run.over, deadline, "thread")
+        if not run.over:
+            log.warning(f"{run.title} has not returned after {self.patience:g} s; going on")
+
+    def wait_for(self, run: Run, why: str, until: Callable[[], object]) -> Chore:
+        self.pending[run] = why
+        try:
+            yield Wait(until)
+        finally:
+            del self.pending[run]
+
+    def _await(self, run: Run, make: Callable[[], Any]) -> Generator[Wait, None, bool]:
+        while True:
+            yield from self.wait_for(run, NO_LOOP, self.loop.get)
+            if loop := self.loop.get():
+                task = Task(run.owner, run.what, self.wake)
+                task.start(loop, make)
+                yield from self.sit_out(task)
+                if task.began or not task.over:
+                    return task.over and not task.failed

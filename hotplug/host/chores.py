@@ -1,0 +1,72 @@
+"""Sequences of steps with waits between them, written as generators.
+
+One thread steps them all: the loader, or the thread that starts or stops the host. So a chore
+needs no lock for what only chores touch, and must never block.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Literal, NamedTuple
+
+from hotplug.base import threads
+
+
+class Wait(NamedTuple):
+    until: Callable[[], object]
+    deadline: float = math.inf
+    on: Literal["thread", "loop"] | None = None
+    """Where plugin code is running for it. Such waits are short, and `sync` sits them out."""
+
+
+Chore = Generator[Wait, None, None]
+
+
+class Chores:
+    def __init__(self) -> None:
+        self.wake: Callable[[], None] = lambda: None
+        """Asks the stepping thread for a step. Safe from any thread, and from a finalizer."""
+        self._new: deque[Chore] = deque()
+        self._waiting: dict[Chore, Wait] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._new or self._waiting)
+
+    def add(self, chore: Chore) -> None:
+        """Safe from any thread."""
+        self._new.append(chore)
+        self.wake()
+
+    def step(self) -> None:
+        """Take every chore as far as it can go now."""
+        progress = True
+        while progress:
+            progress = bool(self._new)
+            while self._new:
+                self._advance(self._new.popleft())
+            for chore, wait in list(self._waiting.items()):
+                if _is_over(wait):
+                    progress = True
+                    self._advance(chore)
+
+    def next_deadline(self) -> float:
+        return min((wait.deadline for wait in self._waiting.values()), default=math.inf)
+
+    def is_busy(self, *places: str) -> bool:
+        return bool(self._new) or any(wait.on in places for wait in self._waiting.values())
+
+    def _advance(self, chore: Chore) -> None:
+        self._waiting.pop(chore, None)
+        try:
+            self._waiting[chore] = next(wait for wait in chore if not _is_over(wait))
+        except StopIteration:
+            pass
+        except Exception:
+            threads.report_bug("handing over between generations")
+
+
+def _is_over(wait: Wait) -> bool:
+    return bool(wait.until()) or time.monotonic() >= wait.deadline

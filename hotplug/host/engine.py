@@ -1,0 +1,296 @@
+"""A host from its start to its stop: the parts, how they are wired, and the two ends."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from hotplug.base import log, reports, threads
+from hotplug.base.loops import running_loop
+from hotplug.base.problems import HotplugError, did_you_mean
+from hotplug.hooks import front, pinning
+from hotplug.hooks.member import Member
+from hotplug.hooks.registry import Registry
+from hotplug.host.announcer import Announcer, Audience, Step
+from hotplug.host.callbacks import Callbacks
+from hotplug.host.change import Change
+from hotplug.host.changes import Changes
+from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.host.ledger import Ledger
+from hotplug.host.lives import Lives
+from hotplug.host.loader import Loader, Request
+from hotplug.host.settings import Settings
+from hotplug.host.settle import mismatch_fault
+from hotplug.loading import machinery
+from hotplug.sources.catalog import Catalog
+from hotplug.sources.lookout import Lookout
+from hotplug.sources.trust import Trust
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_SLOW_LOAD = 2.0
+_START_PATIENCE = 15.0
+"""How long a start waits for files that are being written, and for an installer."""
+_DECLARING = 0.5
+"""A pause after which a program is taken to have declared the hook points that it has."""
+
+
+class Service(Protocol):
+    """State that a higher layer keeps for a running host. See `Engine.service`."""
+
+    def __init__(self, engine: Engine) -> None: ...
+
+    def stop(self) -> None:
+        """The host is stopping; its plugins are still live."""
+
+    def after_fork(self) -> None:
+        """In a forked child, on its only thread: drop what belongs to the parent."""
+
+
+S = TypeVar("S", bound=Service)
+
+
+class Engine:
+    def __init__(
+        self, settings: Settings, registry: Registry, audience: Audience, trust: Trust
+    ) -> None:
+        self.settings, self.registry, self.audience = settings, registry, audience
+        self.services: dict[type, Service] = {}
+        self.instruments: list[str] = []
+        """The names of those that are attached."""
+        self.ledger = Ledger(settings, registry)
+        self.catalog = Catalog(settings.group, trust)
+        self.chores = Chores()
+        self.callbacks = Callbacks(self.chores, registry.loop, settings.drain_timeout)
+        self.lives = Lives(self.chores, self.callbacks, settings.drain_timeout)
+        self.announcer = Announcer(self.ledger, audience, self.chores, self.callbacks)
+        self.changes = Changes(self.ledger, self.lives, self.announcer)
+        self.lookout = Lookout(self.catalog, settings.watch, settings.poll)
+        self.loader = Loader(
+            self.ledger, self.lookout, self.changes, self.chores, self.lives.lingering
+        )
+        self.pool = threads.Pool()
+        self._declared_at: float | None = None
+        self._cleaning = threading.RLock()
+        self.chores.wake = self.changes.wake = self.loader.wake
+        self.ledger.on_live = lambda helper: self.lives.hand_over([helper], [])
+        for folder in settings.plugins:
+            self.catalog.add_folder(folder)
+
+    def start(self) -> None:
+        """The first load, on this thread. The caller stops the engine if this raises."""
+        self.ledger.prefix = machinery.attach(self.ledger)
+        self.registry.on_declare = self._on_declare
+        self.registry.loop.on_change = self.loader.retry_soon
+        self._first_scan()
+        self.catalog.check_start()
+        self.registry.loop.driver = threading.get_ident()
+        try:
+            while change := self.changes.take():
+                with self._naming_slow_plugins(change):
+                    self.changes.run(change, first=True)
+                self.changes.tend()
+            self._check_required()
+            self._drive(until_idle=False)
+        finally:
+            self.registry.loop.driver = None
+        self.callbacks.submit = self.pool.submit
+        self.loader.start(self.pool)
+
+    def service(self, kind: type[S]) -> S:
+        """This host's one instance of `kind`, made on first use."""
+        with self.ledger.lock:
+            if kind not in self.services:
+                self.services[kind] = kind(self)
+            return cast(S, self.services[kind])
+
+    def sync(self, forced: set[str]) -> None:
+        if self.is_loading_here():
+            raise HotplugError("a plugin cannot wait for the host while it is loading")
+        loop = self.registry.loop
+        on_loop = loop.is_here()
+        if on_loop:
+            loop.blocked = True
+        try:
+            self.loader.ask(Request(forced, on_loop)).done.wait()
+        finally:
+            if on_loop:
+                loop.blocked = False
+                self.loader.retry_soon()
+
+    def look(self) -> None:
+        """As `sync`, except that a plugin which is loading does not wait."""
+        if self.is_loading_here():
+            self.loader.ask(Request(set(), on_loop=False))
+        else:
+            self.sync(set())
+
+    def is_loading_here(self) -> bool:
+        me = threading.get_ident()
+        return self.registry.loop.driver == me or any(c.thread == me for c in self.changes.running)
+
+    def stop(self, at_exit: bool) -> None:
+        """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""
+        for service in reversed(list(self.services.values())):
+            service.stop()
+        self.loader.stop()
+        self.changes.give_up_all()
+        self.lookout.watcher.close()
+        self.lookout.relax()
+        with self.ledger.lock:
+            records = list(self.ledger.records.values())
+            leaving = [record.live for record in records if record.live]
+            if self._declared_at:
+                self.announcer.warn_unmatched(leaving)
+            self.registry.on_declare = lambda rejected: None
+            if at_exit:
+                self.registry.let_drain()
+            else:
+                self.registry.commit((), leaving)
+                self.ledger.records.clear()
+                self.ledger.units = {}
+                for generation in leaving:
+                    generation.retire(self.ledger)
+                machinery.detach(self.ledger.prefix)
+            self.lives.stopping = True
+            self.lives.hand_over([], leaving)
+
+    def clean_up(self) -> None:
+        """Run the clean-ups that `stop` has set up. Blocks until the last has returned."""
+        with self._cleaning:
+            self.callbacks.submit = None
+            try:
+                self._drive(until_idle=True)
+            finally:
+                self.pool.close()
+
+    def try_clean_up(self) -> bool:
+        """Run those clean-ups that need no waiting, and say whether that was all of them."""
+        with self._cleaning:
+            self.callbacks.submit = None
+            self.chores.step()
+            if not self.chores:
+                self.pool.close()
+            return not self.chores
+
+    def _first_scan(self) -> None:
+        deadline = time.monotonic() + _START_PATIENCE
+        self.loader.scan(everything=True, asked=True, first=True)
+        while self.catalog.unsettled and time.monotonic() < deadline:
+            self.lookout.wait(0.01)
+            self.loader.scan(asked=True, first=True)
+        self.lookout.relax()
+
+    @contextlib.contextmanager
+    def _naming_slow_plugins(self, change: Change) -> Iterator[None]:
+        done = threading.Event()
+        slow = min(_SLOW_LOAD, self.settings.load_timeout)
+
+        def watch() -> None:
+            named = None
+            while not done.wait(slow / 4):
+                name, since = change.prepared.current
+                if name != named and time.monotonic() > since + slow:
+                    named = name
+                    _name_slow(name, change.thread, slow)
+
+        self.pool.submit(watch)
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _check_required(self) -> None:
+        for name in self.settings.require:
+            record = self.ledger.records.get(name)
+            if record and record.is_plugin and record.serving:
+                continue
+            headline = f"the required plugin {name!r}"
+            if record and record.fault:
+                raise HotplugError(reports.render(f"{headline} did not load", record.fault.problem))
+            plugins = [unit.name for unit in self.ledger.units.values() if unit.is_plugin]
+            folders = ", ".join(log.short_path(folder.path) for folder in self.catalog.folders)
+            advice = did_you_mean(name, plugins) or "; add it, or do not require it"
+            raise HotplugError(f"{headline} is not in {folders} and not installed{advice}")
+
+    def _drive(self, until_idle: bool) -> None:
+        """Step the chores on this thread, and turn the program's loop if nobody else does."""
+        woken: SimpleQueue[None] = SimpleQueue()
+        self.chores.wake = lambda: woken.put(None)
+        program, temporary = self.registry.loop, None
+        try:
+            self.chores.step()
+            while self.chores if until_idle else self._may_turn_loop():
+                if program.get() is None and self.callbacks.pending:
+                    import asyncio
+
+                    program.use(temporary := asyncio.new_event_loop())
+                if self._may_turn_loop():
+                    _turn(program.get())
+                else:
+                    with contextlib.suppress(Empty):
+                        woken.get(timeout=0.05)
+                self.chores.step()
+        finally:
+            self.chores.wake = self.loader.wake
+            if temporary:
+                temporary.close()
+
+    def _may_turn_loop(self) -> bool:
+        loop = self.registry.loop.get()
+        is_idle = loop is not None and not loop.is_running() and running_loop() is None
+        return is_idle and self.chores.is_busy("loop")
+
+    def _on_declare(self, rejected: list[Member]) -> None:
+        """Runs on the thread that declared a hook point."""
+        steps = []
+        with self.ledger.lock:
+            for member in rejected:
+                record = self.ledger.records.get(member.label)
+                if record and record.live and record.live.rejected:
+                    record.fault = mismatch_fault(record.live, record.live.rejected)
+                    steps.append(Step(record.name, record, record.live, None, None, record.fault))
+            self.changes.queue({step.name for step in steps})
+            is_first, self._declared_at = self._declared_at is None, time.monotonic()
+        self.announcer.announce(steps)
+        if is_first:
+            self.chores.add(self._review_unmatched())
+        self.loader.retry_soon()
+
+    def _review_unmatched(self) -> Chore:
+        while not self.lives.stopping and time.monotonic() < (due := self._quiet_at()):
+            yield Wait(lambda: self.lives.stopping, due)
+        with self.ledger.lock:
+            self._declared_at = None
+            serving = [r.serving for r in self.ledger.records.values() if r.serving]
+        self.announcer.warn_unmatched(serving)
+
+    def _quiet_at(self) -> float:
+        return (self._declared_at or 0) + _DECLARING
+
+
+def is_inside_call() -> bool:
+    """Whether this thread holds tokens, and so cannot wait for generations to drain."""
+    frames = traceback.walk_stack(sys._getframe())
+    return pinning.is_pinned() or any(f.f_code.co_filename == front.FILENAME for f, _ in frames)
+
+
+def _turn(loop: AbstractEventLoop | None) -> None:
+    if loop is not None:
+        with contextlib.suppress(RuntimeError):  # another thread has just started or closed it
+            loop.call_later(0.002, loop.stop)
+            loop.run_forever()
+
+
+def _name_slow(name: str, thread: int | None, seconds: float) -> None:
+    frame = sys._current_frames().get(thread or 0)
+    place = reports.culprit(reports.places(traceback.walk_stack(frame))[::-1]) if frame else None
+    where = "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""
+    log.warning(f"{name}: still loading after {seconds:g} s; the start waits for it{where}")

@@ -1,0 +1,168 @@
+"""What a host knows: what is on disk, what should be live, and what is.
+
+`Ledger.lock` guards all of it. No plugin code runs under that lock, and no hook call takes it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from hotplug.base.problems import Problem, Refusal
+from hotplug.hooks.registry import Registry
+from hotplug.host.settings import Settings
+from hotplug.loading import needs
+from hotplug.loading.block import read_needs
+from hotplug.loading.generation import Generation, Scope
+from hotplug.loading.lifetime import Shelf
+from hotplug.sources.unit import Unit, same
+
+
+class Fault(NamedTuple):
+    """Why a name is not as it should be, and what is worth another try."""
+
+    problem: Problem
+    watches: frozenset[str] = frozenset()
+    """A change to any of these names is."""
+    retry: Callable[[], bool] | None = None
+    """So is this turning true."""
+    culprit: str | None = None
+    """The unit whose problem it is, if that is another."""
+
+
+class Record:
+    """One plugin or helper, through all its generations."""
+
+    def __init__(self, name: str, is_plugin: bool, shelf: Shelf) -> None:
+        self.name, self.is_plugin, self.shelf = name, is_plugin, shelf
+        self.live: Generation | None = None
+        self.fault: Fault | None = None
+        self.reported: object = None
+        self.verdict: tuple[Unit, Problem] | None = None
+        """A load of this unit has hung: the change that takes over must not try it again."""
+        self.good: list[dict[str, Unit]] = []
+        """The last two different sources that went live, each with its helpers."""
+
+    @property
+    def serving(self) -> Generation | None:
+        return self.live if self.live and not self.live.rejected else None
+
+
+class Rollback(NamedTuple):
+    units: dict[str, Unit]
+    over: dict[str, Unit | None]
+    """What was on disk. When any of it changes, the rollback ends."""
+
+
+class Ledger:
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        self.settings, self.registry = settings, registry
+        self.lock = threading.RLock()
+        self.prefix = ""
+        self.records: dict[str, Record] = {}
+        self.counts: dict[str, int] = {}
+        """How many generations of each name have gone live. It outlasts the name's file."""
+        self.disk: dict[str, Unit] = {}
+        self.disabled: set[str] = set()
+        self.rollbacks: dict[str, Rollback] = {}
+        self.units: Mapping[str, Unit] = {}
+        """What should be live: the disk, as the operator overrules it. Replaced, never edited."""
+        self.claimed: set[str] = set()
+        """The names that running changes are dealing with."""
+        self.fixed: dict[str, Unit] = {}
+        """Installed packages that Python's own importer has loaded, as they then were."""
+        self.on_live: Callable[[Generation], None] = lambda generation: None
+        self._shelves: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+
+    def record(self, unit: Unit) -> Record:
+        if unit.name not in self.records:
+            shelf = self._shelves.setdefault(unit.name, Shelf())
+            self.records[unit.name] = Record(unit.name, unit.is_plugin, shelf)
+        return self.records[unit.name]
+
+    def live(self, name: str) -> Generation | None:
+        record = self.records.get(name)
+        return record.live if record else None
+
+    def update(self, changes: Mapping[str, Unit | None], renames: Mapping[str, str]) -> set[str]:
+        """Take in what a scan found, and return the names that are now to be different."""
+        for name, unit in changes.items():
+            self.disk.update({name: unit}) if unit else self.disk.pop(name, None)
+        for new, old in renames.items():
+            if old in self._shelves and new not in self.records:
+                self._shelves[new] = self._shelves.pop(old)
+        names = set(changes)
+        for name, (_, over) in list(self.rollbacks.items()):
+            if any(not same(self.disk.get(each), unit) for each, unit in over.items()):
+                names.update(self.rollbacks.pop(name).units)
+        return self.reconsider(names)
+
+    def reconsider(self, names: Iterable[str]) -> set[str]:
+        """Work out `units` anew for these names, and return those for which it changed."""
+        units, changed = dict(self.units), set()
+        for name in names:
+            pinned = (r.units[name] for r in self.rollbacks.values() if name in r.units)
+            unit = None if name in self.disabled else next(pinned, self.disk.get(name))
+            if not same(unit, units.get(name)):
+                units.update({name: unit}) if unit else units.pop(name)
+                changed.add(name)
+        self.units = units
+        return changed
+
+    def affected(self, seeds: Iterable[str]) -> set[str]:
+        """The seeds, and every name that a change to them could alter."""
+        watchers: dict[str, list[str]] = {}
+        for record in self.records.values():
+            live = record.live
+            if live and (live.links or live.wants or live.needs.plugins):
+                for name in (*live.links, *live.wants, *live.needs.plugins):
+                    watchers.setdefault(name, []).append(record.name)
+            if record.fault:
+                for name in record.fault.watches:
+                    watchers.setdefault(name, []).append(record.name)
+        found, todo = set(seeds), list(seeds)
+        while todo and watchers:
+            new = set(watchers.get(todo.pop(), ())) - found
+            found |= new
+            todo += new
+        return found
+
+    def new_generation(self, unit: Unit, scope: Scope) -> Generation:
+        number = self.counts.get(unit.name, 0) + 1
+        generation = Generation(unit, number, scope, self.registry, self.record(unit).shelf)
+        generation.required = unit.name in self.settings.require
+        return generation
+
+    def absent(self, name: str) -> ModuleNotFoundError:
+        module = f"{self.prefix}.{name}"
+        why = "is disabled" if name in self.disabled else "is not in a plugins folder"
+        return ModuleNotFoundError(f"No module named {name!r}: it {why}", name=module)
+
+    # The ledger is the `Scope` of generations that have stopped loading.
+
+    def provide(self, name: str) -> Generation:
+        with self.lock:
+            if live := self.live(name):
+                return live
+            unit = self.units.get(name)
+            if unit is None:
+                raise self.absent(name)
+            if unit.is_plugin or unit.module:
+                raise ModuleNotFoundError(f"the plugin {name.lstrip('/')!r} is not live", name=name)
+            # A helper that is first imported by a computed name, after the load.
+            helper = self.record(unit).live = self.new_generation(unit, self)
+            self.counts[name], helper.joined = helper.number, True
+            helper.exposure.try_lines()
+            helper.go_live(self)
+            self.on_live(helper)
+            return helper
+
+    def admit(self, generation: Generation) -> None:
+        if generation.state == "discarded":
+            raise ImportError("this load was given up")
+        if generation.unit.problem:
+            raise Refusal(generation.unit.problem)
+        if "" in generation.unit.files and not generation.unit.module:
+            needs.check(read_needs(generation.unit.files[""]))

@@ -1,0 +1,219 @@
+"""Retire: the handover between generations, after their commit.
+
+A leaving generation is told to stop its jobs, ends its `while_live` generators, waits for its
+jobs and then its calls, and cleans up. An arriving one begins its generators once the leavers
+have ended theirs, and its jobs once its predecessors' have returned. A helper arrives before the
+plugins that import it, and leaves after them.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from collections.abc import Iterable
+
+from hotplug.base import log
+from hotplug.host import activities
+from hotplug.host.activities import Activity
+from hotplug.host.callbacks import Callbacks, Run
+from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.host.lingering import Lingering
+from hotplug.loading.generation import Generation
+
+_TURN = 1.0
+
+
+class _Life:
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.holds: list[Activity] = []
+        self.jobs: list[Activity] = []
+        self.before: list[_Life] = []
+        """Those that must end their generators before this one begins its own."""
+        self.users: list[_Life] = []
+        """Leaving generations that import this one. Their calls may be in its code."""
+        self.arriving = self.leaving = self.released = self.cleaned = False
+        self.token: weakref.ref[object] | None = None
+
+    @property
+    def drained(self) -> bool:
+        return self.token is None or self.token() is None
+
+
+class Lives:
+    """Any thread may call `hand_over`. Everything else runs in chores."""
+
+    def __init__(self, chores: Chores, callbacks: Callbacks, drain_timeout: float) -> None:
+        self.lingering = Lingering()
+        self.stopping = False
+        self.is_first_process = True
+        self._chores, self._callbacks, self._drain_timeout = chores, callbacks, drain_timeout
+        self._live: dict[Generation, _Life] = {}
+        self._leaving: dict[str, list[_Life]] = {}
+        self._old_jobs: dict[str, list[Activity]] = {}
+        self._turn_taken = False
+
+    def hand_over(self, joining: list[Generation], leaving: list[Generation]) -> None:
+        tokens: dict[Generation, weakref.ref[object]] = {}
+        for generation in leaving:
+            if generation.token is not None:
+                tokens[generation] = weakref.ref(generation.token, self._on_drained)
+            generation.token = None
+        self._chores.add(self._hand_over(joining, leaving, tokens))
+
+    def _on_drained(self, _: object) -> None:
+        self._chores.wake()
+
+    def _hand_over(
+        self,
+        joining: list[Generation],
+        leaving: list[Generation],
+        tokens: dict[Generation, weakref.ref[object]],
+    ) -> Chore:
+        leavers = {g: self._live.pop(g, _Life(g)) for g in _imported_first(leaving)[::-1]}
+        for generation, life in leavers.items():
+            life.leaving, life.token = True, tokens.get(generation)
+            for used in generation.reach()[1:]:
+                if other := leavers.get(used) or self._live.get(used):
+                    other.users.append(life)
+        needed_by: dict[str, list[_Life]] = {}
+        to_come = set(leavers.values())
+        for generation, life in leavers.items():
+            earlier = [user for user in life.users if user not in to_come]  # so, never a cycle
+            to_come.remove(life)
+            self._leaving.setdefault(generation.name, []).append(life)
+            self._chores.add(self._leave(life, earlier + needed_by.pop(generation.name, [])))
+            for name in generation.needs.plugins:
+                needed_by.setdefault(name, []).append(life)
+        holders = [life for life in leavers.values() if life.holds or life.arriving]
+        for generation in _imported_first(joining):
+            life = self._live[generation] = _Life(generation)
+            if generation.lifetime.holds:
+                life.before = holders + self._leaving.get(generation.name, [])
+            generation.lifetime.on_request = functools.partial(self._request, life)
+            self._request(life)
+        yield from ()
+
+    def _request(self, life: _Life) -> None:
+        """Any thread may call this, when a generation registers a callback."""
+        lifetime = life.generation.lifetime
+        if life.cleaned:
+            self._chores.add(self._run_clean_ups(life.generation))
+        elif lifetime.holds or lifetime.jobs:
+            self._chores.add(self._arrive(life))
+
+    def _arrive(self, life: _Life) -> Chore:
+        generation, lifetime = life.generation, life.generation.lifetime
+        yield Wait(lambda: not life.arriving)
+        life.arriving = True
+        yield Wait(lambda: life.leaving or all(other.released for other in life.before))
+        life.before = []
+        while lifetime.holds and not life.leaving:
+            function = lifetime.holds.popleft()
+            life.holds.append(activities.hold(generation, function, self._callbacks, self._chores))
+            yield from self._in_turn(life.holds[-1].begin())
+        life.arriving = False
+        if lifetime.jobs:
+            yield from self._start_jobs(life)
+
+    def _start_jobs(self, life: _Life) -> Chore:
+        generation = life.generation
+        old = self._old_jobs.get(generation.name, [])
+        yield from self._callbacks.wait_for(
+            Run(generation, "@background", self._callbacks.wake),
+            "is waiting for its predecessor to end",
+            lambda: life.leaving or all(job.over for job in old),
+        )
+        while generation.lifetime.jobs and not life.leaving:
+            function, once = generation.lifetime.jobs.popleft()
+            if self.is_first_process or not once:
+                job = activities.job(generation, function, self._callbacks, self._chores)
+                life.jobs.append(job)
+                self._chores.add(job.begin())
+
+    def _in_turn(self, part: Chore) -> Chore:
+        """Plugins' generators often edit one routing table: run one at a time, unless slow."""
+        yield Wait(lambda: not self._turn_taken, time.monotonic() + _TURN)
+        self._turn_taken = True
+        try:
+            yield from part
+        finally:
+            self._turn_taken = False
+
+    def _leave(self, life: _Life, earlier: list[_Life]) -> Chore:
+        generation, deadline = life.generation, time.monotonic() + self._drain_timeout
+        name, lifetime = generation.name, generation.lifetime
+        lifetime.on_request = functools.partial(self._request, life)
+        if life.jobs:
+            self._old_jobs.setdefault(name, []).extend(life.jobs)
+            for job in life.jobs:
+                self._chores.add(self._end_job(name, job))
+        yield Wait(lambda: not life.arriving and all(other.released for other in earlier))
+        for hold in reversed(life.holds):
+            yield from self._in_turn(hold.end())
+        life.released = True
+        yield Wait(lambda: all(job.over for job in life.jobs), deadline)
+        if lifetime.has_clean_ups or not self.stopping:
+            yield from self._drain(life, deadline)
+        yield Wait(lambda: all(other.cleaned for other in earlier))
+        yield from self._run_clean_ups(generation)
+        for key, close, value in lifetime.release():
+            yield from self._callbacks.call(generation, f"close of {key!r}", close, value)
+        life.cleaned = True
+        life.holds, life.jobs, life.before, life.users = [], [], [], []
+        for used in generation.reach()[1:]:
+            if (other := self._live.get(used)) and life in other.users:
+                other.users.remove(life)
+        yield from self._run_clean_ups(generation)  # any that a `close` registered
+        self._leaving[name].remove(life)
+        if not self._leaving[name]:
+            del self._leaving[name]
+        self.lingering.add(generation)
+
+    def _end_job(self, name: str, job: Activity) -> Chore:
+        yield from job.end()
+        yield Wait(lambda: job.over or self.stopping)
+        self._old_jobs[name].remove(job)
+        if not self._old_jobs[name]:
+            del self._old_jobs[name]
+
+    def _drain(self, life: _Life, deadline: float) -> Chore:
+        def drained() -> bool:
+            return life.drained and all(user.drained for user in life.users)
+
+        yield Wait(drained, deadline)
+        generation = life.generation
+        if not drained() and generation.lifetime.has_clean_ups:
+            log.warning(
+                f"{generation.label}: a call on generation {generation.number} has not returned "
+                f"after {self._drain_timeout:g} s; running its clean-ups now"
+            )
+
+    def _run_clean_ups(self, generation: Generation) -> Chore:
+        clean_ups = generation.lifetime.clean_ups
+        while clean_ups:
+            yield from self._callbacks.call(generation, "a clean-up", clean_ups.pop())
+
+    def draining(self) -> list[str]:
+        """The plugin of each retired generation that has yet to clean up. For any thread."""
+        leaving = [life.generation for lives in self._leaving.copy().values() for life in lives]
+        return [g.label for g in leaving if g.joined and g.unit.files]
+
+
+def _imported_first(generations: Iterable[Generation]) -> list[Generation]:
+    """By name, except that each comes after those among them that it imports or needs."""
+    pool = sorted(generations, key=lambda generation: generation.name)
+    by_name, left = {generation.name: generation for generation in pool}, set(pool)
+    ordered: list[Generation] = []
+
+    def visit(generation: Generation) -> None:
+        if generation in left:
+            left.remove(generation)
+            for name in (*generation.links, *generation.needs.plugins):
+                visit(by_name.get(name, generation))
+            ordered.append(generation)
+
+    for generation in pool:
+        visit(generation)
+    return ordered

@@ -1,0 +1,185 @@
+"""The loader thread: it scans, starts changes and steps chores, and never runs plugin code."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from collections import deque
+
+from hotplug.base import switching, threads
+from hotplug.host.changes import Changes
+from hotplug.host.chores import Chores
+from hotplug.host.ledger import Ledger
+from hotplug.host.lingering import Lingering
+from hotplug.loading.needs import FromOutside
+from hotplug.sources.lookout import HURRIED, Lookout
+
+_LONGEST_SLEEP = 2.0
+_CALLBACK_WAIT = 2.0
+"""How long `sync` waits for callbacks, once everything is live."""
+
+
+class Request:
+    """A `sync`: first the files settle, then their changes end, then their callbacks return."""
+
+    def __init__(self, forced: set[str], on_loop: bool) -> None:
+        self.done = threading.Event()
+        self.forced = forced
+        self.places = ("thread",) if on_loop else ("thread", "loop")
+        self.unsettled: set[str] | None = None
+        self.ticket: int | None = None
+        self.callbacks_until: float | None = None
+        self.made = time.monotonic()
+
+
+class Loader:
+    def __init__(
+        self,
+        ledger: Ledger,
+        lookout: Lookout,
+        changes: Changes,
+        chores: Chores,
+        lingering: Lingering,
+    ) -> None:
+        self._ledger, self._lookout, self._changes = ledger, lookout, changes
+        self._chores, self._lingering = chores, lingering
+        self._incoming: deque[Request] = deque()
+        self._requests: list[Request] = []
+        self._stopping = False
+        self._retry_at, self._retry_pause = 0.0, 0.01
+        self._thread: threading.Thread | None = None
+
+    def start(self, pool: threads.Pool) -> None:
+        self._thread = threads.spawn("loader", functools.partial(self._run, pool))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+        self._release_all()
+
+    def wake(self) -> None:
+        self._lookout.watcher.wake()
+
+    def retry_soon(self) -> None:
+        """Something has happened that a waiting plugin may have been waiting for."""
+        self._retry_at, self._retry_pause = 0.0, 0.01
+        self.wake()
+
+    def ask(self, request: Request) -> Request:
+        self._incoming.append(request)
+        self.wake()
+        if self._stopping:
+            request.done.set()
+        return request
+
+    def scan(self, *, everything: bool = False, asked: bool = False, first: bool = False) -> None:
+        """Look at the disk, and queue what has changed."""
+        if found := self._lookout.scan(everything=everything, asked=asked, first=first):
+            with self._ledger.lock:
+                renames = self._lookout.catalog.take_renames()
+                self._changes.queue(self._ledger.update(found, renames))
+
+    def _run(self, pool: threads.Pool) -> None:
+        due = 0.0
+        while not self._stopping:
+            try:
+                self._lookout.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
+                due = self._turn(pool)
+            except Exception:
+                threads.report_bug("watching")
+                self._release_all()
+                due = time.monotonic() + 1
+                time.sleep(0.2)
+        self._lookout.relax()
+        switching.restore(self)
+
+    def _turn(self, pool: threads.Pool) -> float:
+        new = [self._incoming.popleft() for _ in range(len(self._incoming))]
+        self._requests += new
+        self.scan(everything=bool(new), asked=self._is_asked())
+        self._retry(now=bool(new))
+        for request in self._requests:
+            self._queue_when_settled(request)
+        self._changes.tend()
+        if change := self._changes.take():
+            switching.lower(self, HURRIED)
+            pool.submit(functools.partial(self._changes.run, change))
+            self._retry_at, self._retry_pause = 0.0, 0.01
+            del change
+        due = self._changes.tend()
+        self._chores.step()
+        self._lookout.relax()
+        if not self._changes.is_hurried():
+            switching.restore(self)
+            self._lingering.tend()
+        self._requests = [request for request in self._requests if not self._answer(request)]
+        return min(
+            due,
+            self._lookout.next_due(self._is_asked()),
+            self._chores.next_deadline(),
+            self._retry_at,
+            math.inf if self._changes.is_hurried() else self._lingering.due,
+            *(request.callbacks_until or math.inf for request in self._requests),
+        )
+
+    def _is_asked(self) -> bool:
+        return any(request.ticket is None for request in self._requests)
+
+    def _retry(self, now: bool) -> None:
+        """Try again the plugins whose needs may have been met, at widening intervals."""
+        if not now and time.monotonic() < self._retry_at:
+            return
+        ledger, environment = self._ledger, self._lookout.catalog.environment
+        if self._changes.running and not now:
+            self._retry_at = time.monotonic() + self._retry_pause
+            return
+        with ledger.lock:
+            records = list(ledger.records.values())
+        waiting = {r.name: r.fault.retry for r in records if r.fault and r.fault.retry}
+        longest = 0.5 if waiting else _LONGEST_SLEEP
+        self._retry_pause = min(self._retry_pause * 2, longest) if waiting else longest
+        self._retry_at = time.monotonic() + self._retry_pause
+        sample = next((record.live for record in records if record.live), None)
+        if sample and sample.exposure.has_lost_lines():
+            for record in records:
+                if record.live and record.name not in ledger.claimed:
+                    record.live.exposure.renew_lines()
+        outside = {name for name, retry in waiting.items() if isinstance(retry, FromOutside)}
+        if outside and (now or self._lookout.mode != "off"):
+            environment.refresh()
+            outside = outside if environment.busy or environment.arriving else set()
+        ready = waiting.keys() - outside - ledger.claimed
+        self._changes.queue({name for name in ready if waiting[name]()})
+
+    def _queue_when_settled(self, request: Request) -> None:
+        if request.ticket is not None:
+            return
+        catalog = self._lookout.catalog
+        unsettled = set(catalog.unsettled)
+        request.unsettled = (
+            unsettled if request.unsettled is None else request.unsettled & unsettled
+        )
+        # A file that never stops changing must not hold a `sync` for ever.
+        patience = max(min(self._ledger.settings.load_timeout, 60), 5)
+        if not request.unsettled or time.monotonic() > request.made + patience:
+            self._retry(now=request.made < time.monotonic() - 0.05)
+            request.ticket = self._changes.queue(request.forced, request.forced)
+
+    def _answer(self, request: Request) -> bool:
+        if request.ticket is None or not self._changes.is_done(request.ticket):
+            return False
+        now = time.monotonic()
+        request.callbacks_until = request.callbacks_until or now + _CALLBACK_WAIT
+        if self._chores.is_busy(*request.places) and now < request.callbacks_until:
+            return False
+        request.done.set()
+        return True
+
+    def _release_all(self) -> None:
+        requests, self._requests = [*self._requests, *self._incoming], []
+        for request in requests:
+            request.done.set()

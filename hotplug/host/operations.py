@@ -1,0 +1,115 @@
+"""What an operator can do to a running host. Each waits for its effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hotplug.base import reports
+from hotplug.base.problems import HotplugError, Problem, UsageError, did_you_mean
+from hotplug.host.engine import Engine
+from hotplug.host.ledger import Ledger, Rollback
+from hotplug.host.status import shown_problem
+
+
+def reload(engine: Engine, name: str | None) -> bool:
+    ledger = engine.ledger
+    if name is None:
+        engine.sync(set())
+        with ledger.lock:
+            faults = [(r.fault.problem, r.live) for r in ledger.records.values() if r.fault]
+        return all(problem.reason == "requirement" and not live for problem, live in faults)
+    is_new = name not in ledger.disk
+    _expect_plugin(engine, name)
+    with ledger.lock:
+        if name in ledger.disabled:
+            raise HotplugError(f"{name} is disabled; enable it first")
+        undone = ledger.rollbacks.pop(name, None)
+        forced = ledger.reconsider(undone.units) if undone else set()
+        live = ledger.live(name)
+        forced |= {name, *(n for n in (live.links if live and live.unit.entry else ()))}
+        if name in ledger.records:
+            ledger.records[name].reported = None
+    engine.sync(set() if is_new else forced)
+    return _problem(ledger, name) is None
+
+
+def rollback(engine: Engine, name: str) -> None:
+    ledger = engine.ledger
+    _expect_plugin(engine, name)
+    with ledger.lock:
+        record = ledger.records.get(name)
+        if name in ledger.disabled:
+            raise HotplugError(f"{name} is disabled; enable it first")
+        earlier = (record.good[:-1] if record.serving else record.good[-1:]) if record else []
+        if not earlier:
+            raise HotplugError(f"{name} has no earlier good source in this process to go back to")
+        before = ledger.rollbacks.get(name)
+        target = Rollback(earlier[0], {each: ledger.disk.get(each) for each in earlier[0]})
+
+    engine.catalog.check_again(target.units.values())
+
+    def choose(chosen: Rollback | None) -> set[str]:
+        ledger.rollbacks.update({name: chosen}) if chosen else ledger.rollbacks.pop(name, None)
+        return {*target.units, *(before.units if before else ())}
+
+    _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
+
+
+def disable(engine: Engine, name: str) -> None:
+    _expect_plugin(engine, name)
+    if name in engine.settings.require:
+        raise HotplugError(f"{name} is required, so it cannot be disabled")
+    _try(
+        engine,
+        name,
+        "disabled",
+        lambda: _switch(engine.ledger, name, on=False),
+        lambda: _switch(engine.ledger, name, on=True),
+    )
+
+
+def enable(engine: Engine, name: str) -> bool:
+    if name not in engine.ledger.disabled:
+        _expect_plugin(engine, name)
+    _apply(engine, lambda: _switch(engine.ledger, name, on=True))
+    return _problem(engine.ledger, name) is None
+
+
+def _switch(ledger: Ledger, name: str, on: bool) -> set[str]:
+    (ledger.disabled.discard if on else ledger.disabled.add)(name)
+    return {name}
+
+
+def _apply(engine: Engine, edit: Callable[[], set[str]]) -> None:
+    with engine.ledger.lock:
+        engine.changes.queue(engine.ledger.reconsider(edit()))
+    engine.sync(set())
+
+
+def _try(
+    engine: Engine, name: str, verb: str, do: Callable[[], set[str]], undo: Callable[[], set[str]]
+) -> None:
+    _apply(engine, do)
+    if problem := _problem(engine.ledger, name):
+        _apply(engine, undo)
+        raise HotplugError(reports.render(f"{name} cannot be {verb}", problem))
+
+
+def _problem(ledger: Ledger, name: str) -> Problem | None:
+    with ledger.lock:
+        record = ledger.records.get(name)
+        return shown_problem(record.fault if record else None, ledger)
+
+
+def _expect_plugin(engine: Engine, name: str) -> None:
+    if name not in _plugins(engine.ledger):
+        engine.sync(set())  # it may have been saved a moment ago
+    if name not in (known := _plugins(engine.ledger)):
+        advice = did_you_mean(name, known) or "; `hotplug status` lists them"
+        raise UsageError(f"there is no plugin named {name!r}{advice}")
+
+
+def _plugins(ledger: Ledger) -> set[str]:
+    with ledger.lock:
+        found = [*ledger.disk.values(), *(r.live.unit for r in ledger.records.values() if r.live)]
+    return {unit.name for unit in found if unit.is_plugin}

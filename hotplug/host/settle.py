@@ -1,0 +1,163 @@
+"""Decides what of a prepared change goes live. Runs under the ledger's lock.
+
+Every live generation imports only live generations. So a fresh generation goes ahead only with
+all that it imports, and one that stays holds on to all that it imports. Faults spread along those
+two rules until nothing changes; whatever they do not reach goes live.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hotplug.base.problems import Problem
+from hotplug.host import admission
+from hotplug.host.ledger import Fault
+from hotplug.host.prepare import Preparation, watched
+from hotplug.loading.generation import Generation
+
+
+class Outcome(NamedTuple):
+    joining: list[Generation]
+    leaving: list[Generation]
+    faults: dict[str, Fault]
+
+
+def settle(prepared: Preparation) -> Outcome:
+    return _Settlement(prepared).run()
+
+
+class _Settlement:
+    def __init__(self, prepared: Preparation) -> None:
+        self.ledger, self.units, self.fresh = prepared.ledger, prepared.units, prepared.fresh
+        self.faults = dict(prepared.faults)
+        self.old = {name: live for name in prepared.names if (live := self.ledger.live(name))}
+        self.held: set[str] = set()
+        """Plugins that would be unloaded, and stay because they are required or imported."""
+        self.unloading: dict[str, Fault | None] = {}
+
+    def run(self) -> Outcome:
+        self._hold_required()
+        progress = -1
+        while progress != (progress := len(self.faults) + len(self.held)):
+            self._find_unloading()
+            for generation in self._going_ahead():
+                self._check_fresh(generation)
+            self._hold_imports()
+        for name, fault in self.unloading.items():
+            if name not in self.units:
+                self.faults.pop(name, None)
+            elif fault and (name not in self.faults or self.faults[name].culprit):
+                self.faults[name] = fault
+        plugins = [generation for generation in self._going_ahead() if generation.is_plugin]
+        joining = {g.name: g for plugin in plugins for g in plugin.reach() if g.state == "loading"}
+        leaving = [g for name, g in self.old.items() if name in joining or name in self.unloading]
+        return Outcome(
+            list(joining.values()), leaving + self._unused(joining, leaving), self.faults
+        )
+
+    def _going_ahead(self) -> list[Generation]:
+        return [generation for name, generation in self.fresh.items() if name not in self.faults]
+
+    def _is_replaced(self, name: str) -> bool:
+        return name in self.fresh and name not in self.faults
+
+    def _will_serve(self, name: str) -> bool:
+        record = self.ledger.records.get(name)
+        stays = bool(record and record.serving) and name not in self.unloading
+        return stays or self._is_replaced(name)
+
+    def _hold_required(self) -> None:
+        for name, live in self.old.items():
+            if live.required:
+                self.held.add(name)
+                if name not in self.units:
+                    message = "its source is gone, and it is required; put the source back"
+                    self.faults[name] = Fault(Problem("requirement", message, live.unit.path))
+
+    def _find_unloading(self) -> None:
+        """Plugins that end with no successor: removed, unfit, or left without one they need."""
+        self.unloading = {}
+        staying = {
+            name: live
+            for name, live in self.old.items()
+            if live.is_plugin and not self._is_replaced(name) and name not in self.held
+        }
+        count = -1
+        while count != (count := len(self.unloading)):
+            for name in staying.keys() - self.unloading.keys():
+                live = staying[name]
+                if name not in self.units:
+                    self.unloading[name] = None
+                elif fault := self._unfit(live):
+                    self.unloading[name] = fault
+
+    def _unfit(self, generation: Generation) -> Fault | None:
+        if generation.rejected:
+            return mismatch_fault(generation, generation.rejected)
+        if absent := [name for name in generation.needs.plugins if not self._will_serve(name)]:
+            problem = admission.missing_plugins(self.ledger, generation, absent)
+            return Fault(problem, watched(generation))
+        return None
+
+    def _check_fresh(self, generation: Generation) -> None:
+        # An import that failed and was caught still counts, if it used to work.
+        caught = (name for name in generation.missed if name in self.old and name in self.fresh)
+        failed = [n for n in (*generation.links, *caught) if n in self.faults and n in self.fresh]
+        if failed:
+            self._hold_back(generation.name, failed[0], watched(generation))
+        elif fault := self._unfit(generation):
+            self.faults[generation.name] = fault
+
+    def _hold_imports(self) -> None:
+        stayers = [
+            live
+            for name, live in self.old.items()
+            if live.is_plugin and not self._is_replaced(name) and name not in self.unloading
+        ]
+        for importer in (*stayers, *self._going_ahead()):
+            for imported in importer.reach()[1:]:
+                name = imported.name
+                if imported.state != "live":
+                    continue
+                if self._is_replaced(name) and importer.name in self.faults:
+                    self._hold_back(name, importer.name, watched(self.fresh[name]))
+                elif name in self.unloading and name not in self.held:
+                    self.held.add(name)
+                    self.faults[name] = self.unloading[name] or _imported_by(importer, imported)
+
+    def _hold_back(self, name: str, by: str, watches: frozenset[str]) -> None:
+        fault = self.faults[by]
+        self.faults[name] = Fault(
+            fault.problem, watches | fault.watches | {by}, None, fault.culprit or by
+        )
+
+    def _unused(
+        self, joining: dict[str, Generation], leaving: list[Generation]
+    ) -> list[Generation]:
+        """The live helpers that no plugin will import any more."""
+        if not any(generation.links for generation in leaving) and all(
+            generation.is_plugin for generation in self.old.values()
+        ):
+            return []
+        gone = set(leaving)
+        live = [r.live for r in self.ledger.records.values() if r.live and r.live not in gone]
+        users = [g for g in (*live, *joining.values()) if g.is_plugin and g.links]
+        used = {imported for user in users for imported in user.reach()}
+        return [g for g in live if not g.is_plugin and g not in used]
+
+
+def mismatch_fault(generation: Generation, problem: Problem) -> Fault:
+    """A plugin that did not fit is tried again once a hook point that concerns it changes."""
+    registry, names = generation.registry, [*generation.impls, *generation.declared]
+
+    def shapes() -> list[object]:
+        specs = map(registry.current.specs.get, names)
+        return [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
+
+    then = shapes()
+    return Fault(problem, watched(generation), lambda: shapes() != then)
+
+
+def _imported_by(importer: Generation, imported: Generation) -> Fault:
+    message = f"it stays live because {importer.label} imports it; change or remove that first"
+    return Fault(Problem("conflict", message, imported.unit.path), frozenset([importer.name]))

@@ -1,0 +1,1 @@
+"""Instruments: what attaches to a running program to measure it."""

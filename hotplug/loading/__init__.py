@@ -1,0 +1,1 @@
+"""Generations: their modules and imports, their needs, and what they keep and clean up."""

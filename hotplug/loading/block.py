@@ -1,0 +1,135 @@
+"""Reads the PEP 723 block in which a plugin declares its needs."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from hotplug.base.origin import Origin, source_lines
+from hotplug.base.problems import Problem, Refusal, did_you_mean
+from hotplug.base.reports import Place
+from hotplug.sources.unit import SourceFile
+
+_OPENING, _CLOSING = "# /// script", "# ///"
+_OUR_KEYS = ("needs", "env", "after", "before")
+
+
+class Needs(NamedTuple):
+    python: str = ""
+    dependencies: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+    file: str | None = None
+    line: int | None = None
+
+    def unmet(self, message: str, install: tuple[str, ...] = ()) -> Problem:
+        return Problem("requirement", message, self.file, self.line, install=install)
+
+
+NO_NEEDS = Needs()
+
+
+class _Malformed(Exception):
+    def __init__(self, message: str, *, line: int = 0, near: str = "") -> None:
+        self.message, self.line, self.near = message, line, near
+
+
+def read_needs(file: SourceFile) -> Needs:
+    """Raises `Refusal` if the block is malformed."""
+    if _OPENING.encode() not in file.data:
+        return NO_NEEDS
+    lines = [line.rstrip() for line in source_lines(file.data)]
+    if _OPENING not in lines:
+        return NO_NEEDS
+    start = lines.index(_OPENING) + 1
+    try:
+        return _interpret(_parse(_content(lines, start)))._replace(file=file.path, line=start)
+    except _Malformed as error:
+        near = (n for n, text in enumerate(lines[start:], 1) if error.near and error.near in text)
+        line = start + (error.line or next(near, 0))
+        place = Place(file.path, line, origin=Origin("", 0, {file.path: file.data}))
+        problem = place.problem("syntax", f"in the `{_OPENING}` block: {error.message}")
+        raise Refusal(problem) from None
+
+
+def _content(lines: list[str], start: int) -> str:
+    end = start
+    while end < len(lines) and (lines[end] == "#" or lines[end].startswith("# ")):
+        end += 1
+    closings = [index for index in range(start, end) if lines[index] == _CLOSING]
+    if not closings:
+        raise _Malformed(f"it is not closed; start each line with `# `, and end with `{_CLOSING}`")
+    if _OPENING in lines[start:]:
+        second = lines.index(_OPENING, start) - start + 1
+        raise _Malformed("a second block begins here; merge the two", line=second)
+    return "\n".join(line[2:] for line in lines[start : closings[-1]])
+
+
+def _parse(content: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(content)
+    except (ValueError, RecursionError) as error:
+        message, _, position = str(error).partition(" (at ")
+        line = re.match(r"line (\d+)", position)
+        number = int(line[1]) if line else content.count("\n") + 1
+        raise _Malformed(f"it is not valid TOML ({message})", line=number) from None
+
+
+def _interpret(table: dict[str, Any]) -> Needs:
+    tool = table.get("tool", {})
+    ours = tool.get("hotplug", {}) if isinstance(tool, dict) else None
+    if not isinstance(ours, dict):
+        raise _Malformed("[tool.hotplug] must be a table", near="tool")
+    for key in sorted(ours.keys() - _OUR_KEYS):
+        advice = did_you_mean(key, _OUR_KEYS) or f"; the keys are {', '.join(_OUR_KEYS)}"
+        if key in ("dependencies", "requires-python"):
+            advice = "; move it above the [tool.hotplug] line"
+        raise _Malformed(f"[tool.hotplug] has no key {key!r}{advice}", near=key)
+    for key in sorted(table.keys() - {"tool", "dependencies", "requires-python"}):
+        advice = did_you_mean(key, ("dependencies", "requires-python"))
+        if advice or key in _OUR_KEYS:
+            advice = advice or "; move it below a [tool.hotplug] line"
+            raise _Malformed(f"there is no top-level key {key!r}{advice}", near=key)
+    return Needs(
+        _python(table.get("requires-python", "")),
+        tuple(map(_requirement, _strings(table, "dependencies"))),
+        *(_strings(ours, key) for key in _OUR_KEYS),  # type: ignore[arg-type]
+    )
+
+
+def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    value = table.get(key, [])
+    if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
+        raise _Malformed(f'{key} must be a list of strings, as in {key} = ["name"]', near=key)
+    return tuple(value)
+
+
+def _python(value: object) -> str:
+    if value == "":
+        return ""
+    from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+    try:
+        if isinstance(value, str):
+            return str(SpecifierSet(value))
+    except InvalidSpecifier:
+        pass
+    message = f'requires-python must be a range such as ">=3.11", not {value!r}'
+    raise _Malformed(message, near="requires-python")
+
+
+def _requirement(text: str) -> str:
+    from packaging.requirements import Requirement
+
+    try:
+        marker = Requirement(text).marker
+        if marker:
+            marker.evaluate()
+    except (ValueError, KeyError, RecursionError, SyntaxError) as error:
+        reason = str(error).partition("\n")[0]
+        raise _Malformed(f"{text!r} is not a valid requirement ({reason})", near=text) from None
+    return text

@@ -1,0 +1,84 @@
+"""Binds the imports that have not run yet, such as those inside functions, before the commit.
+
+So a change to such a helper reloads its importers too, and a call that imports it later gets the
+version that was on disk when its own generation loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from hotplug.loading import imports
+from hotplug.loading.compiling import imports_in
+from hotplug.loading.generation import Generation
+
+
+def bind_imports(generation: Generation, previous: Callable[[str], Generation | None]) -> None:
+    """Link what may be imported later, and run now what the previous generation had run."""
+    for name in sorted(set(_targets(generation))):
+        unit = imports.unit_of(generation, name)
+        if unit is None:
+            continue
+        target = generation if unit == generation.name else generation.links.get(unit)
+        if target is None and unit not in generation.missed:
+            target = _provide(generation, unit)
+        old = previous(unit)
+        if target and target.state == "loading" and old and name in old.modules:
+            _warm(target, name)
+
+
+def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
+    """Before any code runs, link what the previous generation looked up by name.
+
+    A second look-up is answered from `sys.modules`, where nobody would notice it.
+    """
+    if previous and any(b"import_module" in data for data in generation.sources.values()):
+        for unit in (previous.by_name & generation.scope.units.keys()) - {generation.name}:
+            generation.by_name.add(unit)
+            generation.links[unit] = generation.scope.provide(unit)
+            generation.links[unit].admit()
+
+
+def _provide(generation: Generation, unit: str) -> Generation | None:
+    try:
+        target = generation.scope.provide(unit)
+    except ModuleNotFoundError:
+        imports.note_miss(generation, unit)
+        return None
+    if target.is_plugin and target.state == "loading":
+        try:
+            target.module(target.root)
+        except Exception:  # its problem; to this generation it is an import that will fail
+            imports.note_miss(generation, unit, target)
+            return None
+    generation.links[unit] = target
+    return target
+
+
+def _warm(target: Generation, name: str) -> None:
+    """A module that was in use must prove itself before it replaces the one that worked."""
+    if target.has_module(name):
+        try:
+            target.module(name)
+        except (Exception, SystemExit) as error:
+            target.fail(error)
+
+
+def _targets(generation: Generation) -> Iterator[str]:
+    """Compiles every file of a unit in a folder, so a syntax error anywhere fails its load."""
+    for suffix, file in generation.unit.files.items():
+        module = generation.root + suffix
+        has_run = module in generation.modules
+        if generation.unit.module and not has_run:
+            continue
+        package = module if file.is_package else module.rpartition(".")[0]
+        for statement in imports_in(generation.code(module), top_level=not has_run):
+            try:
+                name = imports.absolute_name(generation, statement, package)
+            except ImportError:
+                continue
+            top = name.partition(".")[0]
+            if top != generation.scope.prefix and not imports.exists_elsewhere(top, set()):
+                generation.wants.setdefault(top, generation.scope.units.get(top))
+            yield name
+            yield from (f"{name}.{child}" for child in statement.names)

@@ -1,0 +1,133 @@
+"""What a generation has asked the host to keep, run and clean up. The host does the running."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Callback = Callable[..., Any]
+
+
+class Job(NamedTuple):
+    function: Callback
+    once: bool
+
+
+class Kept:
+    def __init__(self, value: Any, per_process: bool) -> None:
+        self.value = value
+        self.per_process = per_process
+        self.holders: dict[Lifetime, Callback | None] = {}
+        """The generations that asked for it, each with the `close` that it gave."""
+
+
+class Shelf:
+    """One plugin's kept values. `lock` guards both dicts, and is not held round a factory."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.values: dict[str, Kept] = {}
+        self.making: dict[str, tuple[Lifetime, int, threading.Event]] = {}
+        self.live: Lifetime | None = None
+
+    def hand_to(self, live: Lifetime | None) -> None:
+        """Name the live generation, and forget what only failed loads had asked for."""
+        with self.lock:
+            self.live = live
+            self.values = {key: kept for key, kept in self.values.items() if kept.holders}
+
+
+class Lifetime:
+    def __init__(self, shelf: Shelf, mentions: Callable[[str], bool]) -> None:
+        self.shelf = shelf
+        self.clean_ups: list[Callback] = []
+        self.holds: deque[Callback] = deque()
+        """`while_live` generators that have not begun."""
+        self.jobs: deque[Job] = deque()
+        """`background` functions that have not begun."""
+        self.closed = False
+        self.on_request: Callable[[], None] = lambda: None
+        """Tells the host of something registered after the commit."""
+        self._mentions = mentions
+        self._was_live = False
+        self._late: set[str] = set()
+
+    def go_live(self) -> None:
+        self._was_live = True
+        self.shelf.hand_to(self)
+
+    @property
+    def has_clean_ups(self) -> bool:
+        with self.shelf.lock:
+            return bool(self.clean_ups) or any(
+                k.holders.get(self) for k in self.shelf.values.values()
+            )
+
+    def keep(
+        self, key: str, factory: Callable[[], Any], close: Callback | None, per_process: bool
+    ) -> Any:
+        shelf = self.shelf
+        while True:
+            with shelf.lock:
+                if kept := shelf.values.get(key):
+                    return self._hold(key, kept, close, per_process)
+                maker, thread, done = shelf.making.get(key) or (None, 0, threading.Event())
+                if maker is None or maker.closed:  # a load that was given up may never finish
+                    mine = shelf.making[key] = (self, threading.get_ident(), threading.Event())
+                    break
+            if thread == threading.get_ident():
+                raise RecursionError(f"the factory of keep({key!r}) asks for that same key")
+            done.wait(0.05)
+        try:
+            return self._store(key, factory(), close, per_process)
+        finally:
+            with shelf.lock:
+                if shelf.making.get(key) is mine:
+                    del shelf.making[key]
+            mine[2].set()
+
+    def _store(self, key: str, value: Any, close: Callback | None, per_process: bool) -> Any:
+        with self.shelf.lock:
+            if not self.closed:
+                kept = self.shelf.values[key] = Kept(value, per_process)
+                return self._hold(key, kept, close, per_process)
+        if close:
+            self.clean_ups.append(lambda: close(value))
+            self.on_request()
+        return value
+
+    def _hold(self, key: str, kept: Kept, close: Callback | None, per_process: bool) -> Any:
+        if not self.closed:
+            if self._was_live and self not in kept.holders:
+                self._late.add(key)
+            kept.holders[self] = close
+            kept.per_process = per_process
+        return kept.value
+
+    def release(self) -> list[tuple[str, Callback, Any]]:
+        """Let go of every key, and return those now to be closed, newest first."""
+        closing = []
+        with self.shelf.lock:
+            self.closed = True
+            for key, kept in reversed(list(self.shelf.values.items())):
+                if self not in kept.holders:
+                    continue
+                close = kept.holders.pop(self)
+                self._bequeath(key, kept, close)
+                # What a failed load made and cannot close waits for the next try: a metric
+                # that is still registered could not be made a second time.
+                if not kept.holders and (close or self._was_live):
+                    del self.shelf.values[key]
+                    closing += [(key, close, kept.value)] if close else []
+        return closing
+
+    def _bequeath(self, key: str, kept: Kept, close: Callback | None) -> None:
+        """A key asked for inside a function passes to a successor that may still come to ask."""
+        heir = self.shelf.live
+        if key in self._late and heir and heir is not self and heir._mentions("keep"):
+            literal = (f'"{key}"', f"'{key}'")
+            if any(map(heir._mentions, literal)) or not any(map(self._mentions, literal)):
+                kept.holders.setdefault(heir, close)
+                heir._late.add(key)

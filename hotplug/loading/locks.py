@@ -1,0 +1,43 @@
+"""Lets one thread run a module while others wait for it, as Python's import locks do."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
+
+_changed = threading.Condition()
+_owners: dict[Hashable, int] = {}
+_awaited: dict[int, Hashable] = {}
+
+
+@contextlib.contextmanager
+def module_lock(key: Hashable) -> Iterator[None]:
+    """Where waiting would close a cycle, go on without the lock and see a half-run module."""
+    me = threading.get_ident()
+    with _changed:
+        while key in _owners and not _leads_to(me, key):
+            _awaited[me] = key
+            try:
+                _changed.wait()
+            finally:
+                del _awaited[me]
+        mine = key not in _owners
+        if mine:
+            _owners[key] = me
+    try:
+        yield
+    finally:
+        if mine:
+            with _changed:
+                del _owners[key]
+                _changed.notify_all()
+
+
+def _leads_to(me: int, key: Hashable) -> bool:
+    for _ in range(len(_owners) + 1):
+        owner = _owners.get(key)
+        if owner is None or owner == me:
+            return owner == me
+        key = _awaited.get(owner)
+    return False

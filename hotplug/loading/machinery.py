@@ -1,0 +1,152 @@
+"""Connects generations to Python's import system, for as long as any host runs.
+
+`builtins.__import__` is wrapped, because only it sees which generation an `import` statement is
+in. A finder answers look-ups by name, which get the newest generation.
+"""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from hotplug.base.origin import MARK
+from hotplug.loading import imports
+from hotplug.loading.compiling import Import
+from hotplug.loading.generation import Generation, Scope, running
+from hotplug.sources.unit import package_unit
+
+_lock = threading.RLock()
+_scopes: dict[str, Scope] = {}
+_ordinary: Any = None
+
+
+def attach(scope: Scope) -> str:
+    """Serve a host's modules, and return the package under which its folders' units live."""
+    global _ordinary
+    with _lock:
+        names = (f"hotplug_plugins_{n}" if n > 1 else "hotplug_plugins" for n in itertools.count(1))
+        prefix = next(name for name in names if name not in sys.modules)
+        sys.modules[prefix] = _Root(prefix)
+        _scopes[prefix] = scope
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        # It stays for good: retired code may still import, and others may have wrapped it.
+        if _ordinary is None:
+            _ordinary, builtins.__import__ = builtins.__import__, _import
+        return prefix
+
+
+def detach(prefix: str) -> None:
+    with _lock:
+        _scopes.pop(prefix, None)
+        sys.modules.pop(prefix, None)
+
+
+def _import(
+    name: str,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, Any] | None = None,
+    fromlist: Sequence[str] | None = (),
+    level: int = 0,
+) -> ModuleType:
+    # A statement passes a tuple or None. A list comes from C code, such as pickle's.
+    if type(globals) is not dict or MARK not in globals or type(fromlist) is list:
+        module: ModuleType = _ordinary(name, globals, locals, fromlist, level)
+        return module
+    return _from_generation(name, globals, fromlist, level)
+
+
+def _from_generation(
+    name: str, globals: dict[str, Any], fromlist: Sequence[str] | None, level: int
+) -> ModuleType:
+    return imports.run_import(
+        globals[MARK],
+        Import(name, level, tuple(fromlist or ())),
+        globals.get("__package__"),
+        lambda names: _ordinary(name, globals, None, names, level),
+    )
+
+
+# `warnings` passes over frames with such a file name, so `stacklevel` still finds the importer.
+_import.__code__ = _import.__code__.replace(co_filename="<hotplug importlib._bootstrap>")
+
+
+class _Root(ModuleType):
+    """The package above a host's plugins. It holds none of them, and so keeps none alive."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "The plugins that hotplug has loaded.")
+        spec = ModuleSpec(name, None, is_package=True)
+        vars(self).update(__spec__=spec, __package__=name, __path__=[])
+
+    def __getattr__(self, name: str) -> ModuleType:
+        try:
+            return sys.modules[f"{self.__name__}.{name}"]
+        except KeyError:
+            raise AttributeError(f"no plugin named {name!r} is loaded") from None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        owner = _owner(name, path)
+        if owner is None:
+            return None
+        if not owner.has_module(name):
+            if PathFinder.find_spec(name, path):  # on disk, but not part of what was loaded
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            return None
+        file = owner.unit.files[name.removeprefix(owner.root)]
+        loader: Any = _Forward(owner)
+        return ModuleSpec(name, loader, origin=file.path, is_package=file.is_package)
+
+
+def _owner(name: str, path: Sequence[str] | None) -> Generation | None:
+    """The generation that a look-up by name means, if the name is a host's to serve."""
+    top, _, rest = name.partition(".")
+    loading: Generation | None = getattr(running, "generation", None)
+    if top in _scopes and rest and "." not in rest:
+        scope = loading.scope if loading and loading.scope.prefix == top else _scopes[top]
+        return scope.provide(rest) if rest in scope.units else None
+    if loading and not loading.unit.fixed and path is None:
+        unit = loading.scope.units.get(package_unit(name))
+        owner = loading.scope.provide(unit.name) if unit and not unit.fixed else None
+    else:
+        parent = sys.modules.get(name.rpartition(".")[0])
+        owner = getattr(parent, "__dict__", {}).get(MARK)
+    return owner if isinstance(owner, Generation) and not owner.unit.fixed else None
+
+
+class _Forward:
+    """Has the owner run the module, and hands importlib that in place of the one it made."""
+
+    def __init__(self, owner: Generation) -> None:
+        self._owner = owner
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name, owner = module.__name__, self._owner
+        if MARK in vars(module):  # importlib.reload: only a new generation runs it again
+            return
+        del sys.modules[name]
+        loading: Generation | None = getattr(running, "generation", None)
+        if loading and loading.scope is owner.scope:
+            loading.by_name.add(owner.name)
+            real = imports.import_module(loading, name)
+        else:
+            real = owner.module(name)
+        sys.modules.setdefault(name, real)

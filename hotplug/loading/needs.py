@@ -1,0 +1,167 @@
+"""Checks a plugin's needs against this process, and knows when a failed load is worth retrying."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from hotplug.base.origin import origin_of
+from hotplug.base.problems import Problem, Refusal
+from hotplug.loading.block import Needs
+from hotplug.sources.distributions import metadata
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
+_in_memory: dict[str, str] = {}
+"""The version of each unsuitable dependency that the process had already imported."""
+
+
+class Unmet(Refusal, ImportError):
+    """Also an `ImportError`, so that another plugin may import a waiting one as an option."""
+
+
+class FromOutside:
+    """A reason to retry that is a change on disk, which a host that does not watch leaves alone."""
+
+    def __init__(self, test: Callable[[], bool]) -> None:
+        self._test = test
+
+    def __call__(self) -> bool:
+        return self._test()
+
+
+def check(needs: Needs) -> None:
+    """Raise `Unmet` unless the interpreter, packages and environment variables suit."""
+    problem = _problem(needs)
+    if problem:
+        raise Unmet(problem, retry=FromOutside(lambda: _problem(needs) != problem))
+
+
+def install_command(requirements: Iterable[str]) -> list[str]:
+    """The command that installs into this process's environment: pip if it has that, else uv."""
+    if importlib.util.find_spec("pip") is None and shutil.which("uv"):
+        return ["uv", "pip", "install", "--python", sys.executable, *requirements]
+    return [sys.executable, "-m", "pip", "install", *requirements]
+
+
+def _problem(needs: Needs) -> Problem | None:
+    missing = []
+    if needs.python:
+        from packaging.specifiers import SpecifierSet
+
+        version = ".".join(map(str, sys.version_info[:3]))
+        if version not in SpecifierSet(needs.python):
+            missing.append(f"needs Python {needs.python}, and this is {version}")
+    missing += [
+        f"needs the environment variable {name}; set it in the program's environment"
+        for name in needs.env
+        if name not in os.environ
+    ]
+    install = []
+    for requirement in _applicable(needs.dependencies):
+        if lack := _lack(requirement, set()):
+            missing.append(f"needs {requirement} ({lack})")
+            install.append(str(requirement))
+        elif (old := _in_memory.get(_key(requirement))) and not _allows(requirement, old):
+            message = f"needs {requirement}, and the program has imported {old}; restart it"
+            return needs.unmet(message)._replace(reason="restart-needed")
+    if install:
+        missing.append(f"install with: {shlex.join(install_command(install))}")
+    return needs.unmet("\n".join(missing), tuple(install)) if missing else None
+
+
+def _applicable(texts: Iterable[str], extra: str = "") -> list[Requirement]:
+    found = []
+    for text in texts:
+        from packaging.requirements import Requirement
+
+        try:
+            requirement = Requirement(text)
+            if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+                requirement.marker = None
+                found.append(requirement)
+        except (ValueError, KeyError):
+            continue  # another package's odd metadata; a plugin's own was checked when read
+    return found
+
+
+def _lack(requirement: Requirement, seen: set[str]) -> str | None:
+    """What keeps a requirement, with its extras, from being met."""
+    if str(requirement) in seen:
+        return None
+    seen.add(str(requirement))
+    try:
+        distribution = metadata().distribution(requirement.name)
+        version, requires = distribution.version, distribution.requires or []
+    except Exception:
+        return f"{requirement.name} is not installed"
+    if not _allows(requirement, version):
+        if _is_imported(distribution):
+            _in_memory.setdefault(_key(requirement), version)
+        return f"{requirement.name} {version} is installed"
+    always = set(map(str, _applicable(requires))) if requirement.extras else set()
+    added = (r for extra in sorted(requirement.extras) for r in _applicable(requires, extra))
+    return next(filter(None, (_lack(r, seen) for r in added if str(r) not in always)), None)
+
+
+def _allows(requirement: Requirement, version: str) -> bool:
+    try:
+        specifier = requirement.specifier
+        return not specifier or specifier.contains(version, prereleases=True)
+    except ValueError:
+        return False
+
+
+def _key(requirement: Requirement) -> str:
+    return re.sub(r"[-_.]+", "-", requirement.name).lower()
+
+
+def _is_imported(distribution: Any) -> bool:
+    for row in (distribution.read_text("RECORD") or "").splitlines():
+        top = re.match(r"(\w+)(/__init__)?\.py,", row)
+        module = top and sys.modules.get(top[1])
+        if module and origin_of(vars(module)) is None:
+            return True
+    return False
+
+
+def retry_after(error: BaseException) -> Callable[[], bool] | None:
+    """For an import that failed: a test of whether what it lacked has turned up since."""
+    if isinstance(error, Refusal):
+        return error.retry
+    if isinstance(error, ModuleNotFoundError) and (name := error.name):
+        return None if _is_findable(name) else FromOutside(lambda: _is_findable(name))
+    if early := too_early(error):
+        module, attribute = early
+        return lambda: attribute in getattr(sys.modules.get(module), "__dict__", ())
+    return None
+
+
+def too_early(error: BaseException) -> tuple[str, str] | None:
+    """The module and name, if a plugin wanted something that the program may yet define."""
+    attribute = module = None
+    if isinstance(error, AttributeError):
+        attribute, module = error.name, error.obj
+    elif isinstance(error, ImportError):
+        found = re.match(r"cannot import name '(\w+)'", error.msg or "")
+        attribute, module = found and found[1], sys.modules.get(error.name or "")
+    if not attribute or type(module) is not type(sys) or origin_of(vars(module)):
+        return None
+    name = vars(module).get("__name__", "")
+    running = name == "__main__" or getattr(vars(module).get("__spec__"), "_initializing", False)
+    return (name, attribute) if running else None
+
+
+def _is_findable(name: str) -> bool:
+    parent = name.rpartition(".")[0]
+    try:
+        return (not parent or parent in sys.modules) and importlib.util.find_spec(name) is not None
+    except Exception:
+        return False

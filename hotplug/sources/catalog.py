@@ -1,0 +1,73 @@
+"""All of a host's sources as one set of units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hotplug.base import log
+from hotplug.base.problems import Problem
+from hotplug.sources.entry_points import EntryPoints
+from hotplug.sources.environment import Environment
+from hotplug.sources.folder import Folder
+from hotplug.sources.trust import Trust
+from hotplug.sources.unit import Look, Source, Unit
+
+
+class Catalog:
+    def __init__(self, group: str | None, trust: Trust) -> None:
+        self.trust = trust
+        self.environment = Environment()
+        self.folders: list[Folder] = []
+        self.entry_points = EntryPoints(group, self.environment)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.folders, self.entry_points]
+
+    @property
+    def unsettled(self) -> dict[str, float]:
+        return {name: due for source in self.sources for name, due in source.unsettled.items()}
+
+    def add_folder(self, path: str) -> None:
+        folder = Folder(path)
+        if all(folder.path != known.path for known in self.folders):
+            self.folders = [*self.folders, folder]
+
+    def directories(self) -> dict[str, bool]:
+        watched: dict[str, bool] = {}
+        for source in self.sources:
+            for path, writes in source.directories().items():
+                watched[path] = writes or watched.get(path, False)
+        return watched
+
+    def note(self, path: str) -> bool:
+        return any([source.note(path) for source in self.sources])  # noqa: C419 - tell them all
+
+    def scan(self, look: Look) -> dict[str, Unit | None]:
+        """Scan every source, and return what is now on disk under each name that changed."""
+        changed: set[str] = set()
+        for source in self.sources:
+            changed |= source.scan(look)
+        return {name: self._unit(name) for name in changed}
+
+    def check_start(self) -> None:
+        """After the first scan: raise `HotplugError` if the host must not start."""
+
+    def check_again(self, units: Iterable[Unit]) -> None:
+        """Before a rollback: raise `HotplugError` if earlier source may no longer be loaded."""
+
+    def take_renames(self) -> dict[str, str]:
+        renames: dict[str, str] = {}
+        for folder in self.folders:
+            renames |= folder.renamed
+            folder.renamed.clear()
+        return renames
+
+    def _unit(self, name: str) -> Unit | None:
+        found = [folder.units[name] for folder in self.folders if name in folder.units]
+        if len(found) < 2:
+            return found[0] if found else self.entry_points.units.get(name)
+        # Neither wins: picking one would let a dropped file silently replace another plugin.
+        paths = " and ".join(log.short_path(unit.path) for unit in found)
+        message = f"{paths} have the same name; remove or rename all but one"
+        return found[0]._replace(problem=Problem("conflict", message, found[-1].path))

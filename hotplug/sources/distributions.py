@@ -1,0 +1,151 @@
+"""What is installed, and whether an installer is at work.
+
+pip and uv both write `INSTALLER` and the final `RECORD` last. pip keeps what it replaces in a
+`~name` folder until it is done, and uv holds a lock on the environment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import sys
+import time
+from types import ModuleType
+from typing import NamedTuple
+
+from hotplug.sources import reading
+from hotplug.sources.listing import entries
+
+PATIENCE = 10.0
+"""Seconds after which an install that shows no progress is no longer waited for."""
+_SITE_NAMES = ("site-packages", "dist-packages")
+_GHOST_AGE = 120.0
+
+
+def metadata() -> ModuleType:
+    """Import importlib-metadata without letting it replace the standard library's finder."""
+    if "importlib_metadata" not in sys.modules:
+        from importlib.machinery import PathFinder
+
+        standard = vars(PathFinder).get("find_distributions")
+        import importlib_metadata
+
+        if standard is not None:
+            PathFinder.find_distributions = standard  # type: ignore[method-assign]
+            backport = importlib_metadata.MetadataPathFinder
+            sys.meta_path[:] = [f for f in sys.meta_path if not isinstance(f, backport)]
+    import importlib_metadata
+
+    return importlib_metadata
+
+
+class Distribution(NamedTuple):
+    """One `.dist-info` or `.egg-info` folder."""
+
+    path: str
+
+    @property
+    def site(self) -> str:
+        return os.path.dirname(self.path)
+
+    @property
+    def project(self) -> str:
+        stem = os.path.basename(self.path).rpartition(".")[0]
+        return re.sub(r"[-_.]+", "-", stem.partition("-")[0]).lower()
+
+    def has(self, filename: str) -> bool:
+        return os.path.exists(os.path.join(self.path, filename))
+
+    def read(self, filename: str) -> bytes:
+        try:
+            with open(os.path.join(self.path, filename), "rb") as file:
+                return file.read(reading.MOST_BYTES)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+            return b""
+
+    def recorded(self) -> list[str]:
+        """The files that were installed, relative to `site`."""
+        import csv
+
+        lines = self.read("RECORD").decode("utf-8", "replace").splitlines()
+        try:
+            return [row[0] for row in csv.reader(lines) if row]
+        except csv.Error:
+            return []
+
+    def is_complete(self) -> bool:
+        """Whether all its code is there, as far as its metadata tells."""
+        if self.has("RECORD"):
+            code = (name for name in self.recorded() if name.endswith((".py", ".so", ".pth")))
+            inside = (name for name in code if not name.startswith(".."))
+            return all(os.path.exists(os.path.join(self.site, name)) for name in inside)
+        # Operating systems' packages often have no RECORD.
+        return self.has("INSTALLER") or not self.has("WHEEL") or self.site.startswith("/usr/lib")
+
+    def is_finished(self) -> bool:
+        """Whether its installer has signed off."""
+        return self.has("INSTALLER") and self.has("RECORD") and self.is_complete()
+
+    def age(self) -> float:
+        try:
+            return time.time() - os.stat(self.path).st_ctime
+        except OSError:
+            return 0.0
+
+
+class Site(NamedTuple):
+    """One listing of a folder on `sys.path`."""
+
+    distributions: list[Distribution]
+    ghosts: list[str]
+
+
+def list_site(directory: str) -> Site:
+    # A removed editable install leaves an .egg-info in its source folder, which means nothing.
+    is_site = os.path.basename(directory) in _SITE_NAMES
+    endings = (".dist-info", ".egg-info") if is_site else (".dist-info",)
+    site = Site([], [])
+    with contextlib.suppress(PermissionError):
+        for entry in sorted(entries(directory), key=lambda entry: entry.name):
+            if entry.name.startswith("~") and (is_site or entry.name.endswith(endings)):
+                site.ghosts.append(entry.path)
+            elif entry.name.endswith(endings):
+                site.distributions.append(Distribution(entry.path))
+    return site
+
+
+def site_folders() -> list[str]:
+    folders = []
+    for entry in list(sys.path):
+        with contextlib.suppress(OSError, TypeError):  # no current folder, or not a path
+            folders.append(os.path.abspath(entry))
+    return list(dict.fromkeys(folders))
+
+
+def is_site_folder(directory: str, site: Site) -> bool:
+    return bool(site.distributions) or os.path.basename(directory) in _SITE_NAMES
+
+
+def installer_at_work(directory: str, site: Site) -> bool:
+    if any(Distribution(ghost).age() < _GHOST_AGE for ghost in site.ghosts):
+        return True
+    above = os.path.normpath(os.path.join(directory, "..", "..", ".."))
+    roots = [above] if os.path.basename(directory) in _SITE_NAMES else [directory]
+    return is_site_folder(directory, site) and any(_is_locked(root) for root in roots)
+
+
+def _is_locked(root: str) -> bool:
+    try:
+        descriptor = os.open(os.path.join(root, ".lock"), os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False

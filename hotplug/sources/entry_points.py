@@ -1,0 +1,240 @@
+"""Installed entry points as a source of units.
+
+Each entry point is a plugin with no code of its own. The package that it names is one more unit,
+which the plugin imports as a folder plugin imports a helper. So entry points that share a package
+share one copy of it, and an upgrade replaces all its modules in one commit.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+from hotplug.base import log
+from hotplug.base.problems import Problem, Refusal
+from hotplug.sources import listing as listings
+from hotplug.sources.distributions import Distribution, metadata
+from hotplug.sources.environment import Environment
+from hotplug.sources.listing import NOTHING
+from hotplug.sources.locating import Location, locate
+from hotplug.sources.reading import Signature
+from hotplug.sources.tree import GRACE, Tree, as_modules
+from hotplug.sources.unit import Look, Unit, digest, package_unit, same
+
+INSTALLING = "/"
+"""The name under which an installer at work is listed as unsettled."""
+_STEP = 0.05
+_REMOVAL_GRACE = 0.5
+
+
+class _Point(NamedTuple):
+    name: str
+    value: str
+    distribution: Distribution
+    location: Location | None
+
+
+class _Package:
+    def __init__(self, location: Location, distribution: Distribution) -> None:
+        self.location, self.distribution = location, distribution
+        self.tree = Tree()
+        self.listing = NOTHING
+        self.unit: Unit | None = None
+
+
+class EntryPoints:
+    def __init__(self, group: str | None, environment: Environment) -> None:
+        self.group = group
+        self.units: dict[str, Unit] = {}
+        self.unsettled: dict[str, float] = {}
+        self.problem: Problem | None = None
+        self._environment = environment
+        self._points: dict[Distribution, tuple[Signature, list[_Point]]] = {}
+        self._packages: dict[str, _Package] = {}
+        self._directories: dict[str, bool] = {}
+        self._paths: set[str] = set()
+        self._hinted = False
+        self._removal_at: float | None = None
+
+    def directories(self) -> dict[str, bool]:
+        return self._directories
+
+    def note(self, path: str) -> bool:
+        directory, filename = os.path.split(path)
+        relevant = (
+            path in self._paths
+            or (directory in self._paths and listings.may_be_module(filename))
+            or (directory in self._environment.directories and filename.endswith("-info"))
+        )
+        self._hinted |= relevant
+        return relevant
+
+    def scan(self, look: Look) -> set[str]:
+        due = any(time <= look.now for time in self.unsettled.values())
+        if not (look.everything or self._hinted or due):
+            return set()
+        self._hinted = False
+        self.unsettled = {}
+        units = self._read(look)
+        self._map()
+        if units is None:
+            return set()
+        names = units.keys() | self.units.keys()
+        changed = {name for name in names if not same(units.get(name), self.units.get(name))}
+        self.units = units
+        return changed
+
+    def _read(self, look: Look) -> dict[str, Unit] | None:
+        """All the units, or `None` while anything is in the middle of a change."""
+        if not self._is_calm(look):
+            return None
+        installed = self._environment.installed
+        self._points = {d: self._points_of(d, signature) for d, signature in installed.items()}
+        points = [point for _, found in self._points.values() for point in found]
+        packages = self._read_packages(points, look)
+        if self.unsettled:
+            return None
+        units = packages | _plugins(points, packages)
+        if self.units.keys() - units.keys():
+            self._removal_at = self._removal_at or look.now + _REMOVAL_GRACE
+            if look.now < self._removal_at:
+                self.unsettled[INSTALLING] = look.now + _STEP
+                return None
+        self._removal_at = None
+        # What we read counts only if no installer began in the meantime.
+        if units == self.units or (
+            self._is_calm(look) and self._environment.installed == installed
+        ):
+            return units
+        self.unsettled.setdefault(INSTALLING, look.now)
+        return None
+
+    def _is_calm(self, look: Look) -> bool:
+        environment = self._environment
+        environment.refresh()
+        if environment.busy or environment.arriving:
+            self.unsettled[INSTALLING] = look.now + _STEP
+            self._removal_at = None
+        return not self.unsettled
+
+    def _points_of(
+        self, distribution: Distribution, signature: Signature
+    ) -> tuple[Signature, list[_Point]]:
+        known = self._points.get(distribution)
+        if known and known[0] == signature and all(point.location for point in known[1]):
+            return known
+        if not self.group or not self._mentions_group(distribution):
+            return signature, []
+        if not distribution.is_complete():
+            log.warning(f"{distribution.path}: the install is incomplete; install it again")
+            return signature, known[1] if known else []
+        try:
+            import pathlib
+
+            listed = metadata().PathDistribution(pathlib.Path(distribution.path)).entry_points
+            return signature, [
+                _Point(
+                    point.name,
+                    _target(point.module, point.attr),
+                    distribution,
+                    locate(point.module, distribution),
+                )
+                for point in listed.select(group=self.group)
+            ]
+        except Exception as error:
+            if not known or known[0] != signature:
+                log.warning(
+                    f"{distribution.path}: cannot read entry_points.txt "
+                    f"({type(error).__name__}: {error}); mend the package and install it again"
+                )
+            return signature, known[1] if known else []
+
+    def _mentions_group(self, distribution: Distribution) -> bool:
+        """A quick test that spares most programs the import of importlib-metadata."""
+        heading = rb"\[\s*" + re.escape((self.group or "").encode()) + rb"\s*\]"
+        return re.search(heading, distribution.read("entry_points.txt")) is not None
+
+    def _read_packages(self, points: list[_Point], look: Look) -> dict[str, Unit]:
+        packages = {}
+        for _, _, distribution, location in points:
+            if location and (name := package_unit(location.module)) not in packages:
+                known = self._packages.get(name)
+                stays = known is not None and known.location == location
+                packages[name] = known if known and stays else _Package(location, distribution)
+                packages[name].distribution = distribution
+        self._packages = packages
+        read = {name: self._read_package(name, package, look) for name, package in packages.items()}
+        return {name: unit for name, unit in read.items() if unit}
+
+    def _read_package(self, name: str, package: _Package, look: Look) -> Unit | None:
+        module, path, is_package = package.location
+        try:
+            if is_package:
+                package.listing = listings.list_package(os.path.realpath(path), path)
+            elif path.endswith(".py"):
+                package.listing = listings.list_file(os.path.realpath(path))
+            if package.listing.compiled or not (is_package or path.endswith(".py")):
+                return _fixed(name, package)
+            before = package.tree.settled
+            due = package.tree.refresh(package.listing, path, look, GRACE)
+        except Refusal:  # too large to hold in memory, which need not keep it from loading
+            return _fixed(name, package)
+        except OSError as error:
+            message = f"cannot read the package ({error.strerror}); check its permissions"
+            problem = Problem("exception", message, path)
+            return Unit(name, False, path, "", problem=problem, module=module)
+        if due is not None:
+            self.unsettled[name] = due
+            return None
+        if package.unit is None or package.tree.settled != before:
+            files = as_modules(package.tree.settled or {"": b""}, path)
+            package.unit = Unit(name, False, files[""].path, digest(files), files, module=module)
+        return package.unit
+
+    def _map(self) -> None:
+        self._directories = dict(self._environment.directories)
+        self._paths = set()
+        for package in self._packages.values():
+            listing = package.listing
+            files = [*listing.links, *([listing.files[""]] if "" in listing.files else [])]
+            self._paths.update(listing.directories, files)
+            self._directories.update(dict.fromkeys(listing.directories, True))
+            self._directories.update((os.path.dirname(path), True) for path in files)
+
+
+def _fixed(name: str, package: _Package) -> Unit:
+    """A package that Python's own importer must load. Its RECORD stands for its contents."""
+    module, path, _ = package.location
+    stamp = package.distribution.read("RECORD") or os.fsencode(package.distribution.path)
+    return Unit(name, False, path, hashlib.sha256(stamp).hexdigest(), module=module, fixed=True)
+
+
+def _plugins(points: list[_Point], packages: dict[str, Unit]) -> dict[str, Unit]:
+    units: dict[str, Unit] = {}
+    owners: dict[str, Distribution] = {}
+    for name, value, distribution, location in points:
+        listed_in = os.path.join(distribution.path, "entry_points.txt")
+        problem = None
+        if (other := owners.setdefault(name, distribution)) != distribution:
+            message = (
+                f"the packages {other.project} and {distribution.project} both have an "
+                f"entry point named {name!r}; uninstall one of them"
+            )
+            problem = Problem("conflict", message, listed_in)
+        elif location is None:
+            message = f"the entry point names {value!r}, but no such module is installed"
+            problem = Problem("exception", f"{message}; mend {distribution.project}", listed_in)
+        if problem or location is None:
+            units[name] = Unit(name, True, listed_in, "", problem=problem, entry=value)
+        else:
+            package = packages[package_unit(location.module)]
+            file = package.files.get(value.partition(":")[0].removeprefix(location.module))
+            path = file.path if file else package.path
+            units[name] = Unit(name, True, path, package.sha256, entry=value)
+    return units
+
+
+def _target(module: str, attribute: str | None) -> str:
+    return f"{module}:{attribute}" if attribute else module

@@ -1,0 +1,116 @@
+"""Linux events, through watchdog's inotify bindings, read on the loader's own thread.
+
+watchdog's observer would pass each event through four threads, hold all events back for 500 ms
+behind a file that is moved away, and not survive a fork. A descriptor has none of these faults.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import select
+import struct
+from collections.abc import Iterator
+
+from watchdog.observers import inotify_c
+from watchdog.observers.inotify_c import InotifyConstants as In
+
+from hotplug.sources.watchers import Hint
+
+_NAMES = In.IN_CREATE | In.IN_DELETE | In.IN_MOVE | In.IN_DELETE_SELF | In.IN_MOVE_SELF
+_WRITES = In.IN_MODIFY | In.IN_CLOSE_WRITE | In.IN_ATTRIB
+_HEADER = struct.Struct("iIII")
+_LIMITS = {
+    errno.ENOSPC: "the inotify watch limit is reached; raise fs.inotify.max_user_watches",
+    errno.EMFILE: "the inotify instance limit is reached; raise fs.inotify.max_user_instances",
+}
+
+
+class _Pipe:
+    """Closed when the last user lets go, so that a late `wake` cannot hit a reused descriptor."""
+
+    read = write = -1
+
+    def __init__(self) -> None:
+        self.read, self.write = os.pipe()
+        os.set_blocking(self.write, False)
+
+    def __del__(self, close: object = os.close, failure: type[OSError] = OSError) -> None:
+        for descriptor in (self.read, self.write):
+            try:  # noqa: SIM105 - contextlib may be gone at interpreter exit
+                close(descriptor)  # type: ignore[operator]
+            except failure:
+                pass
+
+
+class Inotify:
+    def __init__(self) -> None:
+        pipe = _Pipe()
+        self._descriptor = inotify_c.inotify_init()
+        if self._descriptor < 0:
+            raise _error()
+        os.set_inheritable(self._descriptor, False)
+        self._pipe: _Pipe | None = pipe
+        self._wake_end = pipe.read
+        self._paths: dict[int, list[str]] = {}
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
+        self._poll.register(pipe.read, select.POLLIN)
+
+    def watch(self, directories: dict[str, bool]) -> bool:
+        # Adding a watch again is harmless, and revives one whose directory was replaced.
+        paths: dict[int, list[str]] = {}
+        for path, writes in directories.items():
+            mask = _NAMES | In.IN_ONLYDIR | In.IN_MASK_ADD | (_WRITES if writes else 0)
+            watch = inotify_c.inotify_add_watch(self._descriptor, os.fsencode(path), mask)
+            if watch >= 0:
+                paths.setdefault(watch, []).append(path)
+            elif ctypes.get_errno() in (errno.ENOSPC, errno.ENOMEM):
+                self._paths |= paths
+                raise _error()
+        for old in self._paths.keys() - paths.keys():
+            inotify_c.inotify_rm_watch(self._descriptor, inotify_c.WatchDescriptor(old))
+        is_new = any(self._paths.get(watch) != found for watch, found in paths.items())
+        self._paths = paths
+        return is_new
+
+    def wait(self, timeout: float) -> list[Hint]:
+        hints: list[Hint] = []
+        for descriptor, _ in self._poll.poll(timeout * 1000):
+            data = os.read(descriptor, 65536)
+            if descriptor != self._wake_end:
+                hints += self._parse(data)
+        return hints
+
+    def _parse(self, data: bytes) -> Iterator[Hint]:
+        offset = 0
+        while offset < len(data):
+            watch, mask, _, size = _HEADER.unpack_from(data, offset)
+            offset += _HEADER.size + size
+            name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
+            if mask & In.IN_Q_OVERFLOW:
+                yield Hint("", "lost")
+            for directory in self._paths.get(watch, ()):
+                path = os.path.join(directory, name) if name else directory
+                if mask & (In.IN_CLOSE_WRITE | In.IN_MOVED_TO):
+                    yield Hint(path, "whole")
+                else:
+                    yield Hint(path, "writing" if mask & In.IN_MODIFY else "other")
+
+    def wake(self) -> None:
+        if pipe := self._pipe:
+            with contextlib.suppress(OSError):  # a full pipe wakes the loader just as well
+                os.write(pipe.write, b"!")
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe = None
+            with contextlib.suppress(OSError):
+                os.close(self._descriptor)
+
+
+def _error() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, _LIMITS.get(code) or os.strerror(code))

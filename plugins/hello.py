@@ -1,0 +1,6 @@
+from hotplug import hookimpl
+
+
+@hookimpl
+def greet(name):
+    return f"hello {name}"
