@@ -1,0 +1,223 @@
+"""Puts layers round a function in place, so that references taken earlier see them too.
+
+    layer = add_layer(function, wrap)     # every call now goes to wrap(layer.inner)
+    layer.remove()
+
+`wrap(inner)` is called once, and returns what takes each call, with the arguments exactly as the
+caller passed them. `inner` runs the layers below and then the original code. It is a function of
+the original's kind, and what `wrap` returns must give the same kind of result: an awaitable for a
+coroutine function, an iterable for a generator function, an async iterable for an async generator
+function. For those three, the layer is entered when the result is first awaited or iterated.
+
+There is one table of layers for each function, whoever adds them, and they come and go in any
+order and from any thread. Each change is one assignment to a `__code__`, which calls under way do
+not notice. With the last layer the function gets back its own code object.
+`inspect.signature`, `iscoroutinefunction` and their kin stay true throughout.
+
+`original_code(function)` is the code that runs beneath the layers, which is the one to give to
+`sys.monitoring`. Each layer adds a frame that has the function's file and first line, and for
+whose code `is_trampoline` is true.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PREFIX = "<around "
+_LAYER = "the layer goes here"
+_ENTRY = f"{_LAYER!r}.cell.cell_contents[0][{_LAYER!r}]"
+_ARGUMENTS = "*_hotplug_args, **_hotplug_kwargs"
+# A call holds its entry, as a hook point's front does. A generator is not waited for.
+_HELD = f"""\
+_hotplug_entry = {_ENTRY}
+try: return AWAIT _hotplug_entry[0]({_ARGUMENTS})
+finally: del _hotplug_entry"""
+_BODIES = {
+    0: _HELD.replace("AWAIT", ""),
+    inspect.CO_COROUTINE: _HELD.replace("AWAIT", "await"),
+    inspect.CO_GENERATOR: f"return (yield from {_ENTRY}[0]({_ARGUMENTS}))",
+    inspect.CO_ASYNC_GENERATOR: f"""\
+_hotplug_items = {_ENTRY}[0]({_ARGUMENTS}).__aiter__()
+_hotplug_step = _hotplug_items.__anext__()
+while True:
+    try: _hotplug_item = await _hotplug_step
+    except StopAsyncIteration: return
+    try: _hotplug_item = yield _hotplug_item
+    except GeneratorExit:
+        if hasattr(_hotplug_items, "aclose"): await _hotplug_items.aclose()
+        raise
+    except BaseException as _hotplug_error:
+        if not hasattr(_hotplug_items, "athrow"): raise
+        _hotplug_step = _hotplug_items.athrow(_hotplug_error)
+    else:
+        if _hotplug_item is None: _hotplug_step = _hotplug_items.__anext__()
+        else: _hotplug_step = _hotplug_items.asend(_hotplug_item)""",
+}
+
+_lock = threading.RLock()
+_tables: dict[FunctionType, _Table] = {}
+
+
+class Layer:
+    """One layer, which does nothing until it is attached.
+
+    Each call runs `cell.cell_contents[0][layer][0]`, and holds that pair until it returns. This
+    is the shape of a registry's cell, so a layer can follow its commits.
+    """
+
+    __slots__ = ("cell", "function", "inner", "rank")
+
+    def __init__(self, function: FunctionType, cell: CellType, rank: int = 0) -> None:
+        self.function, self.cell = function, cell
+        self.rank = rank
+        """A layer lies outside those of lower rank, and outside older ones of its own."""
+        self.inner = _copy(function)
+
+    def attach(self) -> None:
+        with _lock:
+            table = _tables.get(self.function) or _Table(self.function)
+            table.add(self)
+
+    def remove(self) -> None:
+        """Take it off, if it is on."""
+        with _lock:
+            if table := _tables.get(self.function):
+                table.remove(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is pickled by value, as cloudpickle does, travels without its layers."""
+        return _passing_layer, (_copy(self.function),)
+
+
+def add_layer(
+    function: FunctionType, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Layer:
+    """Send every call of `function` to `wrap(inner)`, outside any `around` wrappers."""
+    layer = _fixed_layer(function, wrap)
+    layer.attach()
+    return layer
+
+
+def original_code(function: FunctionType) -> CodeType:
+    """The function's own code, whether or not it has layers."""
+    with _lock:
+        table = _tables.get(function)
+        return table.original if table else function.__code__
+
+
+def is_trampoline(code: CodeType) -> bool:
+    return code.co_name.startswith(_PREFIX)
+
+
+class _Table:
+    """The layers of one function. Each one's `inner` has the code that enters the next."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function, self.original = function, function.__code__
+        self.layers: dict[Layer, CodeType] = {}
+        """Innermost first, each with its trampoline."""
+        self.signature: inspect.Signature | None = None
+        if not {"__signature__", "__wrapped__"} & vars(function).keys():
+            with contextlib.suppress(Exception):
+                self.signature = vars(function)["__signature__"] = _signature(function)
+        _tables[function] = self
+
+    def add(self, layer: Layer) -> None:
+        if layer not in self.layers:
+            layers = self.layers | {layer: _trampoline(self.original, layer)}
+            self.layers = dict(sorted(layers.items(), key=lambda item: item[0].rank))
+            self._link()
+
+    def remove(self, layer: Layer) -> None:
+        if self.layers.pop(layer, None):
+            self._link()
+        if not self.layers:
+            del _tables[self.function]
+            if self.signature and vars(self.function).get("__signature__") is self.signature:
+                del vars(self.function)["__signature__"]
+
+    def _link(self) -> None:
+        """From the inside out, so that a layer is complete before any call can reach it."""
+        code = self.original
+        for layer, trampoline in self.layers.items():
+            layer.inner.__code__, code = code, trampoline
+        self.function.__code__ = code
+
+
+def _fixed_layer(function: FunctionType, wrap: Callable[[Any], Any]) -> Layer:
+    layer = Layer(function, CellType(), rank=1)
+    layer.cell.cell_contents = [{layer: (wrap(layer.inner), None)}]
+    return layer
+
+
+def _passing_layer(function: FunctionType) -> Layer:
+    return _fixed_layer(function, lambda inner: inner)
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    code, closure = original_code(function), function.__closure__
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    del vars(copy)["__wrapped__"]
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _signature(function: FunctionType) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def _trampoline(original: CodeType, layer: Layer) -> CodeType:
+    code = _template(original.co_flags & KINDS, len(original.co_freevars))
+    return code.replace(
+        co_consts=tuple(layer if const == _LAYER else const for const in code.co_consts),
+        co_flags=code.co_flags | original.co_flags & inspect.CO_ITERABLE_COROUTINE,
+        co_freevars=original.co_freevars,
+        co_filename=original.co_filename,
+        co_firstlineno=original.co_firstlineno,
+        co_name=f"{_PREFIX}{original.co_name}>",
+        co_qualname=f"{_PREFIX}{original.co_qualname}>",
+    )
+
+
+@functools.cache
+def _template(kind: int, free: int) -> CodeType:
+    """Code that is all on one line, with as many free variables as the function's closure has."""
+    names = ", ".join(f"free{index}" for index in range(free))
+    is_async = kind in (inspect.CO_COROUTINE, inspect.CO_ASYNC_GENERATOR)
+    source = [
+        f"def outer({names}):",
+        f"    {'async ' * is_async}def trampoline({_ARGUMENTS}):",
+        *(f"        {line}" for line in [*_BODIES[kind].split("\n"), names]),
+    ]
+    tree = ast.parse("\n".join(source))
+    for node in ast.walk(tree):
+        vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    code = compile(tree, "<hotplug>", "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(const for const in code.co_consts if isinstance(const, CodeType))
+    return code
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
