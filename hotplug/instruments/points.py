@@ -2,8 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from hotplug.hooks.spec import describe
 from hotplug.host.engine import Engine
+
+if TYPE_CHECKING:
+    from hotplug.instruments.interface import Instrument
+
+
+def hotplug_instruments() -> Mapping[str, type[Instrument]] | None:
+    """Offer instruments: a dict from each one's name to its subclass of `hotplug.Instrument`."""
+
+
+class Points:
+    """The hook points as one host calls them."""
+
+    def __init__(self, engine: Engine) -> None:
+        spec = describe(hotplug_instruments, None, False, False, None)
+        self.instruments = engine.registry.declare(spec, None)
+
+    def stop(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        pass
 
 
 def declare(engine: Engine) -> None:
     """Called by every host just before its first load."""
+    engine.service(Points)
