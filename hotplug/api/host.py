@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hotplug.base import log, threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, UsageError
+from hotplug.control.post import Post
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import exits, machine, operations, settings, status
@@ -101,7 +102,10 @@ class Host:
                 exits.register(self.finish, self.settings.drain_timeout)
                 try:
                     points.declare(self._engine)
+                    post = self._engine.service(Post)
+                    post.name, post.status = self.name, self.status
                     self._engine.start()
+                    post.open()
                 except BaseException:
                     self.stop()
                     raise

@@ -1,12 +1,18 @@
-"""Every thread that hotplug starts, starts here. Their names begin with `hotplug-`."""
+"""Every thread that hotplug starts, starts here. Their names begin with `hotplug-`.
+
+They are real threads under gevent too: a greenlet would stand still while the program computes,
+and hold the program up while a plugin loads. `_queue.SimpleQueue` is the queue that gevent spares.
+"""
 
 from __future__ import annotations
 
+import _thread
 import contextvars
 import sys
 import threading
+from _queue import SimpleQueue
 from collections.abc import Callable
-from queue import SimpleQueue
+from typing import Any
 
 from hotplug.base import log
 
@@ -16,9 +22,60 @@ Job = Callable[[], object]
 def spawn(name: str, target: Job) -> threading.Thread:
     """Start a daemon thread that inherits no context variables, and so no pin."""
     run = contextvars.Context().run
-    thread = threading.Thread(target=run, args=(target,), name=f"hotplug-{name}", daemon=True)
+    is_green = _unpatched("start_new_thread") is not _thread.start_new_thread
+    kind = _BesideGevent if is_green else threading.Thread
+    thread = kind(target=run, args=(target,), name=f"hotplug-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def native_lock() -> _thread.LockType:
+    """A lock that blocks the whole thread, whatever gevent has patched."""
+    lock: _thread.LockType = _unpatched("allocate_lock")()
+    return lock
+
+
+def native_ident() -> int:
+    """This thread's key in `sys._current_frames()`. Under gevent, `get_ident` is a greenlet's."""
+    ident: int = _unpatched("get_ident")()
+    return ident
+
+
+def _unpatched(name: str) -> Any:
+    saved = getattr(sys.modules.get("gevent.monkey"), "saved", {})
+    return saved.get("_thread", {}).get(name) or getattr(_thread, name)
+
+
+class _BesideGevent(threading.Thread):
+    """The greenlet that gevent makes of a thread, alone on a real thread."""
+
+    def start(self) -> None:
+        self._running = native_lock()
+        self._running.acquire()
+        _unpatched("start_new_thread")(self._carry, ())
+
+    def _carry(self) -> None:
+        try:
+            super().start()
+            super().join()
+            sys.modules["gevent"].get_hub().destroy(destroy_loop=True)
+        finally:
+            self._running.release()
+
+    def join(self, timeout: float | None = None) -> None:
+        if self._running.acquire(timeout=-1 if timeout is None else timeout):
+            self._running.release()
+
+    def is_alive(self) -> bool:
+        return self._running.locked()
+
+
+def free_after_fork(lock: Any) -> None:
+    """In a forked child: release a lock whose holder did not come along."""
+    if lock.acquire(blocking=False):
+        lock.release()
+    else:
+        lock._at_fork_reinit()
 
 
 def report_bug(doing: str) -> None:

@@ -1,0 +1,1 @@
+"""Operating a running program: the socket, its protocol and client, and worker processes."""

@@ -1,0 +1,263 @@
+"""Finds running programs, and sends one request to all the processes of one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.control import protocol, runtime, sockets
+from hotplug.control.runtime import Worker
+
+FIRST_WORD = 5.0
+"""Seconds after which a host that has not taken up a request counts as frozen."""
+SILENCE = 30.0
+"""The same for one that has: a long C call may hold up its heartbeat."""
+
+
+class Program(NamedTuple):
+    workers: list[Worker]
+    """All its processes, oldest first."""
+
+    @property
+    def name(self) -> str:
+        return self.workers[0].name
+
+    @property
+    def pid(self) -> int:
+        return self.workers[0].pid
+
+    @property
+    def cwd(self) -> str:
+        return self.workers[0].cwd
+
+
+def programs() -> list[Program]:
+    found: dict[str, Program] = {}
+    for worker in runtime.running():
+        found.setdefault(worker.program, Program([])).workers.append(worker)
+    return list(found.values())
+
+
+def choose(wanted: str | None) -> Program:
+    """The program with this name or process, or the only one, or the one started from here."""
+    running = programs()
+    if not running:
+        raise HotplugError(
+            "no program is running; start one with `hotplug serve`, "
+            "or give this command the same user and HOTPLUG_RUNTIME_DIR as the program"
+        )
+    fitting = [each for each in running if wanted is None or _is_called(each, wanted)]
+    if not fitting:
+        advice = did_you_mean(wanted or "", (program.name for program in running))
+        raise HotplugError(
+            f"no running program has the name or pid {wanted!r}{advice}{_listing(running)}"
+        )
+    chosen = fitting if len(fitting) == 1 else [each for each in fitting if _began_here(each)]
+    if len(chosen) != 1:
+        raise UsageError(
+            f"several programs are running; choose one with --host NAME|PID{_listing(fitting)}"
+        )
+    return chosen[0]
+
+
+def _is_called(program: Program, wanted: str) -> bool:
+    return wanted == program.name or any(wanted == str(each.pid) for each in program.workers)
+
+
+def _began_here(program: Program) -> bool:
+    try:
+        return os.path.samefile(program.cwd, ".")
+    except OSError:
+        return False
+
+
+def _listing(found: list[Program]) -> str:
+    return "".join(f"\n  {each.pid}  {each.name}  (in {each.cwd})" for each in found)
+
+
+class _Line:
+    """The connection to one worker."""
+
+    def __init__(self, worker: Worker, request: bytes, patience: float) -> None:
+        self.worker, self.unsent = worker, request
+        self.connection = sockets.connect(worker.socket)
+        self.deadline = time.monotonic() + patience
+        self._pieces: list[bytes] = []
+
+    def write(self) -> None:
+        try:
+            self.unsent = self.unsent[self.connection.send(self.unsent, sockets.QUIETLY) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent = b""  # its last message, or its end, is there to be read
+
+    def read(self) -> list[dict[str, Any]]:
+        """The messages that are now whole. Raises `OSError` or `ValueError`."""
+        data = self.connection.recv(1 << 18)
+        if not data:
+            raise ConnectionResetError
+        self._pieces.append(data)
+        if b"\n" not in data:
+            return []
+        *lines, rest = b"".join(self._pieces).split(b"\n")
+        self._pieces = [rest]
+        messages = [json.loads(line) for line in lines if line]
+        if not all(isinstance(message, dict) for message in messages):
+            raise ValueError
+        return messages
+
+
+class Exchange:
+    """One request to every process of a program. Iterate to get `(worker, data)` as it streams."""
+
+    def __init__(
+        self,
+        program: Program,
+        op: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        silence: float = SILENCE,
+    ) -> None:
+        self.program = program
+        self.results: dict[Worker, Any] = {}
+        self.failures: dict[Worker, HotplugError] = {}
+        self.ended: set[Worker] = set()
+        """Those among the failures that are no longer running."""
+        self.is_ending = False
+        self._request = protocol.encode({"version": protocol.VERSION, "op": op, "args": args or {}})
+        if len(self._request) > protocol.MOST_BYTES:
+            raise UsageError(protocol.TOO_LARGE)
+        self._silence = silence
+        self._lines: dict[int, _Line] = {}
+        self._told: set[Worker] = set()
+
+    def __enter__(self) -> Self:
+        for worker in self.program.workers:
+            self.add(worker)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for line in list(self._lines.values()):
+            self._close(line)
+        order = {worker: index for index, worker in enumerate(self.program.workers)}
+        self.results = dict(sorted(self.results.items(), key=lambda r: order.get(r[0], len(order))))
+
+    def __iter__(self) -> Iterator[tuple[Worker, Any]]:
+        while self._lines:
+            yield from self.read(0.1)
+
+    @property
+    def is_over(self) -> bool:
+        return not self._lines
+
+    def add(self, worker: Worker) -> None:
+        """Send the request to one more process."""
+        try:
+            line = _Line(worker, self._request, min(FIRST_WORD, self._silence))
+        except BlockingIOError:
+            self.failures[worker] = _frozen()
+        except (ConnectionError, FileNotFoundError):
+            self._lose(worker)
+        except OSError as error:
+            self.failures[worker] = HotplugError(f"cannot reach {worker.socket} ({error.strerror})")
+        else:
+            self._lines[line.connection.fileno()] = line
+            if sockets.peer_user(line.connection) != os.geteuid():
+                self._fail(line, HotplugError(f"{worker.socket} belongs to another user"))
+            else:
+                line.write()
+
+    def end(self) -> None:
+        """Ask every process to finish now and send what it has. Safe in a signal handler."""
+        self.is_ending = True
+
+    def read(self, timeout: float) -> list[tuple[Worker, Any]]:
+        """Wait once, for no longer than `timeout`, and return the data that has come."""
+        waiting = select.poll()
+        for descriptor, line in self._lines.items():
+            if self.is_ending and line.worker not in self._told:
+                self._told.add(line.worker)
+                line.unsent += b"\n"
+            waiting.register(descriptor, select.POLLIN | (select.POLLOUT if line.unsent else 0))
+        ready = dict(waiting.poll(timeout * 1000))
+        now, found = time.monotonic(), []
+        for descriptor, line in list(self._lines.items()):
+            if line.unsent:
+                line.write()
+            if ready.get(descriptor, 0) & ~select.POLLOUT:
+                line.deadline = now + self._silence
+                found += [(line.worker, data) for data in self._take(line)]
+            elif now > line.deadline:
+                self._fail(line, _frozen())
+        return found
+
+    def check(self) -> None:
+        """Raise for the failures. A worker that has ended is none, if another has answered."""
+        real = {w: e for w, e in self.failures.items() if w not in self.ended}
+        failures = real if real or self.results else self.failures
+        if not failures:
+            return
+        pids: dict[str, list[str]] = {}
+        for worker, error in failures.items():
+            pids.setdefault(str(error), []).append(str(worker.pid))
+        is_usage = not self.results and all(isinstance(e, UsageError) for e in failures.values())
+        if len(pids) == 1 and not self.results:
+            text = next(iter(pids))
+        else:
+            text = "\n".join(f"pid {', '.join(some)}: {why}" for why, some in pids.items())
+        raise (UsageError if is_usage else HotplugError)(text)
+
+    def _take(self, line: _Line) -> list[Any]:
+        messages = []
+        try:
+            with contextlib.suppress(BlockingIOError):
+                messages = line.read()
+        except OSError:
+            self._close(line)
+            self._lose(line.worker)
+        except (ValueError, RecursionError):
+            self._fail(line, HotplugError("its answer is not in hotplug's control protocol"))
+        for message in messages:
+            if "done" in message:
+                self.results[line.worker] = message["done"]
+                self._close(line)
+            elif "error" in message:
+                kind = UsageError if message.get("usage") else HotplugError
+                self._fail(line, kind(str(message["error"])))
+        return [message["data"] for message in messages if "data" in message]
+
+    def _lose(self, worker: Worker) -> None:
+        self.ended.add(worker)
+        self.failures[worker] = HotplugError("the process ended before it had answered")
+
+    def _fail(self, line: _Line, error: HotplugError) -> None:
+        self.failures[line.worker] = error
+        self._close(line)
+
+    def _close(self, line: _Line) -> None:
+        self._lines.pop(line.connection.fileno(), None)
+        line.connection.close()
+
+
+def ask(
+    program: Program, op: str, args: Mapping[str, Any] | None = None, *, silence: float = SILENCE
+) -> Exchange:
+    """Send a request that streams nothing, and wait for every process's result or failure."""
+    with Exchange(program, op, args, silence=silence) as exchange:
+        while not exchange.is_over:
+            exchange.read(0.1)
+    return exchange
+
+
+def _frozen() -> HotplugError:
+    return HotplugError(
+        "the process does not answer: it is stopped, or in a C call that holds the GIL; "
+        "try again, or look at it from outside with `py-spy dump`"
+    )

@@ -1,0 +1,76 @@
+"""A host's place in its program: which program that is, and the socket at which it is reached."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError
+from hotplug.control import runtime
+
+if TYPE_CHECKING:
+    from hotplug.control.server import Server
+    from hotplug.host.engine import Engine
+    from hotplug.host.status import HostStatus
+
+
+class Post:
+    """A service of the engine."""
+
+    status: Callable[[], HostStatus]
+
+    def __init__(self, engine: Engine) -> None:
+        self.program = runtime.new_id()
+        self.name = self.cwd = ""
+        with contextlib.suppress(OSError):
+            self.cwd = os.getcwd()
+        self.folder: str | None = None
+        self.socket: str | None = None
+        self.parent: str | None = None
+        """The socket of the process that started this worker."""
+        self.warns = True
+        self._engine = engine
+        self._server: Server | None = None
+
+    def open(self) -> None:
+        """Begin to listen. A program that cannot do so still runs."""
+        if not self._engine.settings.control:
+            return
+        from hotplug.control.server import Server
+
+        try:
+            self.folder = self.folder or runtime.make_folder()
+            runtime.sweep(self.folder)
+            path = os.path.join(self.folder, f"{runtime.new_id()}.sock")
+            worker = runtime.Worker(
+                os.getpid(), self.name, self.program, self.cwd, time.time(), path
+            )
+            self._server, self.socket = Server(self._engine, worker), path
+        except HotplugError as error:
+            self._warn(str(error))
+        except OSError as error:
+            place = error.filename or self.folder
+            self._warn(
+                f"{place}: {error.strerror or error}; "
+                "set HOTPLUG_RUNTIME_DIR to a writable folder, or pass --no-control"
+            )
+
+    def stop(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.stop()
+
+    def after_fork(self) -> None:
+        server, self._server = self._server, None
+        self.parent, self.socket = self.socket, None
+        if server:
+            server.disown()
+
+    def _warn(self, why: str) -> None:
+        if self.warns:
+            log.warning(f"no control socket, so commands cannot reach this program: {why}")
+        self.warns = False  # nor do its workers

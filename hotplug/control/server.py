@@ -1,0 +1,193 @@
+"""A host's socket. One thread accepts and reads, and never waits for any one client.
+
+Only that thread touches the table of clients and closes their descriptors. Each complete request
+gets a thread of its own, which writes the replies.
+"""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import os
+import threading
+import time
+from select import POLLIN, POLLNVAL, POLLOUT, poll
+from typing import TYPE_CHECKING
+
+from hotplug.base import log, threads
+from hotplug.control import protocol, runtime, sockets
+from hotplug.control.request import Request
+
+if TYPE_CHECKING:
+    from hotplug.host.engine import Engine
+
+_PULSE = 1.0
+_TO_ASK = 10.0
+"""Seconds that a client has to send its request."""
+_MOST_SILENT = 32
+_MOST_REQUESTS = 64
+_LAST_WORDS = 2.0
+
+
+class _Client:
+    def __init__(self, connection: sockets.Socket) -> None:
+        self.request = Request(connection)
+        self.received = bytearray()
+        self.deadline = time.monotonic() + _TO_ASK
+        self.handler: threading.Thread | None = None
+
+
+class Server:
+    def __init__(self, engine: Engine, worker: runtime.Worker) -> None:
+        """Listen at once. Raises `OSError`."""
+        self._engine, self._path, self._user = engine, worker.socket, os.geteuid()
+        self._clients: dict[int, _Client] = {}
+        self._stopping = False
+        self._poll = poll()
+        with contextlib.ExitStack() as undo:
+            undo.callback(runtime.withdraw, self._path)
+            self._listener = sockets.listen(self._path)
+            undo.callback(self._listener.close)
+            self._bell, self._ear = _socket.socketpair()
+            undo.callback(self._close_own)
+            self._poll.register(self._listener, POLLIN)
+            self._poll.register(self._ear, POLLIN)
+            runtime.publish(worker)
+            self._thread = threads.spawn("control", self._run)
+            undo.pop_all()
+
+    def stop(self) -> None:
+        """Take no more requests, and give those under way a moment to send what they have."""
+        runtime.withdraw(self._path)
+        clients, deadline = list(self._clients.values()), time.monotonic() + _LAST_WORDS
+        for client in clients:
+            client.request.ending.set()
+        for handler in filter(None, (client.handler for client in clients)):
+            if handler is not threading.current_thread():
+                handler.join(max(deadline - time.monotonic(), 0))
+        self._stopping = True
+        sockets.hang_up(self._bell)
+        self._thread.join(_LAST_WORDS)
+
+    def disown(self) -> None:
+        """In a forked child: close our copies of the descriptors, and tell nobody."""
+        for client in self._clients.values():
+            client.request.gone = True
+            sockets.close(client.request.connection)
+        self._close_own()
+
+    def _close_own(self) -> None:
+        for each in (self._listener, self._bell, self._ear):
+            sockets.close(each)
+
+    def _run(self) -> None:
+        due = 0.0
+        while not self._stopping:
+            try:
+                ready = self._poll.poll(_PULSE * 1000 if self._clients else None)
+                if any(events & POLLNVAL for _, events in ready):
+                    self._lose_descriptors()
+                    return
+                for descriptor, _ in ready:
+                    self._attend(descriptor)
+                if time.monotonic() >= due:
+                    due = time.monotonic() + _PULSE / 2
+                    self._make_rounds()
+            except Exception:
+                threads.report_bug("listening for commands")
+                time.sleep(0.2)
+        for descriptor in list(self._clients):
+            self._drop(descriptor)
+        self._close_own()
+
+    def _lose_descriptors(self) -> None:
+        """Their numbers may be the program's by now, so they must not be closed again."""
+        connections = [client.request.connection for client in self._clients.values()]
+        for each in (self._listener, self._bell, self._ear, *connections):
+            each.detach()
+        runtime.withdraw(self._path)
+        log.warning("the program has closed the control socket; commands cannot reach it")
+
+    def _attend(self, descriptor: int) -> None:
+        if descriptor == self._listener.fileno():
+            self._accept()
+        elif descriptor in self._clients:
+            self._read(descriptor)
+        elif descriptor == self._ear.fileno():
+            self._stopping = True
+
+    def _accept(self) -> None:
+        try:
+            connection = sockets.accept(self._listener)
+        except OSError:
+            time.sleep(0.05)  # out of descriptors, most likely
+            return
+        with contextlib.suppress(OSError):
+            if sockets.peer_user(connection) in (self._user, 0):
+                self._admit(connection)
+                return
+        connection.close()
+
+    def _admit(self, connection: sockets.Socket) -> None:
+        silent = [key for key, client in self._clients.items() if not client.handler]
+        if len(silent) >= _MOST_SILENT:
+            self._drop(silent[0])
+        self._clients[connection.fileno()] = _Client(connection)
+        self._poll.register(connection, POLLIN)
+
+    def _read(self, descriptor: int) -> None:
+        client = self._clients[descriptor]
+        if not _is_ready(client.request.connection, POLLIN):
+            return  # the event was for an earlier client with the same number
+        try:
+            data = client.request.connection.recv(1 << 16)
+        except OSError:
+            data = b""
+        if not data:
+            self._drop(descriptor)
+        elif client.handler:
+            client.request.ending.set()
+        else:
+            client.received += data
+            if b"\n" in data or len(client.received) > protocol.MOST_BYTES:
+                self._begin(descriptor, client)
+
+    def _begin(self, descriptor: int, client: _Client) -> None:
+        line, _, rest = bytes(client.received).partition(b"\n")
+        client.received.clear()
+        request = client.request
+        if rest:
+            request.ending.set()
+        # A command that gave up on a frozen host must not take effect when the host thaws.
+        if _has_left(request.connection) or len(self._clients) > _MOST_REQUESTS + _MOST_SILENT:
+            self._drop(descriptor)
+            return
+        request.pulse()
+        try:
+            client.handler = threads.spawn("request", lambda: request.answer(self._engine, line))
+        except RuntimeError:  # no more threads
+            self._drop(descriptor)
+
+    def _make_rounds(self) -> None:
+        for descriptor, client in list(self._clients.items()):
+            if client.handler is None and time.monotonic() > client.deadline:
+                self._drop(descriptor)
+            elif client.handler and _is_ready(client.request.connection, POLLOUT):
+                client.request.pulse()
+
+    def _drop(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        self._clients.pop(descriptor).request.close()
+
+
+def _is_ready(connection: sockets.Socket, event: int) -> bool:
+    asking = poll()
+    asking.register(connection, event)
+    return bool(asking.poll(0))
+
+
+def _has_left(connection: sockets.Socket) -> bool:
+    try:
+        return _is_ready(connection, POLLIN) and not connection.recv(1, _socket.MSG_PEEK)
+    except OSError:
+        return True
