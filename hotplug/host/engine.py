@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
-from hotplug.base import log, reports, threads
+from hotplug.base import garbage, log, reports, threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, did_you_mean
 from hotplug.hooks import front, pinning
@@ -94,7 +94,7 @@ class Engine:
         self.registry.loop.driver = threading.get_ident()
         try:
             while change := self.changes.take():
-                with self._naming_slow_plugins(change):
+                with self._naming_slow_plugins(change), garbage.bulk_load(len(self.ledger.units)):
                     self.changes.run(change, first=True)
                 self.changes.tend()
             self._check_required()
