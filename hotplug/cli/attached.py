@@ -1,0 +1,54 @@
+"""A command's end of an instrument that is attached to every process of a program.
+
+with Attached(asking.choose(host), "trace", {"count": 5}) as attached:
+    for worker, item in attached:      # or `attached.items(0.1)` until `attached.is_over`
+        ...                            # `attached.end()` or Ctrl-C: detach, and finish reading
+attached.outcomes                      # {worker: Outcome}
+attached.check()                       # raises for the processes that failed
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from hotplug.cli import asking
+from hotplug.cli.asking import Program, Worker
+from hotplug.instruments.profiles import from_wire
+
+
+class Outcome(NamedTuple):
+    result: Any
+    ending: str
+    dropped: int
+    """How many items were lost because they came faster than they were read."""
+
+
+class Attached(asking.Exchange):
+    def __init__(self, program: Program, name: str, options: Mapping[str, Any]) -> None:
+        super().__init__(program, "instrument", {"name": name, "options": dict(options)})
+        self.started: set[Worker] = set()
+        """The processes in which the instrument has begun to measure."""
+        self.duration: float | None = None
+        """Its limit in seconds, once it has begun."""
+
+    def __iter__(self) -> Iterator[tuple[Worker, Any]]:
+        while not self.is_over:
+            yield from self.items(0.1)
+
+    def items(self, timeout: float) -> list[tuple[Worker, Any]]:
+        """Wait once, for no longer than `timeout`, and return the items that have come."""
+        found = []
+        for worker, data in self.read(timeout):
+            if "attached" in data:
+                self.started.add(worker)
+                self.duration = data["attached"]
+            found += [(worker, item) for item in data.get("items", ())]
+        return found
+
+    @property
+    def outcomes(self) -> dict[Worker, Outcome]:
+        return {
+            worker: Outcome(from_wire(done["result"]), done["ending"], done["dropped"])
+            for worker, done in self.results.items()
+        }

@@ -1,0 +1,37 @@
+"""The one operation that serves every instrument.
+
+args:  {"name": "profile", "options": {"duration": 5}}
+data:  {"attached": SECONDS or null} once, and then {"items": [...]} as they come
+done:  {"result": ..., "ending": "time", "dropped": 0}
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hotplug.control.request import Request
+from hotplug.host.engine import Engine
+from hotplug.instruments.attaching import attach
+from hotplug.instruments.profiles import to_wire
+
+_GLANCE = 0.1
+"""How often the handler looks whether its client still wants the instrument."""
+
+
+def handle(engine: Engine, request: Request) -> dict[str, Any]:
+    name = request.get("name", str)
+    attachment = attach(engine, name, **request.get("options", dict, {}))
+    try:
+        request.send({"attached": attachment.duration})
+        while True:
+            was_attached = attachment.is_attached
+            if items := attachment.take(_GLANCE):
+                request.send({"items": to_wire(name, items)})
+            if not was_attached:
+                break
+            if request.ending.is_set():
+                attachment.cancel()
+    finally:
+        attachment.cancel()
+    result = None if request.gone else to_wire(name, attachment.result)
+    return {"result": result, "ending": attachment.ending, "dropped": attachment.dropped}

@@ -1,0 +1,47 @@
+"""Tells a thread that has nothing to do from one that works, or waits for something slow."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+
+from hotplug.instruments.profiles import Frame
+from hotplug.instruments.walking import in_stdlib
+
+_BLOCKING = {"threading.py:Condition.wait", "threading.py:Thread._wait_for_tstate_lock"}
+_FOR_WORK = {
+    "threading.py:Event.wait",
+    "threading.py:Thread.join",
+    "threading.py:_shutdown",
+    "queue.py:Queue.get",
+    "socket.py:socket.accept",
+    "concurrent/futures/thread.py:_worker",
+    "multiprocessing/popen_fork.py:Popen.poll",
+    "multiprocessing/synchronize.py:SemLock.__enter__",
+    "multiprocessing/connection.py:Connection._recv",
+}
+
+
+def waits_for_work(frames: Sequence[Frame]) -> bool:
+    """Whether a stack ends in one of the standard library's ways to wait for the next job."""
+    for frame in reversed(frames):
+        place = f"{in_stdlib(frame.file)}:{frame.function}"
+        if place not in _BLOCKING:
+            is_select = place.startswith("selectors.py:") and place.endswith(".select")
+            return is_select or place in _FOR_WORK
+    return True
+
+
+def cpu_time(native_id: int | None) -> float | None:
+    """The CPU seconds that a thread has used, where the system can tell.
+
+    `time.pthread_getcpuclockid` may crash on a thread that has just ended. Linux also names this
+    clock after the thread's number, and that way merely fails.
+    """
+    if sys.platform != "linux" or native_id is None:
+        return None
+    try:
+        return time.clock_gettime((~native_id << 3) | 6)
+    except OSError:
+        return None

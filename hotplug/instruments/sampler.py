@@ -1,0 +1,186 @@
+"""The instrument `profile`: samples the stack of every thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from types import FrameType
+
+from hotplug.base.problems import UsageError
+from hotplug.instruments.idling import cpu_time, waits_for_work
+from hotplug.instruments.interface import Instrument, Session
+from hotplug.instruments.pacing import Pacer
+from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile, Track
+from hotplug.instruments.walking import Walker
+
+MOST_RATE = 2000
+_PROBE = 100e-6
+"""How long the threads run between two readings of their clocks, to show which are on a CPU."""
+_BUSY = 0.1
+"""The share of a CPU from which a thread counts as competing for the GIL."""
+_DOZING = 0.03
+"""A sleeping thread is idle if it wakes between fewer than this share of the samples."""
+_PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
+
+
+class _Thread:
+    """What the sampler remembers of one thread."""
+
+    def __init__(self, ident: int, thread: threading.Thread | None, is_new: bool) -> None:
+        self.name = thread.name if thread else f"thread {ident}"
+        self.native_id = thread.native_id if thread else None
+        self.is_ours = self.name.startswith("hotplug-")
+        self.is_skipped = self.is_ours and not self.name.startswith(_PLUGIN_THREADS)
+        self.clock = cpu_time(self.native_id)
+        self.track: Track | None = None
+        self.position = (0, 0)
+        self.stack = self.last_running = ROOT
+        self.is_waiting = self.is_purposeful = False
+        self.owed = (self.clock or 0.0) if is_new else 0.0
+        """CPU time that no stack has been charged with yet."""
+        self.seen = self.woke = 0
+
+
+class Sampler(Instrument):
+    """rate: samples a second. mode: "wall" or "cpu". idle: keep threads with nothing to do."""
+
+    def __init__(self, rate: float = 100, mode: str = "wall", idle: bool = False) -> None:
+        if (
+            isinstance(rate, bool)
+            or not isinstance(rate, int | float)
+            or not 1 <= rate <= MOST_RATE
+        ):
+            raise UsageError(f"rate must be from 1 to {MOST_RATE} samples a second, not {rate!r}")
+        if mode not in ("wall", "cpu"):
+            raise UsageError(f"mode must be 'wall' or 'cpu', not {mode!r}")
+        if not isinstance(idle, bool):
+            raise UsageError(f"idle must be true or false, not {idle!r}")
+        self._rate, self._keeps_idle = rate, idle
+        self._profile = Profile(mode)
+        self._walker = Walker(self._profile)
+        self._threads: dict[int, _Thread] = {}
+        self._waits: dict[int, bool] = {}
+        self._pacer: Pacer | None = None
+        self._began = self._last = 0.0
+
+    def start(self, session: Session) -> None:
+        self._pacer = Pacer(self._rate)
+        self.interval = self._pacer.pause()
+        self._follow_threads(sys._current_frames(), are_new=False)
+        self._profile.started = time.time()
+        self._began = self._last = time.perf_counter()
+
+    def tick(self) -> None:
+        assert self._pacer is not None
+        self._pacer.before_sample()
+        probed = self._probe() if self._profile.mode == "cpu" else {}
+        frames, now = sys._current_frames(), time.perf_counter()
+        del frames[threading.get_ident()]  # this frame, which would make a cycle with `frames`
+        self._follow_threads(frames, are_new=True)
+        elapsed, busy = now - self._last, 0
+        for ident, thread in self._threads.items():
+            if not thread.is_skipped:
+                used = self._observe(thread, frames[ident])
+                busy += used > elapsed * _BUSY if used is not None else not thread.is_waiting
+                if self._profile.mode == "cpu" and used is not None:
+                    self._charge_cpu(thread, used, probed.get(ident), elapsed)
+                elif not thread.is_waiting or self._shows_waiting(thread):
+                    self._charge(thread, thread.stack, elapsed, elapsed)
+        self._last = now
+        self._profile.samples += 1
+        self._pacer.after_sample(contended=busy > 1)
+        self.interval = self._pacer.pause()
+
+    def stop(self) -> None:
+        self._profile.duration = time.perf_counter() - self._began
+        if self._pacer:
+            self._pacer.close()
+
+    def result(self) -> Profile:
+        profile = self._profile
+        for thread in self._threads.values():
+            self._settle(thread)
+        self._walker.gather_sources()
+        if profile.mode == "wall" and not self._keeps_idle:
+            self._drop_idle_threads()
+        if profile.mode == "cpu" and cpu_time(threading.get_native_id()) is None:
+            profile.note("this system has no CPU clock for other threads: sleeps count as work")
+        profile.tracks = [track for track in profile.tracks if track.totals]
+        return profile
+
+    def _follow_threads(self, frames: dict[int, FrameType], are_new: bool) -> None:
+        # Not `threading.enumerate`, whose lock a thread that we have interrupted may hold.
+        active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+        for ident, known in list(self._threads.items()):
+            thread = active.get(ident)
+            if ident not in frames or (thread and thread.native_id != known.native_id):
+                self._settle(self._threads.pop(ident))
+        for ident in frames.keys() - self._threads.keys() - {threading.get_ident()}:
+            self._threads[ident] = _Thread(ident, active.get(ident), are_new)
+
+    def _probe(self) -> dict[int, float | None]:
+        clocks = {ident: cpu_time(thread.native_id) for ident, thread in self._threads.items()}
+        time.sleep(_PROBE)
+        return clocks
+
+    def _observe(self, thread: _Thread, frame: FrameType) -> float | None:
+        """Bring a thread's stack up to date, and return the CPU time that it has used since."""
+        before, thread.clock = thread.clock, cpu_time(thread.native_id)
+        used = None if before is None or thread.clock is None else thread.clock - before
+        position = id(frame), frame.f_lasti
+        thread.woke += thread.seen > 0 and (bool(used) or position != thread.position)
+        thread.seen += 1
+        if used != 0 or position != thread.position:
+            frames, thread.is_purposeful = self._walker.frames(frame)
+            if thread.is_ours and not any(each.plugin for each in frames):
+                frames = []
+            thread.position, thread.stack = position, self._walker.stack(frames)
+            if thread.stack not in self._waits and len(self._waits) <= MOST_STACKS:
+                self._waits[thread.stack] = waits_for_work(frames)
+            thread.is_waiting = self._waits.get(thread.stack, False)
+        return used
+
+    def _shows_waiting(self, thread: _Thread) -> bool:
+        return self._profile.mode == "wall" and (self._keeps_idle or thread.is_purposeful)
+
+    def _charge_cpu(
+        self, thread: _Thread, used: float, probed: float | None, elapsed: float
+    ) -> None:
+        """CPU time waits for a sample that finds the thread running, and not asleep after it."""
+        thread.owed += used
+        if probed is not None and (thread.clock or 0) - probed > _PROBE / 2:
+            self._charge(thread, thread.stack, thread.owed, elapsed)
+            thread.owed, thread.last_running = 0.0, thread.stack
+
+    def _settle(self, thread: _Thread) -> None:
+        if self._profile.mode == "cpu" and thread.track:
+            self._profile.count(thread.track, thread.last_running, thread.owed)
+
+    def _charge(self, thread: _Thread, stack: int, seconds: float, elapsed: float) -> None:
+        if stack != ROOT:
+            thread.track = thread.track or self._profile.track(thread.native_id or 0, thread.name)
+            self._profile.count(thread.track, stack, seconds)
+            self._profile.place(thread.track, stack, self._last - self._began, elapsed)
+
+    def _drop_idle_threads(self) -> None:
+        """Unless that would leave nothing: then where they wait is the answer."""
+        profile = self._profile
+        idle = [t.track for t in self._threads.values() if t.track and self._is_idle(t)]
+        working = [track for track in profile.tracks if all(track is not each for each in idle)]
+        waiting = [t.name for t in self._threads.values() if not (t.track or t.is_ours)]
+        if working:
+            profile.tracks = working
+            waiting += [track.name for track in idle]
+        if waiting:
+            names = ", ".join(sorted(waiting)[:4]) + (", ..." if len(waiting) > 4 else "")
+            count = f"{len(waiting)} idle thread{'s' * (len(waiting) > 1)}"
+            profile.note(f"left out {count} ({names}); --set idle=true keeps them")
+
+    def _is_idle(self, thread: _Thread) -> bool:
+        if thread.is_purposeful or thread.stack == ROOT or thread.clock is None:
+            return False
+        if thread.track is None or thread.track.id == 0 or thread.seen < self._profile.samples / 2:
+            return False
+        sleeps = "sleep(" in self._profile.text(self._profile.frames_of(thread.stack)[-1])
+        return thread.woke <= (thread.seen * _DOZING if sleeps else 0)

@@ -1,0 +1,59 @@
+"""The two questions that a profile answers first: which plugin, and which line."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple, TypeVar
+
+from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.walking import is_library
+
+K = TypeVar("K")
+
+
+class Line(NamedTuple):
+    frame: Frame
+    seconds: float
+    """Spent on this line itself, and in the libraries that it called."""
+    text: str
+
+
+def by_plugin(profile: Profile) -> dict[tuple[str, int], float]:
+    """Seconds by the innermost plugin and generation on the stack; ("", 0) is the program."""
+    found: dict[tuple[str, int], float] = defaultdict(float)
+    for _, frames, seconds in profile.stacks():
+        owners = ((f.plugin, f.generation) for f in reversed(frames) if f.plugin)
+        found[next(owners, ("", 0))] += seconds
+    return _largest_first(found)
+
+
+def by_name(profile: Profile, kind: str) -> dict[str, float]:
+    """Seconds inside each span; or in each operator itself, without those that it called."""
+    found: dict[str, float] = defaultdict(float)
+    for _, frames, seconds in profile.stacks():
+        counted = frames if kind == "span" else frames[-1:]
+        for name in {frame.function for frame in counted if frame.kind == kind}:
+            found[name] += seconds
+    return _largest_first(found)
+
+
+def hottest_lines(profile: Profile) -> list[Line]:
+    """Seconds by the innermost line that the user wrote, or else by the innermost line."""
+    found: dict[Frame, float] = defaultdict(float)
+    for _, frames, seconds in profile.stacks():
+        lines = [frame for frame in reversed(frames) if frame.file]
+        own = (frame for frame in lines if frame.plugin or not is_library(frame.file))
+        if lines:
+            found[_line_of(lines, next(own, None))] += seconds
+    ranked = _largest_first(found)
+    return [Line(frame, seconds, profile.text(frame)) for frame, seconds in ranked.items()]
+
+
+def _line_of(inner_first: list[Frame], own: Frame | None) -> Frame:
+    """A script that only launches an installed program explains none of that program's time."""
+    is_launcher = own is inner_first[-1] and own.function == "<module>" and len(inner_first) > 8
+    return inner_first[0] if own is None or is_launcher else own
+
+
+def _largest_first(seconds: dict[K, float]) -> dict[K, float]:
+    return dict(sorted(seconds.items(), key=lambda item: -item[1]))

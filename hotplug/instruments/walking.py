@@ -1,0 +1,155 @@
+"""Turns live frames into a profile's stacks, keeping no frame, code or generation alive."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sysconfig
+import weakref
+from collections import defaultdict
+from types import CodeType, FrameType
+from typing import Literal, NamedTuple
+
+from hotplug.base import log, reports
+from hotplug.base.origin import MARK, origin_of, source_lines
+from hotplug.instruments import spans
+from hotplug.instruments.profiles import ROOT, Frame, Profile, SourceKey
+
+MOST_DEPTH = 256
+_MOST_FUNCTIONS = 50_000
+_MOST_SOURCE = 2**21
+_SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
+
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
+_COMMAND = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
+_SCAFFOLDING = {
+    "threading.py": {"Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run"},
+    "asyncio/runners.py": {"run", "Runner.run"},
+    "asyncio/events.py": {"Handle._run"},
+    "asyncio/base_events.py": {
+        "BaseEventLoop.run_until_complete",
+        "BaseEventLoop.run_forever",
+        "BaseEventLoop._run_once",
+    },
+}
+"""The frames that lie under every thread or task, and so say nothing."""
+
+Role = Literal["shown", "hidden", "hook", "bottom"]
+
+
+class _Function(NamedTuple):
+    code: weakref.ref[CodeType]
+    """Tells this code object from a later one at the same address, or an equal one."""
+    frame: Frame
+    role: Role
+    lines: dict[int, Frame]
+
+
+class Walker:
+    """One thread at a time may use it."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self._functions: dict[int, _Function] = {}
+        self._loaded: dict[SourceKey, bytes] = {}
+
+    def frames(self, frame: FrameType | None) -> tuple[list[Frame], bool]:
+        """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
+        found, purposeful, functions, opened = [], False, self._functions, spans.OPEN
+        while frame is not None:
+            code = frame.f_code
+            known = functions.get(id(code))
+            if known is None or known.code() is not code or _is_newer(frame, known.frame):
+                known = self._learn(frame)
+            if opened and (names := opened.get(frame)):
+                found += [Frame(each.name, kind="span") for each in reversed(names)]
+                purposeful = True
+            if known.role == "shown":
+                at = frame.f_lasti
+                if (line := known.lines.get(at)) is None:
+                    number = frame.f_lineno or code.co_firstlineno
+                    line = known.frame._replace(line=number)
+                    if frame.f_lasti == at:  # its thread may have run on meanwhile
+                        known.lines[at] = line
+                found.append(line)
+            elif known.role == "bottom":
+                break
+            elif known.role == "hook":
+                purposeful = True
+            frame = frame.f_back
+        found.reverse()
+        if len(found) > MOST_DEPTH:
+            found[MOST_DEPTH // 2 : 1 - MOST_DEPTH // 2] = [Frame("(deeper frames)")]
+        return found, purposeful
+
+    def stack(self, frames: list[Frame]) -> int:
+        stack, push = ROOT, self.profile.push
+        for frame in frames:
+            stack = push(stack, frame)
+        return stack
+
+    def gather_sources(self) -> None:
+        """Copy into the profile each short file whole, and of a long one the parts that ran."""
+        wanted: dict[SourceKey, set[int]] = defaultdict(set)
+        for frame in self.profile.frames:
+            wanted[frame.source].update((frame.line, frame.first_line))
+        for key, numbers in wanted.items():
+            lines = source_lines(self._loaded[key] if key in self._loaded else _read(key[0]))
+            near = {n + step for n in numbers for step in range(-_CONTEXT, _CONTEXT + 1)}
+            self.profile.sources[key] = {
+                number: text.rstrip()[:_WIDEST]
+                for number, text in enumerate(lines, 1)
+                if len(lines) <= _SHORT_FILE or number in near
+            }
+
+    def _learn(self, live: FrameType) -> _Function:
+        code, origin = live.f_code, origin_of(live.f_globals)
+        file, line = code.co_filename, code.co_firstlineno
+        frame = Frame(code.co_qualname, file, line, line)
+        if origin and not file.startswith("<hotplug"):
+            frame = frame._replace(plugin=origin.label, generation=origin.number)
+            if file in origin.sources:
+                # A file of another suffix was decrypted, and its text stays in this process.
+                self._loaded[frame.source] = origin.sources[file] if file.endswith(".py") else b""
+        if len(self._functions) >= _MOST_FUNCTIONS:
+            self._functions.clear()
+        role = "shown" if frame.plugin else _role(file, code.co_qualname)
+        known = self._functions[id(code)] = _Function(weakref.ref(code), frame, role, {})
+        return known
+
+
+def _is_newer(live: FrameType, known: Frame) -> bool:
+    """Whether another generation now runs the same code object."""
+    origin = live.f_globals.get(MARK) if known.plugin else None
+    return origin is not None and origin.number != known.generation
+
+
+def _role(file: str, function: str) -> Role:
+    if file.startswith("<hotplug call"):
+        return "hook"
+    if log.verbose:
+        return "shown"
+    if file.startswith(_COMMAND):
+        return "bottom"
+    is_scaffolding = function in _SCAFFOLDING.get(in_stdlib(file), ()) or file == "<frozen runpy>"
+    return "hidden" if is_scaffolding or reports.is_machinery(file) else "shown"
+
+
+def in_stdlib(file: str) -> str:
+    """A file's path within the standard library, or nothing."""
+    inside = file.startswith(_STDLIB) and "-packages" not in file
+    return file[len(_STDLIB) :] if inside else ""
+
+
+def is_library(file: str) -> bool:
+    """Whether a file is installed code, and not the user's own."""
+    is_installed = "/site-packages/" in file or "/dist-packages/" in file
+    return is_installed or file.startswith((_STDLIB, "<frozen")) or reports.is_machinery(file)
+
+
+def _read(file: str) -> bytes:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(file) and os.path.getsize(file) <= _MOST_SOURCE:
+            with open(file, "rb") as stream:
+                return stream.read()
+    return b""
