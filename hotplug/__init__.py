@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from hotplug.hooks.variants import variants
     from hotplug.host.announcer import Event
     from hotplug.host.status import HostStatus, PluginStatus
+    from hotplug.instruments.attaching import Attachment
+    from hotplug.instruments.interface import Instrument, Session
     from hotplug.instruments.spans import span
     from hotplug.loading.api import background, keep, on_unload, while_live
     from hotplug.tuning.recorder import Recorder
@@ -42,6 +44,9 @@ _IMPORTED_ON_USE = {
     "Host": "api.host",
     "HostStatus": "host.status",
     "PluginStatus": "host.status",
+    "Attachment": "instruments.attaching",
+    "Instrument": "instruments.interface",
+    "Session": "instruments.interface",
     "Recorder": "tuning.recorder",
     "around": "hooks.around",
     "span": "instruments.spans",

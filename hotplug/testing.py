@@ -24,6 +24,7 @@ class TemporaryHost(Host):
     def __init__(self, folder: Path, **settings: Any) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         own = {"plugins": folder, "group": None, "watch": False}
+        own["tuning_cache"] = folder / ".tuning.json"
         super().__init__(**Settings()._asdict() | own | settings)
         self.folder = folder
 

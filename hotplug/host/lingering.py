@@ -18,6 +18,7 @@ _YOUNG_EVERY = 4
 _FULL_AT = 8
 _QUIET = 2.0
 _CHEAP = 0.05
+_LETTING_GO = 0.2
 
 
 class Lingering:
@@ -26,12 +27,13 @@ class Lingering:
         self._retired: set[weakref.ref[Generation]] = set()
         self._untested: list[weakref.ref[Generation]] = []
         self._since_young = 0
-        self._cost = 0.0
+        self._cost = self._added = 0.0
 
     def add(self, generation: Generation) -> None:
         self._retired.add(weakref.ref(generation, self._retired.discard))
         self._untested.append(weakref.ref(generation))
         self._since_young += 1
+        self._added = time.monotonic()
         self.due = time.monotonic() + (0 if self._since_young >= _YOUNG_EVERY else _QUIET)
 
     def tend(self) -> None:
@@ -48,7 +50,14 @@ class Lingering:
 
     def counts(self) -> dict[str, int]:
         """By plugin, after a collection if any generation has retired since the last."""
+        untested, until = list(self._untested), time.monotonic() + _LETTING_GO
+        is_recent = time.monotonic() < self._added + _LETTING_GO
         self._collect()
+        # The thread that ran its last callback may not have let go of it quite yet.
+        while is_recent and time.monotonic() < until and any(ref() for ref in untested):
+            time.sleep(_LETTING_GO / 4)
+            self._untested += untested
+            self._collect()
         counts: dict[str, int] = {}
         for reference in self._retired.copy():
             if (generation := reference()) and generation.joined and generation.unit.files:

@@ -105,7 +105,7 @@ class Generation(Member):
                 self.fail(error)
                 self._admitted = self.state == "loading"
                 raise
-            if self.state == "loading":
+            if self.state == "loading" and not self.unit.fixed:
                 self._begin_trial()
 
     def fail(self, error: BaseException) -> None:
