@@ -10,20 +10,23 @@ from hotplug.hooks.codegen import compile_call
 from hotplug.hooks.impls import Impl
 from hotplug.hooks.member import Member, owner_of
 from hotplug.hooks.order import call_order
+from hotplug.hooks.sites import Sites
+from hotplug.hooks.sites import Tap as Tap
 from hotplug.hooks.spec import Slot, Spec
 
 Entry = tuple[Callable[..., Any], object]
 """A generated call, and the tokens of the generations that it can reach."""
 
-Tap = Callable[[Impl], Impl]
-"""Gives a stand-in for an implementation, such as a copy whose `function` measures each call."""
+FIRST_SLOT = 1
+"""Where hook points begin in a table. Before them comes the commit's `Sites`."""
 
 
 class Commit(NamedTuple):
     members: tuple[Member, ...]
     """The live plugins, in the listed order."""
     specs: Mapping[str, Spec]
-    table: list[Entry]
+    table: list[Any]
+    """The `Sites`, and then an `Entry` for each slot."""
     tokens: object
     """Every member's token, so that a pin keeps them all from draining."""
 
@@ -35,17 +38,17 @@ def build(
     previous: Commit,
     touched: set[str],
     loop: ProgramLoop,
-    taps: Iterable[Tap] = (),
+    sites: Sites,
 ) -> Commit:
     """Make a commit, generating calls only for the hook points named in `touched`."""
-    table = []
-    for index, slot in enumerate(slots):
+    table: list[object] = [sites]
+    for index, slot in enumerate(slots, FIRST_SLOT):
         spec = specs[slot[0]]
         if spec.name not in touched:
             table.append(previous.table[index])
         else:
             impls = call_order(members, spec.name)
-            for tap in taps:
+            for tap in sites.taps:
                 impls = [tap(impl) for impl in impls]
             found = entry(spec, impls, loop)
             table.append(found if slot == spec.slot else _adapt(slot, spec, found))

@@ -30,15 +30,15 @@ class History:
     def recorder(self, slot: Slot, current: Callable[[], object]) -> Callable[..., object]:
         """A function that records a call's arguments, and returns `current()`."""
         calls = self._calls.setdefault(slot, [])
+        return lambda *arguments: self.record(calls, arguments, current)
 
-        def record(*arguments: object) -> object:
-            if brake := self.brake:
-                brake.wait(_BRAKE)
-            with self.lock:
-                calls.append(arguments)
-                return current()
-
-        return record
+    def record(self, calls: list[Any], call: object, current: Callable[[], object]) -> object:
+        """Add a call to a list of them, and return `current()` as of that moment."""
+        if brake := self.brake:
+            brake.wait(_BRAKE)
+        with self.lock:
+            calls.append(call)
+            return current()
 
     def is_behind(self, member: Member, specs: Mapping[str, Spec]) -> bool:
         return any(

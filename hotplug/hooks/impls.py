@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -17,8 +18,6 @@ from hotplug.hooks.params import Kind, Params, innermost, params_of
 from hotplug.hooks.spec import Spec
 
 hookimpl = pluggy.HookimplMarker("hotplug")
-_pluggy = pluggy.PluginManager("hotplug")
-_MARK = "hotplug_impl"
 _DATA = frozenset({str, bytes, int, float, bool, tuple, list, dict, set, type(None), ModuleType})
 
 
@@ -30,6 +29,7 @@ class Impl:
     ) -> None:
         self.member = member
         self.function = function
+        self.options = options
         self.hook = options.get("specname") or name
         self.wrapper = bool(options.get("wrapper"))
         self.hookwrapper = bool(options.get("hookwrapper"))
@@ -62,11 +62,14 @@ class Impl:
 
 
 def find_impls(
-    member: Member, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
+    member: Member,
+    plugin: object,
+    is_borrowed: Callable[[Callable[..., Any]], bool],
+    project: str = "hotplug",
 ) -> dict[str, list[Impl]]:
     """Collect the marked callables of a module or object, leaving out another plugin's."""
     found: dict[str, list[Impl]] = {}
-    for name, function, options in _marked(plugin):
+    for name, function, options in _marked(plugin, _finder(project)):
         if not is_borrowed(function):
             impl = Impl(member, name, function, options)
             siblings = found.setdefault(impl.hook, [])
@@ -75,26 +78,36 @@ def find_impls(
     return found
 
 
-def _marked(plugin: object) -> Iterator[tuple[str, Callable[..., Any], pluggy.HookimplOpts]]:
+@functools.cache
+def _finder(project: str) -> pluggy.PluginManager:
+    """A manager only in that it reads marks. Adoption passes over it, as it has no hooks."""
+    finder = pluggy.PluginManager.__new__(pluggy.PluginManager)
+    vars(finder)["project_name"] = project
+    return finder
+
+
+def _marked(
+    plugin: object, finder: pluggy.PluginManager
+) -> Iterator[tuple[str, Callable[..., Any], pluggy.HookimplOpts]]:
     is_module = type(plugin) is ModuleType
     for name in sorted(vars(plugin)) if is_module else dir(plugin):
         value: Any = vars(plugin)[name] if is_module else inspect.getattr_static(plugin, name, None)
         if type(value) in _DATA:
             continue
         if type(value) in (FunctionType, MethodType, staticmethod, classmethod):
-            options = _pluggy.parse_hookimpl_opts(plugin, name)
+            options = finder.parse_hookimpl_opts(plugin, name)
         else:
-            options = _own_mark(value)
+            options = _own_mark(value, f"{finder.project_name}_impl")
         if isinstance(options, dict):
             yield name, getattr(plugin, name), options
 
 
-def _own_mark(value: object) -> Any:
+def _own_mark(value: object, mark: str) -> Any:
     """The mark on a callable that pluggy passes over, such as `lru_cache`'s. Wakes no proxy."""
     if not callable(value) or issubclass(type(value), type):
         return None
     try:
-        return object.__getattribute__(value, "__dict__").get(_MARK)
+        return object.__getattribute__(value, "__dict__").get(mark)
     except Exception:
         return None
 

@@ -11,6 +11,8 @@ from hotplug.base.problems import Problem
 from hotplug.hooks.params import innermost
 
 if TYPE_CHECKING:
+    from hotplug.hooks.around import Wrapper
+    from hotplug.hooks.guests import Guest
     from hotplug.hooks.impls import Impl
     from hotplug.hooks.registry import Registry
     from hotplug.hooks.spec import Slot, Spec
@@ -24,6 +26,13 @@ class Token:
 
 class Member(Origin):
     """The part of a generation that the registry deals with."""
+
+    wrappers: tuple[Wrapper, ...] = ()
+    """What it puts `around` the program's functions, outermost first."""
+    unfit: Problem | None = None
+    """Like `rejected`, for a required plugin, which keeps serving as far as it can."""
+    guest: Guest | None = None
+    """What it brings to the managers of an adopted project."""
 
     def __init__(
         self, label: str, number: int, sources: Mapping[str, bytes], registry: Registry

@@ -41,6 +41,9 @@ _ARGUMENTS = "*_hotplug_args, **_hotplug_kwargs"
 _HELD = f"""\
 _hotplug_entry = {_ENTRY}
 try: return AWAIT _hotplug_entry[0]({_ARGUMENTS})
+except:
+    {_LAYER!r}.raised(_hotplug_entry)
+    raise
 finally: del _hotplug_entry"""
 _BODIES = {
     0: _HELD.replace("AWAIT", ""),
@@ -94,6 +97,9 @@ class Layer:
             if table := _tables.get(self.function):
                 table.remove(self)
 
+    def raised(self, entry: Any) -> None:
+        """Called while an exception leaves a call of a plain or `async def` function."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value, as cloudpickle does, travels without its layers."""
         return _passing_layer, (_copy(self.function),)
@@ -113,6 +119,23 @@ def original_code(function: FunctionType) -> CodeType:
     with _lock:
         table = _tables.get(function)
         return table.original if table else function.__code__
+
+
+def set_code(function: FunctionType, code: CodeType) -> None:
+    """Give a function other code of its own, beneath any layers."""
+    with _lock:
+        if table := _tables.get(function):
+            table.rebase(code)
+        else:
+            function.__code__ = code
+
+
+def share_defaults(function: FunctionType) -> None:
+    """Let the code beneath any layers see a change to the function's defaults."""
+    with _lock:
+        for layer in _tables[function].layers if function in _tables else ():
+            layer.inner.__defaults__ = function.__defaults__
+            layer.inner.__kwdefaults__ = function.__kwdefaults__
 
 
 def is_trampoline(code: CodeType) -> bool:
@@ -145,6 +168,11 @@ class _Table:
             del _tables[self.function]
             if self.signature and vars(self.function).get("__signature__") is self.signature:
                 del vars(self.function)["__signature__"]
+
+    def rebase(self, code: CodeType) -> None:
+        self.original = code
+        self.layers = {layer: _trampoline(code, layer) for layer in self.layers}
+        self._link()
 
     def _link(self) -> None:
         """From the inside out, so that a layer is complete before any call can reach it."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Mapping
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 from hotplug.base import log
@@ -19,30 +19,51 @@ from hotplug.base.reports import Place, render
 from hotplug.hooks import commit as commits
 from hotplug.hooks import front as fronts
 from hotplug.hooks import pinning
-from hotplug.hooks.commit import Commit, Entry, Tap
+from hotplug.hooks.commit import FIRST_SLOT, Commit, Entry, Tap
 from hotplug.hooks.history import History
 from hotplug.hooks.impls import mismatch
 from hotplug.hooks.member import Member
 from hotplug.hooks.order import call_order, listed
+from hotplug.hooks.sites import Outpost, Sites
 from hotplug.hooks.spec import Slot, Spec
 
 Members = Collection[Member]
+OutpostT = TypeVar("OutpostT", bound=Outpost)
 
 
 class Registry:
     def __init__(self) -> None:
         self.loop = ProgramLoop()
         self.history = History(self.loop)
-        self.current = Commit((), {}, [], None)
+        self.current = Commit((), {}, [Sites((), ())], None)
         self.on_declare: Callable[[list[Member]], None] = lambda rejected: None
         """Told, outside the lock, of each declaration and of the plugins that it put out."""
         self.taps: tuple[Tap, ...] = ()
+        self.outposts: dict[object, Outpost] = {}
+        """Empty unless `around` or adoption is in use. Replaced, never edited."""
         self._lock = threading.RLock()
         self._cell = CellType(self.current.table)
         self._pin_aware: pinning.PinAwareTable | None = None
         self._slots: dict[Slot, int] = {}
         self._fronts: dict[str, WeakSet[FunctionType]] = {}
         pinning.track(self)
+
+    @property
+    def lock(self) -> threading.RLock:
+        return self._lock
+
+    @property
+    def cell(self) -> CellType:
+        """Holds the table that a call should use."""
+        return self._cell
+
+    @property
+    def sites(self) -> Sites:
+        return cast(Sites, self.current.table[0])
+
+    @property
+    def is_ever_pinned(self) -> bool:
+        return self._pin_aware is not None
 
     def declare(self, spec: Spec, owner: Member | None) -> Callable[..., Any]:
         """Declare a hook point, now or, for a generation still loading, with its commit."""
@@ -68,7 +89,7 @@ class Registry:
     def check(self, joining: Members, leaving: Members) -> dict[Member, Problem]:
         """Find the joining members that do not fit the hook points as they would then be."""
         specs, faults = self._specs_after(joining, leaving)
-        faults = _misfits(joining, specs) | faults
+        faults = self._strangers(joining) | _misfits(joining, specs) | faults
         for member in joining:
             if member.declared:
                 stay = (m for m in self.current.members if m.required and m not in leaving)
@@ -76,6 +97,16 @@ class Registry:
                     message = f"the required plugin {other.label} would fail: {problem.message}"
                     faults.setdefault(member, problem._replace(message=message))
         return faults
+
+    def is_behind(self, member: Member, specs: Mapping[str, Spec]) -> bool:
+        """Whether there are historic calls that it has not had."""
+        outposts = self.outposts.values()
+        return self.history.is_behind(member, specs) or any(o.is_behind(member) for o in outposts)
+
+    def replay(self, member: Member, specs: Mapping[str, Spec]) -> None:
+        self.history.replay(member, specs)
+        for outpost in self.outposts.values():
+            outpost.replay(member)
 
     def specs_after(self, joining: Members, leaving: Members) -> Mapping[str, Spec]:
         return self._specs_after(joining, leaving)[0]
@@ -96,7 +127,9 @@ class Registry:
         with self._lock, self.history.lock:
             specs = self.specs_after(joining, leaving)
             redeclared = checked is not None and checked is not self.current.specs
-            if redeclared or any(self.history.is_behind(member, specs) for member in joining):
+            if redeclared or any(self.is_behind(member, specs) for member in joining):
+                return None
+            if self._strangers(joining):  # the program has changed since `check`
                 return None
             fresh = {name: spec for member in joining for name, spec in member.declared.items()}
             gone = set(leaving)
@@ -108,7 +141,44 @@ class Registry:
                     self._fronts.setdefault(name, WeakSet()).add(front)
                 member.private.clear()
             self._switch(joining, leaving, specs, misfits, alongside)
+            self._tidy()  # again, now that nothing here holds the commit before
         return list(misfits)
+
+    def outpost(self, kind: type[OutpostT]) -> OutpostT:
+        """This registry's one instance of `kind`, made on first use."""
+        with self._lock:
+            if kind not in self.outposts:
+                self.outposts = {**self.outposts, kind: kind(self)}
+            return cast(OutpostT, self.outposts[kind])
+
+    def review(self, rebuild: bool = False) -> None:
+        """The program has changed under the outposts: put out the plugins that no longer fit.
+
+        A required plugin stays, since the program is better served by the rest of it.
+        """
+        with self._lock:
+            found = self._strangers(self.sites.members)
+            misfits = {member: problem for member, problem in found.items() if not member.required}
+            if misfits or rebuild:
+                self._switch((), (), self.current.specs, misfits)
+        for member in found.keys() - misfits.keys():
+            if member.unfit != (problem := found[member]):
+                member.unfit = problem
+                log.error(render(f"the required plugin {member.label} does not fit", problem))
+        if misfits:
+            self.on_declare(list(misfits))
+
+    def tend_outposts(self) -> None:
+        for outpost in self.outposts.values():
+            outpost.look()
+        with self._lock:
+            self._tidy()
+
+    def close_outposts(self) -> None:
+        with self._lock:
+            outposts, self.outposts = self.outposts, {}
+            for outpost in outposts.values():
+                outpost.close()
 
     def add_tap(self, tap: Tap) -> None:
         """Put every implementation through `tap`, in this commit and later ones."""
@@ -126,11 +196,7 @@ class Registry:
         with self._lock:
             old = self.current
             touched = set(names or old.specs)
-            self._publish(
-                commits.build(
-                    old.members, old.specs, self._slots, old, touched, self.loop, self.taps
-                )
-            )
+            self._publish(self._build(old.members, old.specs, touched))
 
     def spec_of(self, front: object) -> Spec | None:
         """The declaration behind a function that `declare` returned."""
@@ -138,10 +204,16 @@ class Registry:
             names = (name for name, known in self._fronts.items() if front in list(known))
             return self.current.specs.get(next(names, ""))
 
+    def fronts_of(self, name: str) -> list[FunctionType]:
+        """The functions that `declare` returned for a hook point."""
+        with self._lock:
+            return list(self._fronts.get(name, ()))
+
     def let_drain(self) -> None:
         """Keep serving, but let only the calls that are already under way hold tokens."""
         with self._lock:
-            table: list[Entry] = [(call, None) for call, _ in self.current.table]
+            calls = [(call, None) for call, _ in self.current.table[FIRST_SLOT:]]
+            table = [Sites(self.sites.members, self.taps, hold=False), *calls]
             self._publish(self.current._replace(table=table, tokens=None))
 
     def pin(self) -> Commit:
@@ -152,7 +224,7 @@ class Registry:
 
     def late_entry(self, pinned: Commit, index: int) -> Entry:
         """Generate a call for a hook point that was declared after `pinned` was pinned."""
-        spec = self.current.specs[list(self._slots)[index][0]]
+        spec = self.current.specs[list(self._slots)[index - FIRST_SLOT][0]]
         misfits = _misfits(pinned.members, {spec.name: spec})
         members = tuple(member for member in pinned.members if member not in misfits)
         return commits.entry(spec, call_order(members, spec.name), self.loop)
@@ -209,20 +281,40 @@ class Registry:
         if any(member.before or member.after for member in (*members, *gone)):
             touched.update(specs)  # one plugin's coming or going can move the others
         for spec in redeclared:
-            self._slots.setdefault(spec.slot, len(self._slots))
+            self._slots.setdefault(spec.slot, FIRST_SLOT + len(self._slots))
         for member, problem in misfits.items():
             member.rejected = problem
-        commit = commits.build(members, specs, self._slots, old, touched, self.loop, self.taps)
+        commit = self._build(members, specs, touched)
         alongside()
         self._publish(commit)
         for spec in redeclared:
             if spec.body is not None:
                 self._aim_fronts(spec)
 
+    def _build(
+        self, members: tuple[Member, ...], specs: Mapping[str, Spec], touched: set[str]
+    ) -> Commit:
+        sites = Sites(members if self.outposts else (), self.taps)
+        return commits.build(members, specs, self._slots, self.current, touched, self.loop, sites)
+
+    def _strangers(self, members: Members) -> dict[Member, Problem]:
+        """The members that do not fit the functions that they wrap, or an adopted manager."""
+        found: dict[Member, Problem] = {}
+        for outpost in self.outposts.values():
+            found |= outpost.check(members)
+        return found
+
     def _publish(self, commit: Commit) -> None:
+        for outpost in self.outposts.values():
+            outpost.prepare(commit.table[0])
         with self.history.lock:
             self.current = commit
             self._cell.cell_contents = self._pin_aware or commit.table
+        self._tidy()
+
+    def _tidy(self) -> None:
+        for outpost in self.outposts.values():
+            outpost.tidy()
 
     def _aim_fronts(self, spec: Spec) -> None:
         for front in list(self._fronts.get(spec.name, ())):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from hotplug.base.origin import origin_of
 from hotplug.base.problems import Problem, Refusal, did_you_mean
 from hotplug.host.ledger import Ledger
+from hotplug.host.status import adopted_hooks
 from hotplug.loading import needs
 from hotplug.loading.block import NO_NEEDS, Needs, read_needs
 from hotplug.loading.generation import Generation
@@ -43,14 +44,21 @@ def check(ledger: Ledger, units: Mapping[str, Unit], generation: Generation) -> 
 
 def check_still_answers(ledger: Ledger, generation: Generation) -> None:
     old = ledger.records[generation.name].serving
-    if generation.required and old:
-        declared = ledger.registry.current.specs
-        if dropped := sorted((old.impls.keys() - generation.impls.keys()) & declared.keys()):
-            message = (
-                f"it is required, and no longer answers {', '.join(dropped)}; "
-                "put the implementation back, or restart without --require"
-            )
-            raise Refusal(Problem("mismatch", message, generation.unit.path))
+    if not (generation.required and old):
+        return
+    if dropped := sorted(_answered(ledger, old) - _answered(ledger, generation)):
+        message = (
+            f"it is required, and no longer answers {', '.join(dropped)}; "
+            "put the implementation back, or restart without --require"
+        )
+        raise Refusal(Problem("mismatch", message, generation.unit.path))
+
+
+def _answered(ledger: Ledger, generation: Generation) -> set[str]:
+    hooks = generation.impls.keys() & ledger.registry.current.specs.keys()
+    if generation.guest:
+        hooks |= generation.guest.impls.keys() & adopted_hooks(ledger.registry)
+    return hooks | {wrapper.hook for wrapper in generation.wrappers}
 
 
 def missing_plugins(ledger: Ledger, generation: Generation, absent: list[str]) -> Problem:

@@ -126,8 +126,8 @@ class Change:
             registry.history.brake = self._brake = threading.Event()
         specs = registry.specs_after(outcome.joining, outcome.leaving)
         for generation in outcome.joining:
-            if registry.history.is_behind(generation, specs):
-                replay = functools.partial(registry.history.replay, generation, specs)
+            if registry.is_behind(generation, specs):
+                replay = functools.partial(registry.replay, generation, specs)
                 self.prepared.attempt(generation, replay)
 
     def _release_brake(self) -> None:
@@ -196,5 +196,7 @@ def _make_deferred_calls(generation: Generation) -> None:
         try:
             generation.deferred.pop(0)()
         except (Exception, SystemExit) as error:
-            headline = f"{generation.label}: a historic call from its top-level code raised"
+            headline = (
+                f"{generation.label}: a historic call that was put off until its commit raised"
+            )
             log.error(reports.render(headline, reports.from_error(error)))

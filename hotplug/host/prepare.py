@@ -12,7 +12,7 @@ from typing import Any
 from hotplug.base import reports
 from hotplug.hooks.impls import find_impls
 from hotplug.hooks.member import owner_of
-from hotplug.host import admission
+from hotplug.host import admission, outposts
 from hotplug.host.ledger import Fault, Ledger
 from hotplug.loading import imports, lazy, needs
 from hotplug.loading.generation import Generation
@@ -172,6 +172,7 @@ class Preparation:
             plugin = self._start(generation)
             is_borrowed = functools.partial(_is_borrowed, generation)
             generation.impls = find_impls(generation, plugin, is_borrowed)
+            outposts.collect(self.ledger, generation, plugin, is_borrowed)
             admission.check_still_answers(self.ledger, generation)
         lazy.bind_imports(generation, self.ledger.live)
 

@@ -147,12 +147,18 @@ class _Settlement:
 
 
 def mismatch_fault(generation: Generation, problem: Problem) -> Fault:
-    """A plugin that did not fit is tried again once a hook point that concerns it changes."""
+    """A plugin that did not fit is tried again once one of its hook points or targets changes."""
     registry, names = generation.registry, [*generation.impls, *generation.declared]
+    targets = [wrapper.hook for wrapper in generation.wrappers]
 
     def shapes() -> list[object]:
         specs = map(registry.current.specs.get, names)
-        return [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
+        found: list[object] = [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
+        if targets:
+            from hotplug.hooks.targets import state
+
+            found += map(state, targets)
+        return found
 
     then = shapes()
     return Fault(problem, watched(generation), lambda: shapes() != then)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from hotplug.base.problems import Problem, closest
+from hotplug.hooks.impls import Impl
 from hotplug.hooks.registry import Registry
 from hotplug.host.ledger import Fault, Ledger
 from hotplug.loading.generation import Generation
@@ -34,6 +35,12 @@ class PluginStatus:
     pending: list[str]
     """Callbacks that cannot begin yet, and what they wait for."""
     rolled_back: bool
+    wraps: list[str] = dataclasses.field(default_factory=list)
+    """The `around` targets that its wrappers are on."""
+    awaiting: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Targets, and hooks of the adopted project, that do not exist yet, and why."""
+    uncalled: list[str] = dataclasses.field(default_factory=list)
+    """Hooks of the adopted project whose implementation has not been called since it loaded."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +70,18 @@ def declared_hooks(registry: Registry) -> set[str]:
     return {name for name, spec in registry.current.specs.items() if spec.module}
 
 
+def adopted_hooks(registry: Registry) -> set[str]:
+    return {name for outpost in registry.outposts.values() for name in outpost.hook_names()}
+
+
 def unmatched(generation: Generation, declared: Collection[str]) -> list[str]:
+    return unmatched_in(generation.impls, declared)
+
+
+def unmatched_in(answers: Mapping[str, list[Impl]], declared: Collection[str]) -> list[str]:
     return sorted(
         hook
-        for hook, impls in generation.impls.items()
+        for hook, impls in answers.items()
         if hook not in declared and not all(impl.optional for impl in impls)
     )
 
@@ -99,6 +114,7 @@ def _of_plugin(
     record = ledger.records.get(name)
     live, serving = (record.live, record.serving) if record else (None, None)
     problem = (live and live.rejected) or shown_problem(record.fault if record else None, ledger)
+    problem = problem or (live.unfit if live else None)
     unit = live.unit if live else ledger.disk.get(name)
     state: State
     if serving:
@@ -110,7 +126,7 @@ def _of_plugin(
     else:
         return None  # its first load is under way
     missing = unmatched(serving, declared) if serving else []
-    return unit and PluginStatus(
+    found = unit and PluginStatus(
         name=name,
         state=state,
         generation=ledger.counts.get(name, 0),
@@ -124,6 +140,48 @@ def _of_plugin(
         suggestions={hook: guess for hook in missing if (guess := closest(hook, declared))},
         pending=pending.get(name, []),
         rolled_back=name in ledger.rollbacks,
+    )
+    if found and serving and serving.wrappers:
+        found = _with_targets(found, serving)
+    return _with_adopted(found, serving, ledger) if found and serving else found
+
+
+def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
+    """A target in a module that is nowhere to be found counts as unmatched too."""
+    from hotplug.hooks import targets
+    from hotplug.hooks.wrapping import Wrapping
+
+    bound = generation.registry.outpost(Wrapping).bound
+    names = sorted({wrapper.hook for wrapper in generation.wrappers})
+    found = {name: targets.find(name) for name in names if not bound.get(name)}
+    awaiting = {name: each.waiting or each.fault or "it is new" for name, each in found.items()}
+    lost = {name: part for name in awaiting if (part := targets.missing_module(name))}
+    return dataclasses.replace(
+        status,
+        wraps=[name for name in names if name not in awaiting],
+        awaiting=awaiting
+        | {name: f"there is no module {part!r} yet" for name, part in lost.items()},
+        unmatched=[*status.unmatched, *lost],
+    )
+
+
+def _with_adopted(status: PluginStatus, generation: Generation, ledger: Ledger) -> PluginStatus:
+    if (guest := generation.guest) is None:
+        return status
+    known = adopted_hooks(ledger.registry)
+    if not known:
+        why = f"the program has no hooks of the project {ledger.settings.adopt!r} yet"
+        awaiting = status.awaiting | dict.fromkeys(sorted(guest.impls), why)
+        return dataclasses.replace(status, awaiting=awaiting, uncalled=guest.uncalled())
+    missing = unmatched_in(guest.impls, known)
+    guesses = {hook: guess for hook in missing if (guess := closest(hook, known))}
+    is_ours = any(outpost.serves(generation) for outpost in ledger.registry.outposts.values())
+    return dataclasses.replace(
+        status,
+        hooks=sorted({*status.hooks, *(known & guest.impls.keys())}),
+        unmatched=[*status.unmatched, *missing],
+        suggestions=status.suggestions | guesses,
+        uncalled=[hook for hook in guest.uncalled() if hook in known and is_ours],
     )
 
 

@@ -1,0 +1,254 @@
+"""Adoption: hot plugins for every `pluggy.PluginManager` of one project."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
+
+import pluggy
+
+from hotplug.base.problems import Problem, UsageError
+from hotplug.hooks import patching, pluggy_parts
+from hotplug.hooks.guests import Guest, StandIn
+from hotplug.hooks.impls import Impl, find_impls
+from hotplug.hooks.managers import Managed
+from hotplug.hooks.member import Member
+from hotplug.hooks.sites import Outpost, Sites
+
+if TYPE_CHECKING:
+    from hotplug.hooks.registry import Registry
+
+Call = Callable[..., Any]
+
+
+class Answer(NamedTuple):
+    guest: Guest
+    impl: Impl
+    hookimpl: pluggy.HookImpl
+
+
+class _Hook:
+    """The site of one hook name, which all the managers share."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def entry(self, sites: Sites) -> tuple[tuple[Answer, ...], list[object]]:
+        answers = tuple(
+            Answer(guest, impl, guest.serving(impl, sites.tapped(impl)))
+            for guest in _guests(sites.members)
+            for impl in reversed(guest.impls.get(self.name, ()))
+        )
+        return answers, [sites.tokens[answer.impl.member] for answer in answers]
+
+
+class Adoption(Outpost):
+    def __init__(self, registry: Registry) -> None:
+        super().__init__(registry)
+        self.project = ""
+        self.seen: set[str] = set()
+        """The project names of all the managers that this process has had."""
+        self.on_change: Callable[[], None] = lambda: None
+        self._managed: WeakSet[Managed] = WeakSet()
+        self._hooks: dict[str, _Hook] = {}
+        self._wanted: set[str] = set()
+        self._stand_ins: WeakValueDictionary[tuple[str, str], StandIn] = WeakValueDictionary()
+        self._shown: list[StandIn] = []
+        self._layers: list[patching.Layer] = []
+
+    def begin(self, project: str) -> None:
+        if project == "hotplug":
+            raise UsageError("hotplug's own hook points need no adoption; drop --adopt hotplug")
+        self.project = project
+        for name, method in self._overrides().items():
+            function = getattr(pluggy.PluginManager, name)
+            self._layers.append(patching.add_layer(function, functools.partial(_over, method)))
+        for manager in _existing_managers():
+            self._adopt(manager)
+
+    def close(self) -> None:
+        while self._layers:
+            self._layers.pop().remove()
+        for managed in self.managers():
+            managed.give_back()
+        self._managed.clear()
+
+    def managers(self) -> list[Managed]:
+        with self.registry.lock:
+            return list(self._managed)
+
+    def hook(self, name: str) -> _Hook:
+        return self._hooks.setdefault(name, _Hook(name))
+
+    def hook_names(self) -> set[str]:
+        return {name for managed in self.managers() for name in managed.hooks()}
+
+    def serves(self, member: Member) -> bool:
+        guest = member.guest
+        return guest is not None and any(managed.admits(guest) for managed in self.managers())
+
+    def guests(self) -> list[Guest]:
+        """Those of the commit that this thread sees."""
+        return _guests(self.registry.cell.cell_contents[0].members)
+
+    def is_current(self, name: str, answers: object) -> bool:
+        return self.registry.sites.get(self.hook(name), (None,))[0] is answers
+
+    def receive(
+        self, member: Member, plugin: object, module: str, is_borrowed: Callable[[Call], bool]
+    ) -> Guest | None:
+        """Collect what a plugin has marked with the project's own `hookimpl`."""
+        impls = find_impls(member, plugin, is_borrowed, self.project)
+        if not impls:
+            return None
+        stand_in = self._stand_ins.setdefault((member.label, module), StandIn(module))
+        return Guest(member.label, plugin, stand_in, impls)
+
+    def check(self, members: Collection[Member]) -> dict[Member, Problem]:
+        faults = {}
+        for member in members:
+            if guest := member.guest:
+                found = (managed.fault(guest) for managed in self.managers())
+                if problem := next(filter(None, found), None):
+                    faults[member] = problem
+        return faults
+
+    def is_behind(self, member: Member) -> bool:
+        return any(True for _ in self._backlog(member.guest))
+
+    def replay(self, member: Member) -> None:
+        """The program's result callbacks wait for the commit, so a failure leaves no trace."""
+        guest = member.guest
+        for caller, calls in list(self._backlog(guest)):
+            assert guest is not None
+            for impl in guest.impls[caller.name]:
+                hookimpl = guest.serving(impl, impl.function)
+                for kwargs, callback in calls:
+                    results = pluggy_parts.call_one(caller, hookimpl, kwargs)
+                    if results and callback:
+                        member.deferred.append(functools.partial(callback, results[0]))
+            guest.replayed[caller] = guest.replayed.get(caller, 0) + len(calls)
+
+    def prepare(self, sites: Sites) -> None:
+        guests = _guests(sites.members)
+        self._wanted = {name for guest in guests for name in guest.impls}
+        for guest in guests:
+            guest.stand_in.__show__(guest.plugin)
+            guest.replayed.clear()
+        for managed in self.managers():
+            managed.take_over(self._wanted)
+        self._shown += [guest.stand_in for guest in guests]
+
+    def tidy(self) -> None:
+        live = {guest.stand_in for guest in _guests(self.registry.sites.members)}
+        for stand_in in set(self._shown) - live:
+            stand_in.__show__(None)
+        self._shown = list(live)
+        for managed in self.managers():
+            managed.forget()
+
+    def _backlog(self, guest: Guest | None) -> Iterator[tuple[pluggy.HookCaller, list[Any]]]:
+        for managed in self.managers() if guest else ():
+            assert guest is not None
+            for name in guest.impls if managed.admits(guest) else ():
+                if caller := managed.callers.get(name):
+                    done = guest.replayed.get(caller, 0)
+                    if calls := pluggy_parts.history(caller)[done:]:
+                        yield caller, calls
+
+    def _adopt(self, manager: pluggy.PluginManager) -> None:
+        project = vars(manager).get("project_name")
+        if not isinstance(project, str) or "hook" not in vars(manager):
+            return  # still being made, on another thread, which then comes here itself
+        self.seen.add(project)
+        with self.registry.lock:
+            if project != self.project or isinstance(pluggy_parts.names_of(manager), Managed):
+                return
+            self._managed.add(managed := Managed(manager, self))
+        self._changed(managed)
+
+    def _changed(self, managed: Managed) -> None:
+        """The program has added hooks or plugins. A plugin that no longer fits goes out first."""
+        if any(map(managed.fault, _guests(self.registry.sites.members))):
+            self.registry.review()
+        with self.registry.lock:
+            if managed in self._managed:
+                managed.take_over(self._wanted)
+        managed.forget()
+        self.on_change()
+
+    def _ours(self, manager: pluggy.PluginManager) -> Managed | None:
+        names = pluggy_parts.names_of(manager)
+        return names if isinstance(names, Managed) and names in self._managed else None
+
+    # Layers on `PluginManager`'s methods. Each takes the original first.
+
+    def _overrides(self) -> dict[str, Call]:
+        return {
+            "__init__": self._init,
+            "add_hookspecs": self._change,
+            "register": self._change,
+            "get_hookcallers": self._hookcallers,
+            "subset_hook_caller": self._subset,
+            "list_plugin_distinfo": functools.partial(self._packages, pluggy_parts.facade),
+            "list_plugin_distributions": functools.partial(self._packages, lambda found: found),
+        }
+
+    def _init(self, call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+        call(manager, *args, **kwargs)
+        self._adopt(manager)
+
+    def _change(self, call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """pluggy checks the program's plugins alone: a hot one must not make the program fail."""
+        managed, thread = self._ours(manager), threading.get_ident()
+        if managed is None or thread in managed.registering:
+            return call(manager, *args, **kwargs)
+        managed.registering.add(thread)
+        try:
+            return call(manager, *args, **kwargs)
+        finally:
+            managed.registering.discard(thread)
+            self._changed(managed)
+
+    def _hookcallers(self, call: Call, manager: Any, plugin: object) -> Any:
+        """A plugin that was listed a moment ago and has gone since has no hooks, not `None`."""
+        found = call(manager, plugin)
+        return [] if found is None and type(plugin) is StandIn else found
+
+    def _subset(self, call: Call, manager: Any, name: str, remove_plugins: Iterable[object]) -> Any:
+        caller = getattr(manager.hook, name)
+        if type(caller) is not pluggy_parts.Caller:
+            return call(manager, name, remove_plugins)
+        without = set(remove_plugins)
+        return pluggy_parts.Subset(caller, without) if without else caller
+
+    def _packages(self, present: Call, call: Call, manager: Any) -> Any:
+        managed = self._ours(manager)
+        guests = (
+            [guest for guest in managed.guests() if guest.distribution]
+            if managed is not None
+            else []
+        )
+        return [*call(manager), *((g.stand_in, present(g.distribution)) for g in guests)]
+
+
+def _over(method: Call, inner: Call) -> Call:
+    return functools.partial(method, inner)
+
+
+def _guests(members: Iterable[Member]) -> list[Guest]:
+    return [member.guest for member in members if member.guest]
+
+
+def _existing_managers() -> list[pluggy.PluginManager]:
+    candidates = gc.get_objects()
+    if gc.get_freeze_count():  # the collector does not list frozen objects
+        modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+        candidates += [value for module in modules for value in list(vars(module).values())]
+    return [each for each in candidates if issubclass(type(each), pluggy.PluginManager)]

@@ -1,0 +1,113 @@
+"""`around`: a plugin's wrapper for a function that is not a hook point."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from hotplug.base.origin import origin_of
+from hotplug.base.problems import UsageError
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.member import Member
+from hotplug.hooks.spec import Errors
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MARK = "hotplug_around"
+has_marked = False
+"""Whether `find_wrappers` could find anything in this process."""
+
+
+class Wrapper(Impl):
+    """One wrapper of one target. Its `hook` is the target, as the plugin wrote it."""
+
+    def __init__(
+        self, member: Member, target: str, function: Callable[..., Any], errors: Errors
+    ) -> None:
+        options: Any = {}
+        super().__init__(member, target, function, options)
+        self.isolate = errors == "isolate"
+
+
+def around(target: str, *, errors: Errors = "raise") -> Callable[[F], F]:
+    """Wrap any Python function or method of the program, for as long as this plugin is live.
+
+        @hotplug.around("shop.pricing:total")
+        def discount(call, *args, **kwargs):
+            return call(*args, **kwargs) * 0.9
+
+    target: "module:function" or "module:Class.method". The module need not be imported yet.
+    errors: with "isolate", a wrapper that raises is skipped: the original runs exactly once, and
+        its outcome stands.
+    """
+    _check(target, errors)
+    owner = _loading_plugin(sys._getframe(1))
+
+    def mark(function: F) -> F:
+        global has_marked
+        if not callable(function):
+            raise UsageError(f"@around({target!r}) goes directly on a function, not {function!r}")
+        if owner:
+            owner.wrappers = (*owner.wrappers, Wrapper(owner, target, function, errors))
+        else:
+            has_marked = True
+            marked = getattr(function, "__func__", function)
+            setattr(marked, _MARK, {**getattr(marked, _MARK, {}), target: errors})
+        return function
+
+    return mark
+
+
+def find_wrappers(
+    member: Member, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
+) -> tuple[Wrapper, ...]:
+    """The wrappers that a plugin names but did not make: a helper's, or an installed package's."""
+    functions = []
+    for name in dir(plugin):
+        value = inspect.getattr_static(plugin, name, None)
+        if type(value) in (staticmethod, classmethod, MethodType):
+            value = value.__func__
+        if type(value) is FunctionType and _MARK in vars(value):
+            functions.append(getattr(plugin, name))
+    return tuple(
+        Wrapper(member, target, function, errors)
+        for function in dict.fromkeys(functions)
+        if not is_borrowed(function)
+        for target, errors in getattr(function, _MARK).items()
+    )
+
+
+def _check(target: object, errors: object) -> None:
+    if not isinstance(target, str):
+        raise UsageError(
+            f'around takes the name of a function, as in @around("shop.pricing:total"), '
+            f"not {target!r}"
+        )
+    module, _, name = target.partition(":")
+    if not all(module.split(".")) or not all(map(str.isidentifier, name.split("."))):
+        guess = ":".join(target.rsplit(".", 1)) if ":" not in target and "." in target else None
+        advice = f"; did you mean {guess!r}?" if guess else ""
+        raise UsageError(
+            f"the target {target!r} is not 'module:function' or 'module:Class.method'{advice}"
+        )
+    if errors not in ("isolate", "raise"):
+        raise UsageError(f"around({target!r}): errors must be 'isolate' or 'raise', not {errors!r}")
+
+
+def _loading_plugin(caller: FrameType) -> Member | None:
+    """The folder plugin whose top-level code is running, directly or through functions."""
+    frame: FrameType | None = caller
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    running = origin_of(frame.f_globals) if frame else None
+    member = running or origin_of(caller.f_globals)
+    if not isinstance(member, Member):
+        return None
+    if member.joined and (member.is_plugin or not running):
+        raise UsageError(
+            "around works only while a plugin loads, so that the wrapper goes live with it; "
+            "use it in the plugin's top-level code"
+        )
+    return member if running and member.is_plugin else None

@@ -1,0 +1,111 @@
+"""Notices the moment at which a target comes to exist, so that its first call is wrapped too."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+from hotplug.base import threads
+
+_SCRIPT_PATIENCE = 10.0
+"""How long a script is followed line by line. After that, the host's own looks must do."""
+
+
+class Imports:
+    """A finder that finds nothing itself, and calls `tell` when one of some modules has run."""
+
+    def __init__(self, tell: Callable[[], None]) -> None:
+        self._tell = tell
+        self._modules: Collection[str] = ()
+
+    def expect(self, modules: Collection[str]) -> None:
+        self._modules = modules
+        others = [finder for finder in sys.meta_path if finder is not self]
+        # A new list, because an import on another thread may be going through the old one.
+        if modules and sys.meta_path[:1] != [self]:
+            sys.meta_path = [self, *others]
+        elif not modules and len(others) < len(sys.meta_path):
+            sys.meta_path = others
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._modules or self not in sys.meta_path:
+            return None
+        finders = sys.meta_path
+        for finder in finders[finders.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if hasattr(spec.loader, "exec_module"):
+                    loader: Any = _Telling(spec, self._tell)
+                    spec.loader = loader
+                return spec
+        return None
+
+
+class _Telling:
+    """Stands in for a loader until the module runs, which then sees only the real one."""
+
+    def __init__(self, spec: ModuleSpec, tell: Callable[[], None]) -> None:
+        self._spec, self._tell = spec, tell
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self._spec.loader is self:  # type: ignore[comparison-overlap]
+            self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        _tell_safely(self._tell)
+
+
+def follow_script(has_arrived: Callable[[], bool], tell: Callable[[], bool]) -> None:
+    """Watch the top-level lines of `__main__`, which never finishes as an import does.
+
+    `tell` is called whenever `has_arrived` is true, and says whether more is to come. Only the
+    main thread can do this, and it leaves a debugger's or coverage's trace function alone.
+    """
+    if threading.current_thread() is not threading.main_thread() or sys.gettrace():
+        return
+    deadline = time.monotonic() + _SCRIPT_PATIENCE
+
+    def on_line(frame: FrameType, event: str, _: object) -> Any:
+        with contextlib.suppress(Exception):
+            if event != "return" and (not has_arrived() or tell()):
+                return on_line
+            tell()
+        frame.f_trace = None
+        return stop()
+
+    def on_call(frame: FrameType, event: str, _: object) -> Any:
+        if time.monotonic() > deadline:
+            return stop()
+        return on_line if _is_script(frame) else None
+
+    def stop() -> None:
+        if sys.gettrace() is on_call:
+            sys.settrace(None)
+
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if _is_script(frame):
+            frame.f_trace = on_line
+        frame = frame.f_back
+    sys.settrace(on_call)
+
+
+def _is_script(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals is vars(sys.modules["__main__"])
+
+
+def _tell_safely(tell: Callable[[], None]) -> None:
+    try:
+        tell()
+    except Exception:
+        threads.report_bug("wrapping a function of a module that was just imported")

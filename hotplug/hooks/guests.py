@@ -1,0 +1,104 @@
+"""What a plugin brings to adopted managers, and how it appears in their lists of plugins."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from hotplug.hooks import pluggy_parts
+from hotplug.hooks.impls import Impl
+
+
+class StandIn(ModuleType):
+    """The plugin object that a manager lists: the same one through all generations."""
+
+    __slots__ = ("__plugin",)
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__plugin: object = None
+        for attribute in ("__doc__", "__spec__", "__loader__", "__package__"):
+            del vars(self)[attribute]
+
+    def __getattr__(self, name: str) -> Any:
+        if self.__plugin is None and name in ("__spec__", "__loader__", "__package__", "__file__"):
+            return None
+        return getattr(self.__plugin, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__plugin)
+
+    def __repr__(self) -> str:
+        return f"<hot plugin {self.__name__!r}>"
+
+    def __show__(self, plugin: object) -> None:
+        self.__plugin = plugin
+        vars(self)["__doc__"] = plugin.__doc__ if plugin is not None else None
+
+
+class Guest:
+    """One generation's implementations of the adopted project's hooks."""
+
+    def __init__(
+        self, name: str, plugin: object, stand_in: StandIn, impls: dict[str, list[Impl]]
+    ) -> None:
+        self.name, self.plugin, self.stand_in, self.impls = name, plugin, stand_in, impls
+        self.hookimpls = {
+            impl: pluggy_parts.new_impl(stand_in, name, impl.function, impl.options)
+            for each in impls.values()
+            for impl in each
+        }
+        self.is_installed = False
+        self.distribution: Any = None
+        self.called: set[Impl] = set()
+        self.replayed: dict[object, int] = {}
+        """For each historic hook of each manager, how many calls it has had before going live."""
+
+    def uncalled(self) -> list[str]:
+        return sorted({impl.hook for impl in self.hookimpls if impl not in self.called})
+
+    def serving(self, impl: Impl, function: Callable[..., Any]) -> pluggy.HookImpl:
+        """pluggy's record of an implementation. Its first call is noted; later ones are direct."""
+
+        @functools.wraps(impl.function)
+        def first_call(*args: Any, **kwargs: Any) -> Any:
+            self.called.add(impl)
+            served.function = function
+            return function(*args, **kwargs)
+
+        first = function if impl in self.called else first_call
+        served = pluggy_parts.with_function(self.hookimpls[impl], first)
+        return served  # type: ignore[no-any-return]
+
+    def is_same(self, plugin: object) -> bool:
+        """Whether a plugin that the program registered is this one, in whatever generation."""
+        if plugin is self.plugin:
+            return True
+        both = type(plugin) is ModuleType and type(self.plugin) is ModuleType
+        return both and vars(plugin).get("__name__") == self.stand_in.__name__
+
+
+def distribution_of(group: str, name: str) -> Any:
+    """An entry point's package, with its metadata in memory: an installer may remove the files."""
+    import importlib.metadata
+
+    class Remembered(importlib.metadata.PathDistribution):
+        def __init__(self, found: importlib.metadata.Distribution) -> None:
+            self._found = found
+            names = ("METADATA", "PKG-INFO", "entry_points.txt")
+            self._texts = {name: found.read_text(name) for name in names}
+            vars(self).update(vars(found))
+
+        def read_text(self, filename: Any) -> str | None:
+            return self._texts.get(filename) or self._found.read_text(filename)
+
+    for found in importlib.metadata.distributions():
+        with contextlib.suppress(Exception):  # another package's malformed metadata
+            if any(point.name == name for point in found.entry_points.select(group=group)):
+                return Remembered(found)
+    return None

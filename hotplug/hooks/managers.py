@@ -1,0 +1,152 @@
+"""One adopted `pluggy.PluginManager`.
+
+Nothing of a hot plugin is stored in it. Its hooks and its table of names keep what the program
+registered, and add the current commit's plugins each time they are read. So a commit changes every
+manager at once, and a failed load has nothing to undo.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from hotplug.base.problems import Problem, did_you_mean
+from hotplug.base.reports import summary
+from hotplug.hooks import pluggy_parts
+from hotplug.hooks.guests import Guest
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.sites import blame
+
+if TYPE_CHECKING:
+    from hotplug.hooks.adoption import Adoption, Answer
+
+
+class Managed(MutableMapping[str, object]):
+    """Takes the place of the manager's table of names, and so lives as long as the manager."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    def __init__(self, manager: pluggy.PluginManager, adoption: Adoption) -> None:
+        self.manager, self._adoption = manager, adoption
+        self.own: dict[str, object] = pluggy_parts.names_of(manager)
+        self.callers: dict[str, pluggy.HookCaller] = {}
+        """The hooks that have been taken over."""
+        self.registering: set[int] = set()
+        """Threads in the program's own `register`, which see only the program's plugins."""
+        self._dropped: dict[str, int] = {}
+        self._edition = 0
+        pluggy_parts.set_names(manager, self)
+
+    def give_back(self) -> None:
+        pluggy_parts.set_names(self.manager, self.own)
+        while self.callers:
+            pluggy_parts.give_back(self.callers.popitem()[1])
+
+    def hooks(self) -> dict[str, pluggy.HookCaller]:
+        known = dict(vars(self.manager.hook))
+        return {name: hook for name, hook in known.items() if isinstance(hook, pluggy.HookCaller)}
+
+    def take_over(self, wanted: set[str]) -> None:
+        """Historic hooks are always taken, so that a replay knows which calls it has missed."""
+        for name, caller in self.hooks().items():
+            if type(caller) is pluggy.HookCaller and (name in wanted or caller.is_historic()):
+                adoption = self._adoption
+                pluggy_parts.take_over(caller, adoption.registry.cell, adoption.hook(name), self)
+                self.callers[name] = caller
+
+    def forget(self) -> None:
+        self._edition += 1
+        for caller in list(self.callers.values()):
+            pluggy_parts.forget(caller)
+
+    def admits(self, guest: Guest) -> bool:
+        """False if the program has blocked or unregistered it, or has registered it itself."""
+        if guest.name in self.own or self._dropped.get(guest.name) == id(guest):
+            return False
+        return not any(map(guest.is_same, list(self.own.values())))
+
+    def fault(self, guest: Guest) -> Problem | None:
+        holder = self.own.get(guest.name)
+        if holder is not None and not guest.is_installed and not guest.is_same(holder):
+            message = f"the program has its own plugin named {guest.name!r}; rename this file"
+            return next(iter(guest.hookimpls)).place.problem("conflict", message)
+        hooks = self.hooks()
+        for impl, hookimpl in guest.hookimpls.items() if self.admits(guest) else ():
+            if (caller := hooks.get(impl.hook)) and caller.has_spec():
+                try:
+                    pluggy_parts.verify(self.manager, caller, hookimpl)
+                except Exception as error:
+                    return impl.place.problem("mismatch", _explain(error, impl, hookimpl, caller))
+        return None
+
+    # What a taken-over hook asks for, on the calling thread.
+
+    def merge(self, caller: pluggy.HookCaller, answers: tuple[Answer, ...]) -> list[Any]:
+        edition = self._edition
+        ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.guest)]
+        impls = pluggy_parts.inserted(pluggy_parts.own_impls(caller), ours)
+        pluggy_parts.remember(caller, answers, impls)
+        if edition != self._edition or not self._adoption.is_current(caller.name, answers):
+            pluggy_parts.forget(caller)
+        return impls
+
+    def record(self, history: list[object], call: object, key: Any) -> Any:
+        registry = self._adoption.registry
+        return registry.history.record(history, call, lambda: registry.sites[key])
+
+    def raised(self, answers: tuple[Answer, ...]) -> None:
+        blame((answer.impl for answer in answers), pluggy_parts.is_call_loop)
+
+    # The table of names.
+
+    def guests(self) -> list[Guest]:
+        if threading.get_ident() in self.registering:
+            return []
+        return [guest for guest in self._adoption.guests() if self.admits(guest)]
+
+    def copy(self) -> dict[str, object]:
+        return self.own | {guest.name: guest.stand_in for guest in reversed(self.guests())}
+
+    def __getitem__(self, name: str) -> object:
+        return self.own[name] if name in self.own else self.copy()[name]
+
+    def __setitem__(self, name: str, plugin: object) -> None:
+        self.own[name] = plugin
+        self.forget()
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.own:
+            del self.own[name]
+        else:  # until its next generation
+            self._dropped |= {g.name: id(g) for g in self.guests() if g.name == name}
+        self.forget()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+
+def _explain(error: Exception, impl: Impl, hookimpl: Any, caller: Any) -> str:
+    if not isinstance(error, pluggy.PluginValidationError):
+        return summary(error)
+    offered = [*caller.spec.argnames, *caller.spec.kwargnames]
+    for name in hookimpl.argnames:
+        if name not in offered:
+            advice = did_you_mean(name, offered) or "; remove it"
+            return f"the hook {impl.hook}({', '.join(offered)}) has no parameter {name!r}{advice}"
+    return f"{impl.hook}: {str(error).splitlines()[-1]}"

@@ -1,0 +1,108 @@
+"""Places outside hook points where plugins answer: wrapped functions and adopted pluggy hooks.
+
+The first item of each commit's table is a `Sites`, which has an entry for each such place. So they
+switch in the same assignment as hook points, follow the same pins, and drain by the same tokens.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hotplug.base.problems import Problem
+from hotplug.hooks import failures
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.member import Member
+from hotplug.hooks.params import innermost
+
+if TYPE_CHECKING:
+    from hotplug.hooks.registry import Registry
+
+Tap = Callable[[Impl], Impl]
+"""Gives a stand-in for an implementation, such as a copy whose `function` measures each call."""
+
+
+class Site(Protocol):
+    def entry(self, sites: Sites) -> Any:
+        """What a call of this site holds in that commit. Runs on any thread, with no lock."""
+
+
+class Sites(dict[Site, Any]):
+    """One commit's entries. One that was not needed before is made on first use."""
+
+    def __init__(self, members: Iterable[Member], taps: Sequence[Tap], hold: bool = True) -> None:
+        self.members = [member for member in members if member.wrappers or member.guest]
+        self.tokens = {member: member.token if hold else None for member in self.members}
+        self.taps = taps
+
+    def __missing__(self, site: Site) -> Any:
+        return self.setdefault(site, site.entry(self))
+
+    def tapped(self, impl: Impl) -> Callable[..., Any]:
+        for tap in self.taps:
+            impl = tap(impl)
+        return impl.function
+
+
+class Outpost:
+    """One kind of site, as a commit deals with it. The registry's lock guards its state."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+
+    def check(self, members: Collection[Member]) -> dict[Member, Problem]:
+        """Find the members that do not fit the program as it now is."""
+        raise NotImplementedError
+
+    def hook_names(self) -> set[str]:
+        """The hooks that it offers to plugins."""
+        return set()
+
+    def serves(self, member: Member) -> bool:
+        """Whether any of those reach the member through this outpost."""
+        return False
+
+    def is_behind(self, member: Member) -> bool:
+        """Whether `replay` has something to do."""
+        return False
+
+    def replay(self, member: Member) -> None:
+        """Give a member that is not live yet the historic calls that it has not had."""
+
+    def prepare(self, sites: Sites) -> None:
+        """Just before the switch: make the program's calls look at the table."""
+
+    def look(self) -> None:
+        """Now and then, without the lock: notice what has changed in the program."""
+
+    def tidy(self) -> None:
+        """After it, and now and then: let go of what the current commit does not need."""
+
+    def close(self) -> None:
+        """Leave the program as it was found."""
+
+
+def holds_tokens(code: CodeType) -> bool:
+    """Whether a frame with this code is a call that generations wait for as they drain."""
+    adopted = code.co_filename.endswith("pluggy_parts.py") and "entry" in code.co_varnames
+    return adopted or "_hotplug_entry" in code.co_varnames
+
+
+def blame(impls: Iterable[Impl], is_beyond: Callable[[CodeType], bool]) -> None:
+    """Count and annotate the exception being handled, if it began in one of `impls`.
+
+    It did not if it merely passed through them, from code for which `is_beyond` is true.
+    """
+    error = sys.exception()
+    if not isinstance(error, Exception | SystemExit):
+        return
+    ours = {id(getattr(innermost(impl.function), "__code__", None)): impl for impl in impls}
+    culprit, frames = None, error.__traceback__
+    while frames:
+        code = frames.tb_frame.f_code
+        culprit = None if is_beyond(code) else ours.get(id(code), culprit)
+        frames = frames.tb_next
+    if culprit:
+        failures.annotate(culprit, error)
