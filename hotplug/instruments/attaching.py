@@ -163,16 +163,14 @@ class Attachment:
             self._session.fail(error)
 
     def _tick_until_end(self, instrument: Instrument) -> Ending:
-        due = time.monotonic()
-        deadline = due + (math.inf if self.duration is None else self.duration)
+        deadline = time.monotonic() + (math.inf if self.duration is None else self.duration)
         while True:
-            now, interval = time.monotonic(), instrument.interval
-            due = math.inf if interval is None else max(due + interval, now + interval / 4)
-            pause = min(max(min(due, deadline) - now, 0), threading.TIMEOUT_MAX / 2)
+            left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX / 2)
+            interval = math.inf if instrument.interval is None else instrument.interval
             try:
-                return self._session.endings.get(timeout=pause)
+                return self._session.endings.get(timeout=max(min(interval, left), 0))
             except Empty:
-                if due > deadline:
+                if interval > left:
                     return "time"
             instrument.tick()
 

@@ -17,8 +17,8 @@ they hold no frame, function or generation.
 from __future__ import annotations
 
 import functools
+from _queue import SimpleQueue
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar
 
 from hotplug.base import reports
@@ -44,7 +44,7 @@ class Instrument:
     count: int | None = None
     """Items until it detaches, unless the user gives `count=`. `None` is no limit."""
     interval: float | None = None
-    """Seconds from one `tick` to the next, read again after each. `None` is no ticks."""
+    """Seconds of rest before each `tick`, read anew each time. `None` is no ticks."""
     claims: ClassVar[dict[str, str]] = {}
     """What only one instrument in a process can use at a time: a name for it, and the reason.
 

@@ -11,7 +11,9 @@ threads would pass the GIL round all the time, so then it holds only just before
 from __future__ import annotations
 
 import contextlib
+import os
 import random
+import struct
 import sys
 import time
 
@@ -19,8 +21,12 @@ from hotplug.base import switching
 
 _PROMPT = 10e-6
 _RELAXED = 2e-3
-_LEAD = 500e-6
+_LATE = 300e-6
 _PR_SET_TIMERSLACK = 29
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SCHED_ATTR = struct.Struct("IIQiIQQQ")
+_SLICE_NS = 100_000
+"""Linux 6.12 and later let a thread with a shorter slice go first. Earlier ones ignore it."""
 
 
 class Pacer:
@@ -30,17 +36,24 @@ class Pacer:
         self._period = 1 / rate
         self._random = random.Random()  # the program's own sequence is not ours to advance
         self._contended = False
-        _tighten_timers()
+        self._moment = time.perf_counter()
+        _wake_promptly()
         switching.lower(self, _PROMPT)
 
     def pause(self) -> float:
-        """Until the next sample. It varies, so as not to keep step with a loop in the program."""
-        return self._period * self._random.uniform(0.5, 1.5)
+        """Choose the next moment, and return how long to rest before `before_sample`.
+
+        The moments vary, so as not to keep step with a loop in the program.
+        """
+        now, step = time.perf_counter(), self._period * self._random.uniform(0.5, 1.5)
+        self._moment = max(self._moment + step, now + step / 4)
+        return max(self._moment - now - (_RELAXED if self._contended else 0), 0)
 
     def before_sample(self) -> None:
         if self._contended:
             switching.lower(self, _PROMPT)
-            time.sleep(self._random.uniform(0, min(_LEAD, self._period / 4)))
+            early = self._moment - time.perf_counter()
+            time.sleep(early if early > 0 else self._random.uniform(0, _LATE))
 
     def after_sample(self, contended: bool) -> None:
         if contended or self._contended:
@@ -51,10 +64,21 @@ class Pacer:
         switching.restore(self)
 
 
-def _tighten_timers() -> None:
-    """Linux lets a thread's timers run 50 µs late, which is longer than a short burst."""
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError, AttributeError):
-            import ctypes
+def _wake_promptly() -> None:
+    """Ask Linux to run this thread when its timer is due. Neither request needs privileges.
 
-            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))
+    Otherwise a timer may run 50 µs late, and a thread on the same CPU may first use up its slice of
+    some milliseconds. A shorter burst of work would be over before each sample.
+    """
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        libc, word = ctypes.CDLL(None), ctypes.c_ulong
+        libc.prctl(_PR_SET_TIMERSLACK, word(1000), word(0), word(0), word(0))
+        call = _SCHED_SETATTR.get(os.uname().machine) if sys.maxsize > 2**32 else None
+        if call and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            nice = os.getpriority(os.PRIO_PROCESS, 0)
+            wanted = _SCHED_ATTR.pack(_SCHED_ATTR.size, os.SCHED_OTHER, 0, nice, 0, _SLICE_NS, 0, 0)
+            libc.syscall(word(call), word(0), wanted, word(0))

@@ -110,9 +110,9 @@ class Profile:
         self, folder: str | os.PathLike[str], formats: Iterable[str] = ("html",)
     ) -> list[Path]:
         """Write the files of these formats into a folder, and return their paths."""
-        from hotplug.instruments import formats as writers
+        from hotplug.instruments.formats import write
 
-        return writers.write(self, folder, formats)
+        return write(self, folder, formats)
 
     def text(self, frame: Frame) -> str:
         """A frame's line of source, as its generation loaded it."""

@@ -7,6 +7,7 @@ import threading
 import time
 from types import FrameType
 
+from hotplug.base import threads
 from hotplug.base.problems import UsageError
 from hotplug.instruments.idling import cpu_time, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
@@ -76,7 +77,7 @@ class Sampler(Instrument):
         self._pacer.before_sample()
         probed = self._probe() if self._profile.mode == "cpu" else {}
         frames, now = sys._current_frames(), time.perf_counter()
-        del frames[threading.get_ident()]  # this frame, which would make a cycle with `frames`
+        del frames[threads.native_ident()]  # this frame, which would make a cycle with `frames`
         self._follow_threads(frames, are_new=True)
         elapsed, busy = now - self._last, 0
         for ident, thread in self._threads.items():
@@ -116,7 +117,7 @@ class Sampler(Instrument):
             thread = active.get(ident)
             if ident not in frames or (thread and thread.native_id != known.native_id):
                 self._settle(self._threads.pop(ident))
-        for ident in frames.keys() - self._threads.keys() - {threading.get_ident()}:
+        for ident in frames.keys() - self._threads.keys() - {threads.native_ident()}:
             self._threads[ident] = _Thread(ident, active.get(ident), are_new)
 
     def _probe(self) -> dict[int, float | None]:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -91,7 +91,7 @@ def _around_coroutine(name: str, function: Any) -> Any:
 
 
 def _around_generator(name: str, function: Any) -> Any:
-    def spanned(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    def spanned(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         with span(name):
             return (yield from function(*args, **kwargs))
 

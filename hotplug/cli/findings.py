@@ -1,0 +1,139 @@
+"""Writes the files of `profile` and `record`, and sums them up in the terminal."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hotplug.base.log import short_path
+from hotplug.cli import output
+from hotplug.instruments import formats, summary
+from hotplug.instruments.formats.html import shown_path
+from hotplug.instruments.profiles import Profile, merged
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_ROWS = 8
+_WIDEST_TEXT = 60
+
+
+class Order(NamedTuple):
+    """What the user asked for."""
+
+    instrument: str
+    options: dict[str, Any]
+    folder: Path
+    formats: tuple[str, ...]
+    clean: bool
+    as_json: bool
+
+
+def deliver(order: Order, results: dict[int, Any], *, stderr: bool = False) -> None:
+    """`results` has what each process measured, by its pid."""
+    if order.clean:
+        formats.clean(order.folder)
+    profiles = [result for result in results.values() if isinstance(result, Profile)]
+    if profiles:
+        profile = merged(profiles)
+        facts = _facts(profile) | {"processes": len(profiles)}
+        files = profile.write(order.folder, order.formats)
+    else:
+        facts = {"results": [{"pid": pid, "result": each} for pid, each in results.items()]}
+        name = re.sub(r"[^\w-]", "_", order.instrument) + ".json"
+        document = json.dumps({"version": 1, "instrument": order.instrument} | facts, indent=2)
+        files = formats.store(order.folder, {name: f"{document}\n".encode()})
+    console = output.console(stderr=stderr)
+    if order.as_json:
+        console.out(json.dumps(facts | {"files": [str(file) for file in files]}, indent=2))
+        return
+    (_show_profile if profiles else _show_results)(console, facts)
+    for file in files:
+        console.print(output.text(f"wrote {short_path(str(file))}"), soft_wrap=True)
+
+
+def _facts(profile: Profile) -> dict[str, Any]:
+    whole = profile.seconds
+
+    def amount(seconds: float) -> dict[str, float]:
+        return {"seconds": round(seconds, 6), "share": round(seconds / whole, 4)}
+
+    def named(kind: str) -> list[dict[str, Any]]:
+        return [{"name": n, **amount(s)} for n, s in summary.by_name(profile, kind).items()]
+
+    plugins = [
+        {"plugin": plugin or None, "generation": generation or None, **amount(seconds)}
+        for (plugin, generation), seconds in summary.by_plugin(profile).items()
+    ]
+    lines = [
+        {"file": f.file, "line": f.line, "function": f.function, "text": text}
+        | {"plugin": f.plugin or None, "generation": f.generation or None, **amount(seconds)}
+        for f, seconds, text in summary.hottest_lines(profile)[:50]
+    ]
+    return {
+        "mode": profile.mode,
+        "duration": round(profile.duration, 3),
+        "samples": profile.samples,
+        "threads": len(profile.tracks),
+        "plugins": plugins,
+        "spans": named("span"),
+        "operators": named("operator"),
+        "lines": lines,
+        "notes": profile.notes,
+    }
+
+
+def _show_profile(console: Console, facts: dict[str, Any]) -> None:
+    counts = [_some(facts["samples"], "sample")] if facts["samples"] else []
+    counts += [_some(facts["threads"], "thread")]
+    counts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
+    heading = f"{facts['mode']} time over {facts['duration']:.1f} s: {', '.join(counts)}"
+    console.print(output.text(heading))
+    _section(console, facts["plugins"], ["plugin"], lambda row: [_owner(row) or "(the program)"])
+    _section(console, facts["spans"][:_ROWS], ["span"], lambda row: [row["name"]])
+    _section(console, facts["operators"][:_ROWS], ["operator"], lambda row: [row["name"]])
+    _section(console, facts["lines"][:_ROWS], ["hottest lines", "", ""], _line_cells)
+    console.print()
+    nothing = [] if facts["threads"] else ["no thread did any work in that time"]
+    for note in nothing + facts["notes"]:
+        console.print(output.text(note, "dim"))
+
+
+def _section(console: Console, rows: list[dict[str, Any]], headings: list[str], cells: Any) -> None:
+    table = output.table("share", "time", *headings, right=("share", "time"))
+    for row in rows:
+        seconds = row["seconds"]
+        time = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+        table.add_row(f"{row['share']:.1%}", time, *map(output.text, cells(row)))
+    if rows:
+        console.print()
+        console.print(table)
+
+
+def _line_cells(row: dict[str, Any]) -> list[str]:
+    text = row["text"] or f"in {row['function']}"
+    shortened = text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 3] + "..."
+    generation = f"gen {row['generation']}" if row["plugin"] else ""
+    return [f"{shown_path(row['file'])}:{row['line']}", generation, shortened]
+
+
+def _show_results(console: Console, facts: dict[str, Any]) -> None:
+    for each in facts["results"]:
+        if each["result"] is not None:
+            show_value(console, each["result"], each["pid"] if len(facts["results"]) > 1 else None)
+
+
+def show_value(console: Console, value: Any, pid: int | None) -> None:
+    """An item or result of an instrument that gives no profile."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    console.print(output.text(f"pid {pid}: {text}" if pid else text), soft_wrap=True)
+
+
+def _owner(row: dict[str, Any]) -> str:
+    return f"{row['plugin']} generation {row['generation']}" if row["plugin"] else ""
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,199 @@
+"""`hotplug profile`, `record` and `merge`."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hotplug.base.log import short_path
+from hotplug.base.problems import UsageError
+from hotplug.cli import asking, findings, options, output
+from hotplug.cli.attached import Attached
+from hotplug.cli.findings import Order
+from hotplug.cli.options import F
+from hotplug.instruments import formats
+
+_ORDER = [
+    click.option(
+        "-r", "--rate", type=float, metavar="HZ", help="Samples a second.  [default: 100]"
+    ),
+    click.option(
+        "--mode",
+        type=click.Choice(["wall", "cpu"]),
+        help="Count time on the clock, or only time on a CPU.  [default: wall]",
+    ),
+    click.option(
+        "-o",
+        "--output",
+        "folder",
+        default=".",
+        metavar="DIR",
+        help="Where the files go.  [default: this folder]",
+    ),
+    click.option(
+        "-f",
+        "--format",
+        "kinds",
+        type=click.Choice(list(formats.FILES)),
+        multiple=True,
+        help="A file to write; repeatable.  [default: html]",
+    ),
+    click.option("--clean", is_flag=True, help="Remove the files that hotplug wrote there before."),
+    click.option(
+        "--using",
+        default="profile",
+        metavar="NAME",
+        help="Another instrument: torch, or one that a plugin offers.",
+    ),
+    click.option(
+        "--set",
+        "pairs",
+        multiple=True,
+        metavar="K=V",
+        help="An option of the instrument; repeatable.",
+    ),
+    asking.json_option,
+]
+
+
+def _order_options(command: F) -> F:
+    for option in reversed(_ORDER):
+        command = option(command)
+    return command
+
+
+def _order(flags: dict[str, Any]) -> Order:
+    """Take the options that `profile` and `record` share out of `flags`."""
+    given = {name: flags.pop(name) for name in ("duration", "rate", "mode")}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen |= dict(map(_setting, flags.pop("pairs")))
+    folder, kinds = Path(flags.pop("folder")).absolute(), flags.pop("kinds") or ("html",)
+    return Order(
+        flags.pop("using"), chosen, folder, kinds, flags.pop("clean"), flags.pop("as_json")
+    )
+
+
+def _setting(pair: str) -> tuple[str, Any]:
+    name, equals, text = pair.partition("=")
+    if not (name and equals):
+        raise UsageError(f"--set takes a name and a value, as in --set idle=true, not {pair!r}")
+    try:
+        return name, json.loads(text)
+    except (ValueError, RecursionError):
+        return name, {"True": True, "False": False}.get(text, text)
+
+
+@click.command()
+@click.option("-d", "--duration", type=float, metavar="S", help="Seconds.  [default: 10]")
+@_order_options
+@asking.host_option
+def profile(host: str | None, **flags: Any) -> None:
+    """Show where a running program's time goes.
+
+    Samples all threads of all its processes, prints the time by plugin, generation and line, and
+    writes a flame graph. Ctrl-C ends it early, and keeps what it has.
+
+    \b
+    Examples:
+      hotplug profile -d 5
+      hotplug profile --mode cpu -o out -f html -f speedscope
+      hotplug profile --using torch
+    """
+    order, program = _order(flags), asking.choose(host)
+    formats.prepare(order.folder)
+    with Attached(program, order.instrument, order.options) as attached:
+        _follow(attached, order)
+    if outcomes := attached.outcomes:
+        if dropped := sum(outcome.dropped for outcome in outcomes.values()):
+            output.note(f"{dropped:,} items came too fast to be shown")
+        findings.deliver(order, {worker.pid: each.result for worker, each in outcomes.items()})
+        for worker, error in attached.failures.items():
+            output.note(f"pid {worker.pid} is left out: {error}")
+    else:
+        attached.check()
+
+
+def _follow(attached: Attached, order: Order) -> None:
+    """Show a progress bar, and the items of an instrument that streams some."""
+    from rich import progress
+
+    console, items = output.console(stderr=True), output.console(stderr=order.as_json)
+    label = progress.TextColumn("{task.description}", markup=False)
+    columns = label, progress.BarColumn(), progress.TimeElapsedColumn()
+    bar = progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    )
+    has_workers, began = len(attached.program.workers) > 1, None
+    with bar:
+        task = bar.add_task("attaching", total=None)
+        while not attached.is_over:
+            for worker, item in attached.items(0.1):
+                findings.show_value(items, item, worker.pid if has_workers else None)
+            if attached.started and began is None:
+                began = time.monotonic()
+                limit = f" for {attached.duration:g} s" if attached.duration else ""
+                what = f"profiling {attached.program.name}{limit}; Ctrl-C ends it early"
+                bar.update(task, description=output.text(what).plain, total=attached.duration)
+                if bar.disable:
+                    output.note(what)
+            if began is not None:
+                bar.update(task, completed=time.monotonic() - began)
+
+
+@click.command()
+@click.option("-d", "--duration", type=float, metavar="S", help="Measure only the first S seconds.")
+@_order_options
+@options.host_options
+@click.argument("words", nargs=-1, metavar=f"{options.TARGET} [-- ARGS]")
+def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
+    """Run a program as `serve` does, and profile all of its run.
+
+    The files are written however the program ends, and the exit code is the program's own. The
+    summary goes to stderr.
+
+    \b
+    Examples:
+      hotplug record train.py -- --epochs 2
+      hotplug record -o out -f chrome --using torch app:main
+    """
+    from hotplug.cli.recording import Recording
+    from hotplug.cli.running import Program
+
+    order = _order(flags)
+    program = Program(words, flags)
+    formats.prepare(order.folder)
+    return lambda: program.run(Recording(program.host, order).begin)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="FILE_OR_DIR...")
+@click.option("-o", "--output", "file", required=True, metavar="FILE", help="The file to write.")
+@asking.json_option
+def merge(paths: tuple[str, ...], file: str, as_json: bool) -> None:
+    """Join Chrome traces into one timeline.
+
+    Takes those of `profile -f chrome` and of other tools, such as torch's profiler, also gzipped.
+    A folder is searched with its subfolders.
+
+    \b
+    Example:
+      hotplug merge rank0 rank1 torch.json -o all.json
+    """
+    from hotplug.instruments.formats import merging
+
+    target = Path(file)
+    if target.is_dir():
+        raise UsageError(f"{file} is a folder; give -o a file, such as {target / 'merged.json'}")
+    traces = merging.gather([Path(path) for path in paths], target)
+    formats.prepare(target.parent)
+    formats.replace(target, merging.join(traces))
+    if as_json:
+        output.print_json({"file": file, "merged": [str(trace.path) for trace in traces]})
+    else:
+        count = f"{len(traces)} trace{'s' * (len(traces) > 1)}"
+        output.echo(f"wrote {short_path(file)} from {count}; open it at https://ui.perfetto.dev")

@@ -1,0 +1,88 @@
+"""What `record` runs beside the program: one attachment here, and one in each worker."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from typing import Any
+
+from hotplug.api.host import Host
+from hotplug.base import threads
+from hotplug.base.problems import HotplugError
+from hotplug.cli import findings, output
+from hotplug.cli.attached import Attached
+from hotplug.cli.findings import Order
+from hotplug.cli.main import fail
+from hotplug.control import client
+from hotplug.host import exits
+
+_GLANCE = 0.05
+"""How often the runtime folder is looked at for new workers."""
+_WRITING = 60.0
+
+
+class Recording:
+    def __init__(self, host: Host, order: Order) -> None:
+        self._host, self._order, self._pid = host, order, os.getpid()
+        self._options = {"duration": math.inf} | order.options
+        self._ending = threading.Event()
+        self._finishing = threading.Lock()
+        self._workers: Attached | None = None
+        self._follower: threading.Thread | None = None
+
+    def begin(self) -> None:
+        """Just before the program's first line."""
+        first = {"load": True} if self._order.instrument == "torch" else {}
+        self._options = first | self._options
+        try:
+            self._attachment = self._host.attach(self._order.instrument, **self._options)
+        except HotplugError as error:
+            fail(error)
+        if self._host.settings.control and self._host.settings.workers:
+            self._follower = threads.spawn("recorder", self._follow_workers)
+        exits.register(self.finish, _WRITING)
+
+    def finish(self) -> None:
+        """However the process ends. A failure here leaves the program's exit code alone."""
+        if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
+            return
+        self._ending.set()
+        try:
+            results = {self._pid: self._attachment.detach()}
+            console = output.console(stderr=True)
+            for item in self._attachment.take():
+                findings.show_value(console, item, None)
+            findings.deliver(self._order, results | self._results_of_workers(), stderr=True)
+        except HotplugError as error:
+            output.note(error)
+
+    def _follow_workers(self) -> None:
+        name, seen = self._order.instrument, {self._pid}
+        with Attached(client.Program([]), name, self._options) as self._workers:
+            while not self._ending.is_set() and self._attachment.is_attached:
+                for worker in self._family():
+                    if worker.pid not in seen:
+                        seen.add(worker.pid)
+                        self._workers.add(worker)
+                self._workers.items(_GLANCE)
+            self._workers.end()
+            while not self._workers.is_over:
+                self._workers.items(_GLANCE)
+
+    def _family(self) -> list[Any]:
+        with contextlib.suppress(HotplugError, OSError):
+            for program in client.programs():
+                if any(worker.pid == self._pid for worker in program.workers):
+                    return program.workers
+        return []
+
+    def _results_of_workers(self) -> dict[int, Any]:
+        if self._follower:
+            self._follower.join(_WRITING / 2)
+        if self._workers is None:
+            return {}
+        for worker, error in list(self._workers.failures.items()):
+            output.note(f"pid {worker.pid} is not in the record: {error}")
+        return {worker.pid: each.result for worker, each in self._workers.outcomes.items()}

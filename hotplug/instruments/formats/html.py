@@ -1,0 +1,70 @@
+"""One offline page: a flame graph, and source with the heat of each line."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import time
+from importlib import resources
+from typing import Any
+
+from hotplug.base.log import plain, short_path
+from hotplug.instruments import summary
+from hotplug.instruments.formats.naming import track_names
+from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.walking import in_stdlib, is_library
+
+_HOT_LINES = 12
+
+
+def render(profile: Profile) -> bytes:
+    page, style, script = (_asset(f"page.{kind}") for kind in ("html", "css", "js"))
+    data = json.dumps(_data(profile), separators=(",", ":")).replace("<", "\\u003c")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    parts = {"digest": digest, "style": style, "script": script, "data": data}
+    return page.format_map(parts).encode()
+
+
+def shown_path(file: str) -> str:
+    """A path without the part that leads to the current folder, or to an environment."""
+    return in_stdlib(file) or short_path(file.rpartition(f"-packages{os.sep}")[2])
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _data(profile: Profile) -> dict[str, Any]:
+    keys = sorted({frame.source for frame in profile.frames if frame.file})
+    sources = {key: number for number, key in enumerate(keys)}
+    numbers = {frame: number for number, frame in enumerate(profile.frames)}
+    track_name = track_names(profile)
+
+    def described(frame: Frame) -> list[object]:
+        source = sources.get(frame.source, -1)
+        return [plain(frame.function), source, frame.line, frame.first_line, frame.kind]
+
+    return {
+        "version": 1,
+        "mode": profile.mode,
+        "duration": profile.duration,
+        "samples": profile.samples,
+        "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(profile.started)),
+        "notes": profile.notes,
+        "frames": [described(frame) for frame in profile.frames],
+        "nodes": profile.nodes,
+        "tracks": [[plain(track_name(t)), [*t.totals.items()]] for t in profile.tracks],
+        "hot": [[numbers[h.frame], h.seconds] for h in summary.hottest_lines(profile)[:_HOT_LINES]],
+        "sources": [
+            {
+                "file": plain(shown_path(key[0])),
+                "plugin": plain(key[1]),
+                "generation": key[2],
+                "library": is_library(key[0]),
+                "lines": [[n, plain(t)] for n, t in sorted(profile.sources.get(key, {}).items())],
+            }
+            for key in keys
+        ],
+    }

@@ -1,0 +1,189 @@
+"""Calls back as any thread, also one that already runs, comes to a line of the user's own code.
+
+Python 3.12 has `sys.monitoring` for this. Python 3.11 can set another thread's trace function
+only through its C interface.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from hotplug.base.origin import MARK
+from hotplug.base.problems import HotplugError
+from hotplug.instruments.walking import is_library
+
+OnLine = Callable[[FrameType | None], object]
+"""Gets the user's frame that runs from now on, or `None` if the thread has left the last."""
+
+
+class _Follower:
+    def __init__(self, on_line: OnLine) -> None:
+        self._on_line = on_line
+        self._own_files: dict[str, bool] = {}
+
+    def is_own(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        if (is_own := self._own_files.get(file)) is None:
+            is_marked = MARK in frame.f_globals or frame.f_globals.get("__name__") == "__main__"
+            is_own = not file.startswith("<hotplug") and (is_marked or not is_library(file))
+            self._own_files[file] = is_own
+        return is_own
+
+    def nearest(self, frame: FrameType | None) -> FrameType | None:
+        while frame is not None and not self.is_own(frame):
+            frame = frame.f_back
+        return frame
+
+
+if sys.version_info >= (3, 12):
+
+    class Lines(_Follower):
+        _tool: int | None = None
+
+        def start(self) -> None:
+            monitoring, events = sys.monitoring, sys.monitoring.events
+            free = [tool for tool in (2, 3, 4, 5) if monitoring.get_tool(tool) is None]
+            if not free:
+                raise HotplugError("other tools use all of sys.monitoring's slots; stop one")
+            monitoring.use_tool_id(tool := free[0], "hotplug lines")
+            self._tool = tool
+            self._callbacks = {
+                events.LINE: self._arrive,
+                events.PY_RESUME: self._arrive,
+                events.PY_RETURN: self._leave,
+                events.PY_YIELD: self._leave,
+                events.PY_UNWIND: self._leave,
+            }
+            for event, callback in self._callbacks.items():
+                monitoring.register_callback(tool, event, callback)
+            monitoring.set_events(tool, sum(self._callbacks))
+
+        def stop(self) -> None:
+            if self._tool is not None:
+                sys.monitoring.set_events(self._tool, 0)
+                for event in self._callbacks:
+                    sys.monitoring.register_callback(self._tool, event, None)
+                sys.monitoring.free_tool_id(self._tool)
+                self._tool, self._callbacks = None, {}
+
+        # Neither returns DISABLE, which would outlast this tool and blind the slot's next user.
+        def _arrive(self, code: CodeType, where: int) -> None:
+            with contextlib.suppress(RecursionError):
+                if self.is_own(frame := sys._getframe(1)):
+                    self._on_line(frame)
+
+        def _leave(self, code: CodeType, where: int, value: object) -> None:
+            with contextlib.suppress(RecursionError):
+                if self.is_own(frame := sys._getframe(1)):
+                    self._on_line(self.nearest(frame.f_back))
+
+else:
+
+    class Lines(_Follower):
+        _tracer: Any = None
+
+        def start(self) -> None:
+            tracers = [frame.f_trace for frame in _running_frames()] + [threading.gettrace()]
+            if any(t and not isinstance(getattr(t, "__self__", 0), Lines) for t in tracers):
+                raise HotplugError(
+                    "a debugger or coverage tool is tracing this program, and Python 3.11 has "
+                    "room for one tracer only; run the program without it"
+                )
+            self._tracer = self._trace
+            threading.settrace(self._tracer)
+            _trace_all_threads(self._tracer)
+            for frame in filter(self.is_own, _running_frames()):
+                frame.f_trace = self._tracer
+
+        def stop(self) -> None:
+            tracer, self._tracer = self._tracer, None
+            if tracer is not None:
+                self._on_line = lambda frame: None  # a suspended generator keeps its `f_trace`
+                threading.settrace(None)
+                _trace_all_threads(None)
+                for frame in _running_frames():
+                    if frame.f_trace is tracer:
+                        frame.f_trace = None
+
+        def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+            try:
+                if self._tracer is None:  # a thread that was starting as the tracing stopped
+                    sys.settrace(None)
+                elif self.is_own(frame):
+                    self._on_line(self.nearest(frame.f_back) if event == "return" else frame)
+                    return self._tracer
+            except RecursionError:
+                pass
+            return None
+
+
+def _running_frames() -> list[FrameType]:
+    """Those of the other threads."""
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    found = list(tops.values())
+    for frame in found:
+        if frame.f_back:
+            found.append(frame.f_back)
+    return found
+
+
+def _trace_all_threads(tracer: object) -> None:
+    """Python 3.11's missing `threading.settrace_all_threads`, for every thread but this one."""
+    import ctypes
+
+    pointer = ctypes.c_void_p
+
+    def api(name: str, result: Any, *arguments: Any) -> Any:
+        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+    first = api("PyInterpreterState_ThreadHead", pointer, pointer)
+    following = api("PyThreadState_Next", pointer, pointer)
+    set_trace = api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, pointer)
+    interpreter = api("PyInterpreterState_Get", pointer)()
+    own = api("PyThreadState_Get", pointer)()
+    caller = _trace_caller(own, tracer) if tracer else None
+    states: list[int] = []
+    # One call that runs no bytecode, so the GIL is held throughout and no thread can end.
+    steps = itertools.chain(
+        map(states.append, map(first, [interpreter])),
+        map(states.append, itertools.takewhile(bool, map(following, states))),
+        map(
+            set_trace,
+            filter(own.__ne__, states),
+            itertools.repeat(caller),
+            itertools.repeat(id(tracer) if tracer else None),
+        ),
+    )
+    was_collecting = gc.isenabled()
+    gc.disable()  # a finalizer would be bytecode
+    try:
+        deque(steps, maxlen=0)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _trace_caller(own_state: int, tracer: Any) -> int:
+    """The C function through which `sys.settrace` calls Python, read from this thread's state.
+
+    In `PyThreadState`, `c_tracefunc` lies two pointers before `c_traceobj`.
+    """
+    import ctypes
+
+    view = (ctypes.c_void_p * 16).from_address(own_state)
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    words = list(view)
+    sys.settrace(before)
+    if id(tracer) not in words:
+        raise HotplugError("this build of Python 3.11 cannot trace running threads; use 3.12")
+    return int(words[words.index(id(tracer)) - 2])
