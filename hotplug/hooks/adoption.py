@@ -194,6 +194,7 @@ class Adoption(Outpost):
             "__init__": self._init,
             "add_hookspecs": self._change,
             "register": self._change,
+            "check_pending": self._change,
             "get_hookcallers": self._hookcallers,
             "subset_hook_caller": self._subset,
             "list_plugin_distinfo": functools.partial(self._packages, pluggy_parts.facade),

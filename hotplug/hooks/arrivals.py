@@ -26,19 +26,17 @@ class Imports:
 
     def expect(self, modules: Collection[str]) -> None:
         self._modules = modules
-        others = [finder for finder in sys.meta_path if finder is not self]
-        # A new list, because an import on another thread may be going through the old one.
-        if modules and sys.meta_path[:1] != [self]:
-            sys.meta_path = [self, *others]
-        elif not modules and len(others) < len(sys.meta_path):
-            sys.meta_path = others
+        if self in sys.meta_path and (not modules or sys.meta_path[0] is not self):
+            # A new list: an import that is going through the old one would skip a finder.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        if modules and self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._modules or self not in sys.meta_path:
+        if name not in self._modules or self not in (finders := list(sys.meta_path)):
             return None
-        finders = sys.meta_path
         for finder in finders[finders.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):

@@ -15,10 +15,10 @@ _NOTHING: Any = object()
 
 def isolated(impl: Impl, wrapper: Call, inner: Call, kind: int) -> Call:
     """`wrapper` round `inner`, for a target whose code has the flag `kind`."""
-    drive = _DRIVERS.get(kind, _plain)
+    drive, attempt = _DRIVERS.get(kind, _plain), _Attempt
     if impl.flags & inspect.CO_COROUTINE:
-        drive = _coroutine
-    return lambda *args, **kwargs: drive(_Attempt(impl, inner), wrapper, args, kwargs)
+        drive, attempt = _coroutine, _AwaitedAttempt
+    return lambda *args, **kwargs: drive(attempt(impl, inner), wrapper, args, kwargs)
 
 
 class _Attempt:
@@ -35,14 +35,6 @@ class _Attempt:
         self.error = None
         try:
             self.result = self.inner(*args, **kwargs)
-        except BaseException as error:
-            self.error = error
-            raise
-        return self.result
-
-    async def awaited(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            self.result = await self.call(*args, **kwargs)
         except BaseException as error:
             self.error = error
             raise
@@ -118,15 +110,48 @@ def _plain(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
         attempt.error = None  # this frame is in its traceback
 
 
-async def _coroutine(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
+class _AwaitedAttempt(_Attempt):
+    """The wrapper may have handed the original to a task, which outlives the wrapper's failure."""
+
+    has_begun = has_ended = is_taken = False
+    ending: Any = None
+
+    async def awaited(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_taken:
+            return None
+        self.has_begun, self.has_ended, self.error = True, False, None
+        try:
+            self.result = await self.inner(*args, **kwargs)
+        except BaseException as error:
+            self.error = error
+            raise
+        finally:
+            self.has_ended = True
+            if self.ending:
+                self.ending.set()
+        return self.result
+
+    async def awaited_outcome(self, args: Any, kwargs: Any) -> Any:
+        self.is_taken = True
+        if not self.has_begun:
+            return await self.inner(*args, **kwargs)
+        if not self.has_ended:
+            import asyncio
+
+            self.ending = asyncio.Event()
+            await self.ending.wait()
+        return self.outcome(args, kwargs)
+
+
+async def _coroutine(attempt: _AwaitedAttempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     try:
         try:
             return await wrapper(attempt.awaited, *args, **kwargs)
         except (Exception, SystemExit) as error:
+            if attempt.error is not None and not isinstance(attempt.error, Exception | SystemExit):
+                raise  # the wrapper cancelled the original, which so has no outcome
             attempt.forgive(error)
-        has_run = attempt.result is not _NOTHING
-        outcome = attempt.outcome(args, kwargs)
-        return outcome if has_run and not inspect.iscoroutine(outcome) else await outcome
+        return await attempt.awaited_outcome(args, kwargs)
     finally:
         attempt.error = None
 

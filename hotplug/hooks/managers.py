@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import pluggy
 
@@ -36,8 +37,8 @@ class Managed(MutableMapping[str, object]):
         self.callers: dict[str, pluggy.HookCaller] = {}
         """The hooks that have been taken over."""
         self.registering: set[int] = set()
-        """Threads in the program's own `register`, which see only the program's plugins."""
-        self._dropped: dict[str, int] = {}
+        """Threads on which pluggy is validating. It sees only the program's own plugins there."""
+        self._dropped: WeakSet[Guest] = WeakSet()
         self._edition = 0
         pluggy_parts.set_names(manager, self)
 
@@ -65,7 +66,7 @@ class Managed(MutableMapping[str, object]):
 
     def admits(self, guest: Guest) -> bool:
         """False if the program has blocked or unregistered it, or has registered it itself."""
-        if guest.name in self.own or self._dropped.get(guest.name) == id(guest):
+        if guest.name in self.own or guest in self._dropped:
             return False
         return not any(map(guest.is_same, list(self.own.values())))
 
@@ -90,7 +91,8 @@ class Managed(MutableMapping[str, object]):
         ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.guest)]
         impls = pluggy_parts.inserted(pluggy_parts.own_impls(caller), ours)
         pluggy_parts.remember(caller, answers, impls)
-        if edition != self._edition or not self._adoption.is_current(caller.name, answers):
+        lasts = edition == self._edition and caller.name in self.callers
+        if not (lasts and self._adoption.is_current(caller.name, answers)):
             pluggy_parts.forget(caller)
         return impls
 
@@ -98,13 +100,16 @@ class Managed(MutableMapping[str, object]):
         registry = self._adoption.registry
         return registry.history.record(history, call, lambda: registry.sites[key])
 
+    def is_hiding(self) -> bool:
+        return threading.get_ident() in self.registering
+
     def raised(self, answers: tuple[Answer, ...]) -> None:
         blame((answer.impl for answer in answers), pluggy_parts.is_call_loop)
 
     # The table of names.
 
     def guests(self) -> list[Guest]:
-        if threading.get_ident() in self.registering:
+        if self.is_hiding():
             return []
         return [guest for guest in self._adoption.guests() if self.admits(guest)]
 
@@ -122,7 +127,7 @@ class Managed(MutableMapping[str, object]):
         if name in self.own:
             del self.own[name]
         else:  # until its next generation
-            self._dropped |= {g.name: id(g) for g in self.guests() if g.name == name}
+            self._dropped.update(guest for guest in self.guests() if guest.name == name)
         self.forget()
 
     def __iter__(self) -> Iterator[str]:

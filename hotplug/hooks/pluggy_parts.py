@@ -23,7 +23,7 @@ class Own(list[pluggy.HookImpl]):
     cell: Any
     key: object
     link: Any
-    """Has `merge(caller, answers)`, `record(history, call, key)` and `raised(answers)`."""
+    """The `Managed` of its manager."""
     memo: tuple[object, list[pluggy.HookImpl]]
     """One commit's answers, and the list of all implementations that goes with them."""
 
@@ -62,7 +62,7 @@ class Caller(_Stock):  # type: ignore[misc]
 
     @property
     def _hookimpls(self) -> list[pluggy.HookImpl]:
-        return _merged(self, _entry(self)[0])
+        return self.own if self.own.link.is_hiding() else _merged(self, _entry(self)[0])
 
     def _add_hookimpl(self, hookimpl: pluggy.HookImpl) -> None:
         self.own[:] = inserted(self.own, [hookimpl])

@@ -161,9 +161,9 @@ class Registry:
             misfits = {member: problem for member, problem in found.items() if not member.required}
             if misfits or rebuild:
                 self._switch((), (), self.current.specs, misfits)
-        for member in found.keys() - misfits.keys():
-            if member.unfit != (problem := found[member]):
-                member.unfit = problem
+        for member in (member for member in self.sites.members if member.required):
+            earlier, member.unfit = member.unfit, found.get(member)
+            if (problem := member.unfit) and problem != earlier:
                 log.error(render(f"the required plugin {member.label} does not fit", problem))
         if misfits:
             self.on_declare(list(misfits))

@@ -115,7 +115,8 @@ class Wrapping(Outpost):
         The program may give the name to a mock, or to a decorator that still calls the function.
         """
         old, new = self.bound.get(target), targets.find(target).function
-        return new if old is None or (new and _redefines(new, old)) else old
+        is_plugins = old is not None and origin_of(old.__globals__)
+        return new if old is None or is_plugins or (new and _redefines(new, old)) else old
 
     def _follow_on(self) -> bool:
         self.look()
@@ -128,9 +129,7 @@ class Wrapping(Outpost):
 
 
 def _redefines(new: FunctionType, old: FunctionType) -> bool:
-    """True after a module or plugin has been loaded again."""
-    if origin_of(old.__globals__):
-        return True
+    """True after a module has been run again."""
     one, other = patching.original_code(new), patching.original_code(old)
     return (one.co_filename, one.co_qualname) == (other.co_filename, other.co_qualname)
 
