@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
+from hotplug.base import threads
 from hotplug.base.problems import UsageError
 from hotplug.hooks.declare import hookpoint
 from hotplug.host import settings
@@ -13,6 +15,9 @@ from hotplug.host import settings
 _lock = threading.RLock()
 _host: Host | None = None
 _reserved = False
+_inherited = False
+"""Whether the settings are those of the process that spawned this one, and so beyond question."""
+os.register_at_fork(after_in_child=lambda: threads.free_after_fork(_lock))
 
 
 def start(*folders: PathLike, **named: Any) -> Host:
@@ -37,6 +42,8 @@ def configure(*folders: PathLike, **named: Any) -> Host:
             _host = Host(*folders, **named)
             _host.hookpoint, _reserved = hookpoint, True
             return _host
+        if _inherited:
+            return _host
         for name, value in settings.from_arguments(given_settings(folders, named)).items():
             if value != (current := getattr(_host.settings, name)):
                 raise UsageError(
@@ -44,6 +51,27 @@ def configure(*folders: PathLike, **named: Any) -> Host:
                     "hotplug.start() without it, or make a separate hotplug.Host"
                 )
         return _host
+
+
+def inherit(parents: settings.Settings) -> Host:
+    """In a spawned worker: make the default host as the parent has it, without starting it."""
+    global _inherited, _reserved
+    with _lock:
+        if host := current():  # a fork server has loaded plugins, perhaps long ago
+            host.stop()
+            _reserved = True
+        host = host or configure(**parents._asdict())
+        host._configure(parents)
+        _inherited = True
+        return host
+
+
+def start_inherited() -> None:
+    global _inherited
+    try:
+        start()
+    finally:
+        _inherited = False
 
 
 def current() -> Host | None:

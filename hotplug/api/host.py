@@ -10,17 +10,16 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
+from hotplug.api import forks, starting
 from hotplug.base import log, threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, UsageError
-from hotplug.control.post import Post
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import exits, machine, operations, settings, status
 from hotplug.host.announcer import Audience, Event
 from hotplug.host.engine import Engine, is_inside_call
 from hotplug.host.status import HostStatus
-from hotplug.instruments import points
 from hotplug.sources.trust import Trust
 
 if TYPE_CHECKING:
@@ -45,18 +44,21 @@ class Host:
     """
 
     def __init__(self, /, *folders: PathLike, **named: Any) -> None:
-        self.settings = settings.resolve(given_settings(folders, named))
+        self._configure(settings.resolve(given_settings(folders, named)))
         self.hookpoint = HookPointDecorator(Registry())
         self._audience = Audience()
-        self._trust = Trust(
-            self.settings.allow_world_writable,
-            self.settings.allowed_signers,
-            self.settings.identity,
-        )
+        self.loads_only = False
+        """Set before the start: load each plugin once, but run no job and open no socket."""
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         """Engines that have stopped, and whose clean-ups have yet to end."""
         self._lock = threading.RLock()
+
+    def _configure(self, chosen: settings.Settings) -> None:
+        self.settings = chosen
+        self._trust = Trust(chosen.allow_world_writable, chosen.allowed_signers, chosen.identity)
+        self._decryptors: dict[str, tuple[Callable[[bytes, Any], bytes], Any]] = {}
+        """For spawned workers."""
 
     def __repr__(self) -> str:
         return f"<Host {self.name!r}, {'running' if self._engine else 'not running'}>"
@@ -101,11 +103,7 @@ class Host:
                 )
                 exits.register(self.finish, self.settings.drain_timeout)
                 try:
-                    points.declare(self._engine)
-                    post = self._engine.service(Post)
-                    post.name, post.status = self.name, self.status
-                    self._engine.start()
-                    post.open()
+                    starting.start(self, self._engine)
                 except BaseException:
                     self.stop()
                     raise
@@ -124,7 +122,7 @@ class Host:
             self._stopping.append(engine)
             engine.stop(at_exit=False)
         loop = running_loop()
-        if is_inside_call() or threading.current_thread().name.startswith("hotplug-"):
+        if is_inside_call() or threads.is_ours():
             threads.spawn("shutdown", self._finish_stopping)
         elif loop is None or engine.try_clean_up():
             self._finish_stopping()
@@ -210,12 +208,15 @@ class Host:
     ) -> None:
         """Also load `NAME.py.SUFFIX` files, as `func(data, key)` decrypts them."""
         self._trust.register_decryptor(suffix, func, key)
+        self._decryptors[suffix] = (func, key)
         if self._engine:
             self._engine.look()
 
     def update_key(self, suffix: str, key: Any) -> None:
         """Change a decryptor's key, and try its files again."""
         self._trust.update_key(suffix, key)
+        if suffix in self._decryptors:
+            self._decryptors[suffix] = (self._decryptors[suffix][0], key)
         if self._engine:
             self._engine.look()
 
@@ -240,6 +241,7 @@ class Host:
                 self._stopping.remove(engine)
         if self._engine is None:
             exits.unregister(self.finish)
+            forks.hosts.pop(self, None)
 
 
 def _plugins(engine: Engine) -> list[status.PluginStatus]:

@@ -41,6 +41,12 @@ class ProgramLoop:
         self._loop = loop
         self.on_change()
 
+    def after_fork(self) -> None:
+        """A forked child cannot run its parent's loop."""
+        self._loop, self.blocked = None, False
+        if self.driver != threading.get_ident():
+            self.driver = None
+
     def notice(self) -> None:
         """Called as a hook point is awaited: the first loop to do so becomes the program's."""
         if self.get() is None and (loop := running_loop()) is not None:

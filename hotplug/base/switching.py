@@ -32,6 +32,14 @@ def restore(owner: object) -> None:
             _apply()
 
 
+def after_fork() -> None:
+    """In a forked child: the threads that made the requests have not come along."""
+    global _lock
+    _lock = threading.RLock()
+    for owner in list(_requests):
+        restore(owner)
+
+
 def _notice_program() -> None:
     global _program
     current = sys.getswitchinterval()

@@ -12,21 +12,43 @@ import sys
 import threading
 from _queue import SimpleQueue
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from hotplug.base import log
 
 Job = Callable[[], object]
+_ours: set[int] = set()
 
 
 def spawn(name: str, target: Job) -> threading.Thread:
     """Start a daemon thread that inherits no context variables, and so no pin."""
     run = contextvars.Context().run
-    is_green = _unpatched("start_new_thread") is not _thread.start_new_thread
-    kind = _BesideGevent if is_green else threading.Thread
-    thread = kind(target=run, args=(target,), name=f"hotplug-{name}", daemon=True)
+    kind = _BesideGevent if _is_green() else threading.Thread
+    thread = kind(target=_run_marked, args=(run, target), name=f"hotplug-{name}", daemon=True)
     thread.start()
     return thread
+
+
+def _run_marked(run: Callable[[Job], object], target: Job) -> None:
+    _ours.add(me := native_ident())
+    try:
+        run(target)
+    finally:
+        _ours.discard(me)
+
+
+def is_ours() -> bool:
+    """Whether hotplug started the calling thread."""
+    return native_ident() in _ours
+
+
+def after_fork() -> None:
+    _ours.clear()  # the system gives the numbers of the parent's threads to new ones
+
+
+def event() -> threading.Event:
+    """An event that works between real threads, which gevent's own does not always."""
+    return cast(threading.Event, _NativeEvent()) if _is_green() else threading.Event()
 
 
 def native_lock() -> _thread.LockType:
@@ -41,9 +63,37 @@ def native_ident() -> int:
     return ident
 
 
+def _is_green() -> bool:
+    return _unpatched("start_new_thread") is not _thread.start_new_thread
+
+
 def _unpatched(name: str) -> Any:
     saved = getattr(sys.modules.get("gevent.monkey"), "saved", {})
     return saved.get("_thread", {}).get(name) or getattr(_thread, name)
+
+
+class _NativeEvent:
+    """Can be set once, and not cleared."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._unset, self._gate = native_lock(), native_lock()
+        self._gate.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        if self._unset.acquire(blocking=False):
+            self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if not self._is_set and self._gate.acquire(
+            True, -1 if timeout is None else max(timeout, 0)
+        ):
+            self._gate.release()
+        return self._is_set
 
 
 class _BesideGevent(threading.Thread):
@@ -106,7 +156,9 @@ class Pool:
         self._closed = False
         self._idle: list[SimpleQueue[Job | None]] = []
         self._residents: list[tuple[SimpleQueue[Job | None], threading.Thread]] = []
-        for _ in range(self.RESIDENTS):
+
+    def open(self) -> None:
+        while len(self._residents) < self.RESIDENTS:
             self._add_resident()
 
     def _add_resident(self) -> None:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Coroutine
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
 from hotplug.api import default
 from hotplug.api.host import Host
 from hotplug.base import log, reports
-from hotplug.base.problems import HotplugError
+from hotplug.base.problems import HotplugError, UsageError
 from hotplug.cli import options
 from hotplug.cli.main import fail
 from hotplug.cli.targets import Entry, Target
+
+T = TypeVar("T")
 
 
 class Program:
@@ -36,9 +41,16 @@ class Program:
 
     def load(self) -> Entry:
         """Import the target, without running it. An error in its own code passes."""
+        return self._reporting(lambda: self.target.load(self.host.settings.app_dir, self.arguments))
+
+    def import_only(self) -> None:
+        """Import the target's module, whatever is in it. A script is not run as `__main__`."""
+        self._reporting(lambda: _import(self.target, self.host.settings.app_dir, self.arguments))
+
+    def _reporting(self, load: Callable[[], T]) -> T:
         _hide_our_frames()
         try:
-            return self.target.load(self.host.settings.app_dir, self.arguments)
+            return load()
         except HotplugError as error:
             if reports.places_of(error) and not log.verbose:
                 raise
@@ -72,6 +84,29 @@ class Program:
                 return runner.run(begin())
             finally:
                 self.host.finish()  # while async clean-ups still have their loop
+
+
+def _import(target: Target, app_dir: str, arguments: list[str]) -> None:
+    module, colon, attribute = target.text.partition(":")
+    main, place = sys.modules["__main__"], os.path.join(app_dir, *module.split("."))
+    is_module = os.path.isfile(f"{place}.py") or os.path.isfile(f"{place}/__init__.py")
+    if target.is_module or (is_module and not colon and not module.endswith(".py")):
+        with contextlib.suppress(UsageError):  # it need have nothing to run
+            Target(module, is_module=True).load(app_dir, arguments)
+        if sys.modules.get(module) is sys.modules["__main__"] is not main:
+            del sys.modules[module]
+        importlib.import_module(module)
+        return
+    try:
+        entry = target.load(app_dir, arguments)
+    except UsageError:
+        if not (colon and hasattr(sys.modules.get(module), attribute)):
+            raise
+        return  # it cannot be run, but is there: an ASGI application, say
+    if (script := sys.modules["__main__"]) is not main:
+        script.__name__ = os.path.basename(script.__file__ or "").partition(".")[0]
+        sys.modules.setdefault(script.__name__, script)
+        entry()
 
 
 def _hide_our_frames() -> None:

@@ -7,7 +7,7 @@ import json
 import os
 import select
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
@@ -42,6 +42,12 @@ def programs() -> list[Program]:
     for worker in runtime.running():
         found.setdefault(worker.program, Program([])).workers.append(worker)
     return list(found.values())
+
+
+def newcomers(program: Program, known: Container[Worker]) -> list[Worker]:
+    """The processes that a program has now, beside those that are known."""
+    identity = program.workers[0].program
+    return [each for each in runtime.running() if each.program == identity and each not in known]
 
 
 def choose(wanted: str | None) -> Program:

@@ -2,10 +2,117 @@
 
 from __future__ import annotations
 
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
 from hotplug.control.post import Post
 from hotplug.control.request import Request
+from hotplug.hooks.params import declaration
+from hotplug.host import operations, orders
+from hotplug.host.announcer import Event
 from hotplug.host.engine import Engine
 
+_FOLLOW_EVERY = 0.1
 
-def status(engine: Engine, request: Request) -> object:
+
+def status(engine: Engine, request: Request) -> dict[str, Any]:
     return engine.service(Post).status().as_json()
+
+
+def events(engine: Engine, request: Request) -> None:
+    """Stream lists of events: the history, and with `follow` each new one until the end."""
+    follow, since = request.get("follow", bool, False), engine.service(Post).forked_at
+    last: Event | None = None
+    while True:
+        history, new = engine.audience.history.copy(), []
+        while history and history[-1] is not last and history[-1].time >= since:
+            new.append(history.pop())
+        if new:
+            last = new[0]
+            request.send([_event(event) for event in reversed(new)])
+        if not follow or request.ending.is_set():
+            return
+        request.ending.wait(_FOLLOW_EVERY)
+
+
+def reload(engine: Engine, request: Request) -> object:
+    return _steer(engine, operations.reload, request.get("name", str, None))
+
+
+def rollback(engine: Engine, request: Request) -> object:
+    return _steer(engine, operations.rollback, request.get("name", str))
+
+
+def disable(engine: Engine, request: Request) -> object:
+    return _steer(engine, operations.disable, request.get("name", str))
+
+
+def enable(engine: Engine, request: Request) -> object:
+    return _steer(engine, operations.enable, request.get("name", str))
+
+
+def needs(engine: Engine, request: Request) -> object:
+    """What a client must know to install a plugin's dependencies. The host installs nothing."""
+    name = request.get("name", str)
+    operations.expect_plugin(engine, name)
+    engine.sync(set())
+    plugin = next((p for p in status(engine, request)["plugins"] if p["name"] == name), None)
+    return {
+        "python": sys.executable,
+        "has_pip": importlib.util.find_spec("pip") is not None,
+        "plugin": plugin,
+    }
+
+
+def hookpoints(engine: Engine, request: Request) -> object:
+    """What `hotplug new` needs: where plugins go, and the signatures that they can answer."""
+    specs = [spec for spec in engine.registry.current.specs.values() if spec.module]
+    hooks = {
+        spec.name: {"parameters": declaration(spec.params), "is_async": spec.is_async}
+        | {"doc": inspect.getdoc(spec.body) if spec.body else None}
+        for spec in specs
+    }
+    folders = [folder.path for folder in engine.catalog.folders]
+    return {"folders": folders, "hooks": _adopted(engine) | hooks}
+
+
+def standing_orders(engine: Engine, request: Request) -> object:
+    with engine.ledger.lock:
+        return orders.summary(engine.ledger.disabled, engine.ledger.rollbacks)
+
+
+def catch_up(engine: Engine, request: Request) -> None:
+    from hotplug.control import catching_up
+
+    catching_up.catch_up(engine)
+
+
+def _steer(engine: Engine, operation: Callable[[Engine, Any], bool | None], name: object) -> object:
+    post = engine.service(Post)
+    with post.steering:
+        succeeded = operation(engine, name) is not False
+    now = post.status().as_json()
+    return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
+
+
+def _event(event: Event) -> dict[str, Any]:
+    return event._asdict() | {"problem": event.problem and event.problem._asdict()}
+
+
+def _adopted(engine: Engine) -> dict[str, Any]:
+    project = engine.settings.adopt
+    if not project:
+        return {}
+    from hotplug.hooks.adoption import Adoption
+
+    managers = [each.manager for each in engine.registry.outpost(Adoption).managers()]
+    return {
+        name: {"parameters": ", ".join(spec.argnames), "is_async": False, "project": project}
+        | {"doc": inspect.getdoc(spec.function)}
+        for manager in filter(None, managers)
+        for name, caller in list(vars(manager.hook).items())
+        if (spec := getattr(caller, "spec", None))
+    }

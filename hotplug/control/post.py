@@ -6,11 +6,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from hotplug.base import log
+from hotplug.base import log, threads
 from hotplug.base.problems import HotplugError
 from hotplug.control import runtime
+from hotplug.host import orders
 
 if TYPE_CHECKING:
     from hotplug.control.server import Server
@@ -22,9 +23,11 @@ class Post:
     """A service of the engine."""
 
     status: Callable[[], HostStatus]
+    shared_program: ClassVar[str | None] = None
+    """Set where processes without a common parent are to count as one program."""
 
     def __init__(self, engine: Engine) -> None:
-        self.program = runtime.new_id()
+        self.program = self.shared_program or runtime.new_id()
         self.name = self.cwd = ""
         with contextlib.suppress(OSError):
             self.cwd = os.getcwd()
@@ -32,6 +35,11 @@ class Post:
         self.socket: str | None = None
         self.parent: str | None = None
         """The socket of the process that started this worker."""
+        self.inherited: dict[str, str] = {}
+        """The parent's standing orders, as this worker last knew them."""
+        self.forked_at = 0.0
+        self.steering = threads.native_lock()
+        """Held by a command that changes the host, so that two cannot undo each other's work."""
         self.warns = True
         self._engine = engine
         self._server: Server | None = None
@@ -49,7 +57,7 @@ class Post:
             worker = runtime.Worker(
                 os.getpid(), self.name, self.program, self.cwd, time.time(), path
             )
-            self._server, self.socket = Server(self._engine, worker), path
+            self._server, self.socket = Server(self._engine, worker, self.open), path
         except HotplugError as error:
             self._warn(str(error))
         except OSError as error:
@@ -67,6 +75,9 @@ class Post:
     def after_fork(self) -> None:
         server, self._server = self._server, None
         self.parent, self.socket = self.socket, None
+        self.forked_at, self.steering = time.time(), threads.native_lock()
+        ledger = self._engine.ledger
+        self.inherited = orders.summary(ledger.disabled, ledger.rollbacks)
         if server:
             server.disown()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,7 +24,7 @@ _PIECE = 1 << 16
 class Request:
     def __init__(self, connection: sockets.Socket) -> None:
         self.args: dict[str, Any] = {}
-        self.ending = threading.Event()
+        self.ending = threads.event()
         """Set when the client asks to end early or goes away, and when the host stops."""
         self.gone = False
         self.connection = connection

@@ -11,10 +11,11 @@ import contextlib
 import os
 import threading
 import time
-from select import POLLIN, POLLNVAL, POLLOUT, poll
+from collections.abc import Callable
+from select import POLLIN, POLLOUT, poll
 from typing import TYPE_CHECKING
 
-from hotplug.base import log, threads
+from hotplug.base import threads
 from hotplug.control import protocol, runtime, sockets
 from hotplug.control.request import Request
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from hotplug.host.engine import Engine
 
 _PULSE = 1.0
+_IDLE = 2.0
 _TO_ASK = 10.0
 """Seconds that a client has to send its request."""
 _MOST_SILENT = 32
@@ -38,11 +40,12 @@ class _Client:
 
 
 class Server:
-    def __init__(self, engine: Engine, worker: runtime.Worker) -> None:
+    def __init__(self, engine: Engine, worker: runtime.Worker, reopen: Callable[[], None]) -> None:
         """Listen at once. Raises `OSError`."""
         self._engine, self._path, self._user = engine, worker.socket, os.geteuid()
         self._clients: dict[int, _Client] = {}
         self._stopping = False
+        self._reopen = reopen
         self._poll = poll()
         with contextlib.ExitStack() as undo:
             undo.callback(runtime.withdraw, self._path)
@@ -50,6 +53,7 @@ class Server:
             undo.callback(self._listener.close)
             self._bell, self._ear = _socket.socketpair()
             undo.callback(self._close_own)
+            self._inode = os.fstat(self._ear.fileno()).st_ino
             self._poll.register(self._listener, POLLIN)
             self._poll.register(self._ear, POLLIN)
             runtime.publish(worker)
@@ -66,7 +70,8 @@ class Server:
             if handler is not threading.current_thread():
                 handler.join(max(deadline - time.monotonic(), 0))
         self._stopping = True
-        sockets.hang_up(self._bell)
+        if self._has_descriptors():
+            sockets.hang_up(self._bell)
         self._thread.join(_LAST_WORDS)
 
     def disown(self) -> None:
@@ -84,8 +89,8 @@ class Server:
         due = 0.0
         while not self._stopping:
             try:
-                ready = self._poll.poll(_PULSE * 1000 if self._clients else None)
-                if any(events & POLLNVAL for _, events in ready):
+                ready = self._poll.poll(1000 * (_PULSE if self._clients else _IDLE))
+                if not self._has_descriptors():
                     self._lose_descriptors()
                     return
                 for descriptor, _ in ready:
@@ -100,13 +105,21 @@ class Server:
             self._drop(descriptor)
         self._close_own()
 
+    def _has_descriptors(self) -> bool:
+        """False once the program has closed them all, as a daemon does after its fork."""
+        try:
+            return os.fstat(self._ear.fileno()).st_ino == self._inode
+        except OSError:
+            return False
+
     def _lose_descriptors(self) -> None:
         """Their numbers may be the program's by now, so they must not be closed again."""
         connections = [client.request.connection for client in self._clients.values()]
         for each in (self._listener, self._bell, self._ear, *connections):
             each.detach()
         runtime.withdraw(self._path)
-        log.warning("the program has closed the control socket; commands cannot reach it")
+        if not self._stopping:
+            self._reopen()
 
     def _attend(self, descriptor: int) -> None:
         if descriptor == self._listener.fileno():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Protocol
@@ -22,6 +21,8 @@ _DONE = object()
 
 
 class Activity(Protocol):
+    function: Callback
+
     @property
     def over(self) -> bool: ...
 
@@ -34,14 +35,23 @@ def hold(owner: Generation, function: Callback, callbacks: Callbacks, chores: Ch
     what = f"@while_live {_name(function)}"
     if not inspect.isasyncgenfunction(innermost(function)):
         return _Hold(owner, what, function, callbacks)
-    return _OnLoop(owner, what, functools.partial(_hold_async, function), callbacks, chores)
+    return _OnLoop(owner, what, _hold_async, function, callbacks, chores)
 
 
 def job(owner: Generation, function: Callback, callbacks: Callbacks, chores: Chores) -> Activity:
     what = f"@background {_name(function)}"
     if not inspect.iscoroutinefunction(innermost(function)):
         return _OnThread(Run(owner, what, callbacks.wake), function, callbacks)
-    return _OnLoop(owner, what, functools.partial(_job_async, function), callbacks, chores)
+    return _OnLoop(owner, what, _job_async, function, callbacks, chores)
+
+
+def inherit(owner: Generation, parents: Activity, callbacks: Callbacks) -> Activity | None:
+    """In a forked child: a plain generator that stands at its `yield` can be carried on here."""
+    if not isinstance(parents, _Hold) or parents.generator is None:
+        return None
+    carried = _Hold(owner, f"@while_live {_name(parents.function)}", parents.function, callbacks)
+    carried.generator = parents.generator
+    return carried
 
 
 def _name(function: Callback) -> str:
@@ -51,9 +61,9 @@ def _name(function: Callback) -> str:
 class _Hold:
     def __init__(self, owner: Generation, what: str, function: Callback, callbacks: Callbacks):
         self._call = functools.partial(callbacks.call, owner, what)
-        self._function = function
-        self._generator: Generator[Any, None, Any] | None = None
-        self._lock = threading.Lock()
+        self.function = function
+        self.generator: Generator[Any, None, Any] | None = None
+        self._lock = threads.native_lock()
         self.over = False
 
     def begin(self) -> Chore:
@@ -65,14 +75,14 @@ class _Hold:
 
     def _enter(self) -> None:
         with self._lock:  # if this part is slow, the other still comes after it
-            generator = self._function()
+            generator = self.function()
             if next(generator, _DONE) is _DONE:
                 raise UsageError(_ONE_YIELD)
-            self._generator = generator
+            self.generator = generator
 
     def _leave(self) -> None:
         with self._lock:
-            generator, self._generator = self._generator, None
+            generator, self.generator = self.generator, None
             if generator and next(generator, _DONE) is not _DONE:
                 generator.close()
                 raise UsageError(_ONE_YIELD)
@@ -80,8 +90,8 @@ class _Hold:
 
 class _OnThread:
     def __init__(self, run: Run, function: Callback, callbacks: Callbacks) -> None:
-        self._run, self._function, self._callbacks = run, function, callbacks
-        self._stop = threading.Event()
+        self._run, self.function, self._callbacks = run, function, callbacks
+        self._stop = threads.event()
 
     @property
     def over(self) -> bool:
@@ -89,7 +99,7 @@ class _OnThread:
 
     def begin(self) -> Chore:
         run = self._run
-        work = functools.partial(run.execute, functools.partial(self._function, self._stop))
+        work = functools.partial(run.execute, functools.partial(self.function, self._stop))
         try:
             threads.spawn(f"background-{run.owner and run.owner.label}", work)
         except RuntimeError as error:
@@ -109,11 +119,12 @@ class _OnLoop:
         self,
         owner: Generation,
         what: str,
-        work: Callable[[Callable[[], None]], Awaitable[None]],
+        work: Callable[[Callback, Callable[[], None]], Awaitable[None]],
+        function: Callback,
         callbacks: Callbacks,
         chores: Chores,
     ) -> None:
-        self._owner, self._what, self._work = owner, what, work
+        self._owner, self._what, self._work, self.function = owner, what, work, function
         self._callbacks, self._chores = callbacks, chores
         self._task: Task | None = None
         self._ready = self._ending = False
@@ -149,7 +160,7 @@ class _OnLoop:
                 return
             if loop := callbacks.loop.get():
                 self._ready = False
-                task.start(loop, functools.partial(self._work, self._set_ready))
+                task.start(loop, functools.partial(self._work, self.function, self._set_ready))
                 self._task = task
                 yield Wait(functools.partial(self._is_done, task))
 

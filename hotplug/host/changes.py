@@ -108,6 +108,15 @@ class Changes:
                 if change.give_up(again=False):
                     _interrupt(change)
 
+    def withdraw(self) -> list[Batch]:
+        """Empty the queue, for `inherit` to fill this or another one."""
+        batches, self._queued = self._queued, []
+        return batches
+
+    def inherit(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            self.queue(batch.names, batch.forced)
+
     def _requeue(self, batch: Batch) -> None:
         self._queued.insert(0, batch)
 

@@ -7,14 +7,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from queue import Empty, SimpleQueue
+from _queue import Empty, SimpleQueue
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from hotplug.base import garbage, log, reports, threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, did_you_mean
-from hotplug.hooks import front, pinning
+from hotplug.hooks import pinning, sites
 from hotplug.hooks.member import Member
 from hotplug.hooks.registry import Registry
 from hotplug.host.announcer import Announcer, Audience, Step
@@ -25,6 +25,7 @@ from hotplug.host.chores import Chore, Chores, Wait
 from hotplug.host.ledger import Ledger
 from hotplug.host.lives import Lives
 from hotplug.host.loader import Loader, Request
+from hotplug.host.outposts import Outposts
 from hotplug.host.settings import Settings
 from hotplug.host.settle import mismatch_fault
 from hotplug.loading import machinery
@@ -67,12 +68,21 @@ class Engine:
         """The names of those that are attached."""
         self.ledger = Ledger(settings, registry)
         self.catalog = Catalog(settings.group, trust)
+        self.has_loaded = False
+        self.renew(follows=True)
+        for folder in settings.plugins:
+            self.catalog.add_folder(folder)
+
+    def renew(self, follows: bool) -> None:
+        """Make the parts that have threads and descriptors: at first, and again after a fork."""
+        settings, registry, audience = self.settings, self.registry, self.audience
+        self.is_following = False
         self.chores = Chores()
         self.callbacks = Callbacks(self.chores, registry.loop, settings.drain_timeout)
         self.lives = Lives(self.chores, self.callbacks, settings.drain_timeout)
         self.announcer = Announcer(self.ledger, audience, self.chores, self.callbacks)
         self.changes = Changes(self.ledger, self.lives, self.announcer)
-        self.lookout = Lookout(self.catalog, settings.watch, settings.poll)
+        self.lookout = Lookout(self.catalog, settings.watch and follows, settings.poll)
         self.loader = Loader(
             self.ledger, self.lookout, self.changes, self.chores, self.lives.lingering
         )
@@ -81,28 +91,43 @@ class Engine:
         self._cleaning = threading.RLock()
         self.chores.wake = self.changes.wake = self.loader.wake
         self.ledger.on_live = lambda helper: self.lives.hand_over([helper], [])
-        for folder in settings.plugins:
-            self.catalog.add_folder(folder)
 
-    def start(self) -> None:
+    def start(self, follow: bool = True) -> None:
         """The first load, on this thread. The caller stops the engine if this raises."""
         self.ledger.prefix = machinery.attach(self.ledger)
         self.registry.on_declare = self._on_declare
-        self.registry.loop.on_change = self.loader.retry_soon
+        self.registry.loop.on_change = lambda: self.loader.retry_soon()
+        self.service(Outposts)
         self._first_scan()
         self.catalog.check_start()
+        self.load_now(set(), self._check_required)
+        self.has_loaded = True
+        if follow:
+            self.follow()
+
+    def load_now(self, forced: set[str], check: Callable[[], None] = lambda: None) -> None:
+        """Load what is queued on this thread, before the loader has started."""
+        self.changes.queue(forced, forced)
         self.registry.loop.driver = threading.get_ident()
         try:
             while change := self.changes.take():
                 with self._naming_slow_plugins(change), garbage.bulk_load(len(self.ledger.units)):
                     self.changes.run(change, first=True)
                 self.changes.tend()
-            self._check_required()
+            check()
             self._drive(until_idle=False)
         finally:
             self.registry.loop.driver = None
-        self.callbacks.submit = self.pool.submit
-        self.loader.start(self.pool)
+
+    def follow(self) -> None:
+        """Start the threads. A host that does not follow changes starts them on its first `sync`."""
+        self.is_following = True
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        if not self.lives.stopping:
+            self.callbacks.submit = self.pool.submit
+            self.loader.start(self.pool)
 
     def service(self, kind: type[S]) -> S:
         """This host's one instance of `kind`, made on first use."""
@@ -116,6 +141,8 @@ class Engine:
             raise HotplugError("a plugin cannot wait for the host while it is loading")
         loop = self.registry.loop
         on_loop = loop.is_here()
+        if not self.is_following and loop.driver is None and self.has_loaded:
+            self._start_threads()
         if on_loop:
             loop.blocked = True
         try:
@@ -154,6 +181,7 @@ class Engine:
                 self.registry.let_drain()
             else:
                 self.registry.commit((), leaving)
+                self.registry.close_outposts()
                 self.ledger.records.clear()
                 self.ledger.units = {}
                 for generation in leaving:
@@ -190,7 +218,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _naming_slow_plugins(self, change: Change) -> Iterator[None]:
-        done = threading.Event()
+        done = threads.event()
         slow = min(_SLOW_LOAD, self.settings.load_timeout)
 
         def watch() -> None:
@@ -201,6 +229,7 @@ class Engine:
                     named = name
                     _name_slow(name, change.thread, slow)
 
+        self.pool.open()
         self.pool.submit(watch)
         try:
             yield
@@ -279,7 +308,7 @@ class Engine:
 def is_inside_call() -> bool:
     """Whether this thread holds tokens, and so cannot wait for generations to drain."""
     frames = traceback.walk_stack(sys._getframe())
-    return pinning.is_pinned() or any(f.f_code.co_filename == front.FILENAME for f, _ in frames)
+    return pinning.is_pinned() or any(sites.holds_tokens(f.f_code) for f, _ in frames)
 
 
 def _turn(loop: AbstractEventLoop | None) -> None:

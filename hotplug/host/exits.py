@@ -12,12 +12,14 @@ import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from hotplug.base import reports, threads
 from hotplug.base.loops import running_loop
 from hotplug.host.engine import is_inside_call
 
 _SPARE = 5.0
+_BEFORE_QUEUES_CLOSE = 100
 _closers: dict[Callable[[], None], float] = {}
 """What to call, and the seconds that it may need."""
 _terminating: threading.Thread | None = None
@@ -30,6 +32,26 @@ def register(close: Callable[[], None], seconds: float) -> None:
     with contextlib.suppress(ValueError):  # only the main thread may set a handler
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _on_sigterm)
+    if (multiprocessing := sys.modules.get("multiprocessing.util")) and _is_child():
+        _close_with_child(multiprocessing)
+        multiprocessing.register_after_fork(multiprocessing, _close_with_child)
+
+
+def after_fork() -> None:
+    global _terminating
+    _terminating = None
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        multiprocessing.register_after_fork(multiprocessing, _close_with_child)
+
+
+def _is_child() -> bool:
+    process = sys.modules["multiprocessing.process"]
+    return bool(process.parent_process()) or hasattr(process.current_process(), "_inheriting")
+
+
+def _close_with_child(multiprocessing: Any) -> None:
+    """Its children end with `os._exit`, which runs no `atexit` function."""
+    multiprocessing.Finalize(None, close_all, exitpriority=_BEFORE_QUEUES_CLOSE)
 
 
 def unregister(close: Callable[[], None]) -> None:

@@ -82,6 +82,9 @@ class Ledger:
             self.records[unit.name] = Record(unit.name, unit.is_plugin, shelf)
         return self.records[unit.name]
 
+    def shelves(self) -> list[Shelf]:
+        return list(self._shelves.values())
+
     def live(self, name: str) -> Generation | None:
         record = self.records.get(name)
         return record.live if record else None

@@ -28,6 +28,8 @@ class _Life:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.holds: list[Activity] = []
+        self.inherited = 0
+        """How many of `holds` the parent of this process began."""
         self.jobs: list[Activity] = []
         self.before: list[_Life] = []
         """Those that must end their generators before this one begins its own."""
@@ -48,6 +50,9 @@ class Lives:
         self.lingering = Lingering()
         self.stopping = False
         self.is_first_process = True
+        self.runs_jobs = True
+        """Whether `background` jobs and `while_live` generators begin in this process."""
+        self._inherited: dict[Generation, list[Activity]] = {}
         self._chores, self._callbacks, self._drain_timeout = chores, callbacks, drain_timeout
         self._live: dict[Generation, _Life] = {}
         self._leaving: dict[str, list[_Life]] = {}
@@ -62,6 +67,29 @@ class Lives:
             generation.token = None
         self._chores.add(self._hand_over(joining, leaving, tokens))
 
+    def inherit(self, parents: Lives, live: list[Generation]) -> None:
+        """In a forked child: begin jobs again, and carry on with generators but no clean-ups."""
+        leaving = [life for lives in parents._leaving.values() for life in lives]
+        lives = {life.generation: life for life in (*parents._live.values(), *leaving)}
+        for generation in {*live, *lives, *parents._inherited}:
+            lifetime, life = generation.lifetime, lives.get(generation)
+            lifetime.clean_ups.clear()
+            lifetime.on_request = lambda: None
+            lifetime.jobs.extendleft(reversed(lifetime.begun_jobs))
+            lifetime.begun_jobs.clear()
+            for hold in reversed(life.holds if life else parents._inherited.get(generation, [])):
+                if carried := activities.inherit(generation, hold, self._callbacks):
+                    self._inherited.setdefault(generation, []).insert(0, carried)
+                else:
+                    lifetime.holds.appendleft(hold.function)
+        self.hand_over(live, list(self._inherited.keys() - set(live)))
+
+    def _new_life(self, generation: Generation) -> _Life:
+        life = _Life(generation)
+        life.holds = self._inherited.pop(generation, [])
+        life.inherited = len(life.holds)
+        return life
+
     def _on_drained(self, _: object) -> None:
         self._chores.wake()
 
@@ -71,7 +99,9 @@ class Lives:
         leaving: list[Generation],
         tokens: dict[Generation, weakref.ref[object]],
     ) -> Chore:
-        leavers = {g: self._live.pop(g, _Life(g)) for g in _imported_first(leaving)[::-1]}
+        leavers = {
+            g: self._live.pop(g, None) or self._new_life(g) for g in _imported_first(leaving)[::-1]
+        }
         for generation, life in leavers.items():
             life.leaving, life.token = True, tokens.get(generation)
             for used in generation.reach()[1:]:
@@ -88,7 +118,7 @@ class Lives:
                 needed_by.setdefault(name, []).append(life)
         holders = [life for life in leavers.values() if life.holds or life.arriving]
         for generation in _imported_first(joining):
-            life = self._live[generation] = _Life(generation)
+            life = self._live[generation] = self._new_life(generation)
             if generation.lifetime.holds:
                 life.before = holders + self._leaving.get(generation.name, [])
             generation.lifetime.on_request = functools.partial(self._request, life)
@@ -100,7 +130,7 @@ class Lives:
         lifetime = life.generation.lifetime
         if life.cleaned:
             self._chores.add(self._run_clean_ups(life.generation))
-        elif lifetime.holds or lifetime.jobs:
+        elif self.runs_jobs and (lifetime.holds or lifetime.jobs):
             self._chores.add(self._arrive(life))
 
     def _arrive(self, life: _Life) -> Chore:
@@ -126,7 +156,8 @@ class Lives:
             lambda: life.leaving or all(job.over for job in old),
         )
         while generation.lifetime.jobs and not life.leaving:
-            function, once = generation.lifetime.jobs.popleft()
+            function, once = asked = generation.lifetime.jobs.popleft()
+            generation.lifetime.begun_jobs.append(asked)
             if self.is_first_process or not once:
                 job = activities.job(generation, function, self._callbacks, self._chores)
                 life.jobs.append(job)
@@ -150,7 +181,7 @@ class Lives:
             for job in life.jobs:
                 self._chores.add(self._end_job(name, job))
         yield Wait(lambda: not life.arriving and all(other.released for other in earlier))
-        for hold in reversed(life.holds):
+        for hold in reversed(life.holds[life.inherited if self.stopping else 0 :]):
             yield from self._in_turn(hold.end())
         life.released = True
         yield Wait(lambda: all(job.over for job in life.jobs), deadline)

@@ -25,7 +25,7 @@ class Request:
     """A `sync`: first the files settle, then their changes end, then their callbacks return."""
 
     def __init__(self, forced: set[str], on_loop: bool) -> None:
-        self.done = threading.Event()
+        self.done = threads.event()
         self.forced = forced
         self.places = ("thread",) if on_loop else ("thread", "loop")
         self.unsettled: set[str] | None = None
@@ -50,9 +50,16 @@ class Loader:
         self._stopping = False
         self._retry_at, self._retry_pause = 0.0, 0.01
         self._thread: threading.Thread | None = None
+        self.turn = threading.RLock()
+        """Held while the loader changes anything, so that a fork can come between two turns."""
 
     def start(self, pool: threads.Pool) -> None:
-        self._thread = threads.spawn("loader", functools.partial(self._run, pool))
+        """Harmless if it runs."""
+        if self._thread is None:
+            with self.turn:
+                if self._thread is None and not self._stopping:
+                    pool.open()
+                    self._thread = threads.spawn("loader", functools.partial(self._run, pool))
 
     def stop(self) -> None:
         self._stopping = True
@@ -88,7 +95,8 @@ class Loader:
         while not self._stopping:
             try:
                 self._lookout.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
-                due = self._turn(pool)
+                with self.turn:
+                    due = self._turn(pool)
             except Exception:
                 threads.report_bug("watching")
                 self._release_all()

@@ -19,7 +19,7 @@ def reload(engine: Engine, name: str | None) -> bool:
             faults = [(r.fault.problem, r.live) for r in ledger.records.values() if r.fault]
         return all(problem.reason == "requirement" and not live for problem, live in faults)
     is_new = name not in ledger.disk
-    _expect_plugin(engine, name)
+    expect_plugin(engine, name)
     with ledger.lock:
         if name in ledger.disabled:
             raise HotplugError(f"{name} is disabled; enable it first")
@@ -35,7 +35,7 @@ def reload(engine: Engine, name: str | None) -> bool:
 
 def rollback(engine: Engine, name: str) -> None:
     ledger = engine.ledger
-    _expect_plugin(engine, name)
+    expect_plugin(engine, name)
     with ledger.lock:
         record = ledger.records.get(name)
         if name in ledger.disabled:
@@ -56,7 +56,7 @@ def rollback(engine: Engine, name: str) -> None:
 
 
 def disable(engine: Engine, name: str) -> None:
-    _expect_plugin(engine, name)
+    expect_plugin(engine, name)
     if name in engine.settings.require:
         raise HotplugError(f"{name} is required, so it cannot be disabled")
     _try(
@@ -70,7 +70,7 @@ def disable(engine: Engine, name: str) -> None:
 
 def enable(engine: Engine, name: str) -> bool:
     if name not in engine.ledger.disabled:
-        _expect_plugin(engine, name)
+        expect_plugin(engine, name)
     _apply(engine, lambda: _switch(engine.ledger, name, on=True))
     return _problem(engine.ledger, name) is None
 
@@ -101,7 +101,7 @@ def _problem(ledger: Ledger, name: str) -> Problem | None:
         return shown_problem(record.fault if record else None, ledger)
 
 
-def _expect_plugin(engine: Engine, name: str) -> None:
+def expect_plugin(engine: Engine, name: str) -> None:
     if name not in _plugins(engine.ledger):
         engine.sync(set())  # it may have been saved a moment ago
     if name not in (known := _plugins(engine.ledger)):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
+
+from hotplug.base import threads
 
 Callback = Callable[..., Any]
 
@@ -19,6 +21,8 @@ class Kept:
     def __init__(self, value: Any, per_process: bool) -> None:
         self.value = value
         self.per_process = per_process
+        self.is_inherited = False
+        """Made by the parent of this process, which is the one to close it."""
         self.holders: dict[Lifetime, Callback | None] = {}
         """The generations that asked for it, each with the `close` that it gave."""
 
@@ -38,6 +42,19 @@ class Shelf:
             self.live = live
             self.values = {key: kept for key, kept in self.values.items() if kept.holders}
 
+    def after_fork(self, live: Container[Lifetime]) -> None:
+        threads.free_after_fork(self.lock)
+        self.making = {}
+        for kept in self.values.values():
+            kept.is_inherited = True
+            kept.holders = {holder: None for holder in kept.holders if holder in live}
+
+    def take_per_process(self) -> list[Any]:
+        """Remove the values that a forked worker must make for itself, and return them."""
+        with self.lock:
+            keys = [key for key, kept in self.values.items() if kept.per_process]
+            return [self.values.pop(key).value for key in keys]
+
 
 class Lifetime:
     def __init__(self, shelf: Shelf, mentions: Callable[[str], bool]) -> None:
@@ -47,6 +64,8 @@ class Lifetime:
         """`while_live` generators that have not begun."""
         self.jobs: deque[Job] = deque()
         """`background` functions that have not begun."""
+        self.begun_jobs: list[Job] = []
+        """Those that have, for a forked worker to begin again."""
         self.closed = False
         self.on_request: Callable[[], None] = lambda: None
         """Tells the host of something registered after the commit."""
@@ -102,7 +121,7 @@ class Lifetime:
         if not self.closed:
             if self._was_live and self not in kept.holders:
                 self._late.add(key)
-            kept.holders[self] = close
+            kept.holders[self] = None if kept.is_inherited else close
             kept.per_process = per_process
         return kept.value
 

@@ -34,6 +34,15 @@ def module_lock(key: Hashable) -> Iterator[None]:
                 _changed.notify_all()
 
 
+def after_fork() -> None:
+    """In a forked child: free the locks of the threads that have not come along."""
+    global _changed
+    _changed = threading.Condition()
+    _awaited.clear()
+    for key in [key for key, owner in _owners.items() if owner != threading.get_ident()]:
+        del _owners[key]
+
+
 def _leads_to(me: int, key: Hashable) -> bool:
     for _ in range(len(_owners) + 1):
         owner = _owners.get(key)

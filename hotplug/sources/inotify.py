@@ -10,9 +10,10 @@ import contextlib
 import ctypes
 import errno
 import os
-import select
 import struct
 from collections.abc import Iterator
+from select import POLLIN, poll
+from typing import Any
 
 from watchdog.observers import inotify_c
 from watchdog.observers.inotify_c import InotifyConstants as In
@@ -36,9 +37,17 @@ class _Pipe:
     def __init__(self) -> None:
         self.read, self.write = os.pipe()
         os.set_blocking(self.write, False)
+        self._inode = os.fstat(self.write).st_ino
+
+    def is_ours(self, fstat: Any = os.fstat, failure: type[OSError] = OSError) -> bool:
+        """False once a daemon has closed every descriptor: the numbers may now be its own."""
+        try:
+            return bool(fstat(self.write).st_ino == self._inode)
+        except failure:
+            return False
 
     def __del__(self, close: object = os.close, failure: type[OSError] = OSError) -> None:
-        for descriptor in (self.read, self.write):
+        for descriptor in (self.read, self.write) if self.is_ours() else ():
             try:  # noqa: SIM105 - contextlib may be gone at interpreter exit
                 close(descriptor)  # type: ignore[operator]
             except failure:
@@ -55,9 +64,9 @@ class Inotify:
         self._pipe: _Pipe | None = pipe
         self._wake_end = pipe.read
         self._paths: dict[int, list[str]] = {}
-        self._poll = select.poll()
-        self._poll.register(self._descriptor, select.POLLIN)
-        self._poll.register(pipe.read, select.POLLIN)
+        self._poll = poll()
+        self._poll.register(self._descriptor, POLLIN)
+        self._poll.register(pipe.read, POLLIN)
 
     def watch(self, directories: dict[str, bool]) -> bool:
         # Adding a watch again is harmless, and revives one whose directory was replaced.
@@ -79,6 +88,8 @@ class Inotify:
     def wait(self, timeout: float) -> list[Hint]:
         hints: list[Hint] = []
         for descriptor, _ in self._poll.poll(timeout * 1000):
+            if self._pipe and not self._pipe.is_ours():
+                raise OSError(errno.EBADF, "the program has closed the watcher's descriptors")
             data = os.read(descriptor, 65536)
             if descriptor != self._wake_end:
                 hints += self._parse(data)
@@ -100,15 +111,17 @@ class Inotify:
                     yield Hint(path, "writing" if mask & In.IN_MODIFY else "other")
 
     def wake(self) -> None:
-        if pipe := self._pipe:
+        if (pipe := self._pipe) and pipe.is_ours():
             with contextlib.suppress(OSError):  # a full pipe wakes the loader just as well
                 os.write(pipe.write, b"!")
 
     def close(self) -> None:
-        if self._pipe:
-            self._pipe = None
+        pipe, self._pipe = self._pipe, None
+        if pipe and pipe.is_ours():
             with contextlib.suppress(OSError):
                 os.close(self._descriptor)
+
+    disown = close
 
 
 def _error() -> OSError:

@@ -94,6 +94,10 @@ class Lookout:
             self._plan_rescan(0 if first else time.monotonic() - started)
         return changes
 
+    def rescan_soon(self) -> None:
+        """For a lookout that takes over a catalog: events may have been missed."""
+        self._hinted, self._next_rescan = True, 0.0
+
     def relax(self) -> None:
         switching.restore(self)
 

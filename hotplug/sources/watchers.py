@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from _queue import Empty, SimpleQueue
 from collections.abc import Iterator
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ class Watcher(Protocol):
         """Safe from any thread, from a finalizer, and after `close`."""
 
     def close(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child: let go of it, without making the parent deaf."""
 
 
 def open_watcher() -> Watcher:
@@ -68,6 +71,9 @@ class Deaf:
             self._inbox.put(None)
 
     def close(self) -> None:
+        return None
+
+    def disown(self) -> None:
         return None
 
 

@@ -1,0 +1,136 @@
+"""The parent's side of spawn and forkserver: each new worker is sent what its hosts need.
+
+It travels in multiprocessing's own preparation data, over the pipe to that one child. So it is
+up to date, and no other subprocess sees it. `arrival.py` is the worker's side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hotplug.api import forks
+from hotplug.base import log
+from hotplug.control.post import Post
+from hotplug.hooks.arrivals import Imports
+from hotplug.hooks.declare import hookpoint
+from hotplug.host import orders
+from hotplug.host.engine import Engine
+from hotplug.host.settings import Settings
+
+if TYPE_CHECKING:
+    from hotplug.api.host import Host
+
+_SPAWNERS = ("multiprocessing.spawn", "billiard.spawn")
+_BOOT = """
+import sys
+sys.path[:] = path
+from hotplug.api import arrival
+arrival.expect(sys.modules[spawner], data)
+"""
+
+
+class Parcel(NamedTuple):
+    """One host, as a worker is to run it."""
+
+    settings: Settings
+    is_default: bool
+    program: str
+    cwd: str
+    parent: str | None
+    orders: orders.Orders
+    runs_jobs: bool
+    decryptors: list[bytes]
+    """Pickled one by one, and unpickled only once the main module is there."""
+
+
+class Shipment(NamedTuple):
+    parcels: list[Parcel]
+    logs_to_stderr: bool
+    main_names: list[str]
+    """The names under which plugins import the running script."""
+
+
+expected: list[Parcel] = []
+"""In a worker: those whose hosts have not started yet."""
+_wrapped: set[str] = set()
+
+
+def prepare() -> None:
+    """Wrap multiprocessing now, or when the program imports it."""
+    for name in set(_SPAWNERS) - _wrapped:
+        if original := getattr(sys.modules.get(name), "get_preparation_data", None):
+            _wrapped.add(name)
+            vars(sys.modules[name])["get_preparation_data"] = _adding_parcels(original, name)
+    _imports.expect(set(_SPAWNERS) - _wrapped)
+
+
+_imports = Imports(prepare)
+
+
+def claim(host: Host) -> Parcel | None:
+    """What the parent has sent for a host that is starting."""
+    is_default = host.hookpoint is hookpoint
+    for parcel in expected:
+        is_alike = parcel.settings.plugins == host.settings.plugins
+        if parcel.is_default == is_default and (is_default or is_alike):
+            expected.remove(parcel)
+            return parcel
+    return None
+
+
+def is_fork_server() -> bool:
+    """Whether this is multiprocessing's server, importing modules for workers to inherit."""
+    if "multiprocessing.forkserver" not in sys.modules:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = [f for f in frames if f.f_globals.get("__name__") == "multiprocessing.forkserver"]
+    return bool(inside) and all(frame.f_code.co_name != "_serve_one" for frame in inside)
+
+
+def _adding_parcels(original: Any, spawner: str) -> Any:
+    @functools.wraps(original)
+    def get_preparation_data(*arguments: Any, **named: Any) -> Any:
+        data = original(*arguments, **named)
+        pairs = [(host, host._engine) for host in list(forks.hosts)]
+        parcels = [_pack(host, e) for host, e in pairs if e and forks.reaches_workers(e)]
+        return data | {"hotplug": _Boot(spawner, parcels)} if parcels else data
+
+    return get_preparation_data
+
+
+def _pack(host: Host, engine: Engine) -> Parcel:
+    import pickle
+
+    post, decryptors = engine.service(Post), []
+    for suffix, (function, key) in host._decryptors.items():
+        with contextlib.suppress(Exception):  # the worker then reports the files it cannot read
+            decryptors.append(pickle.dumps((suffix, function, key)))
+    return Parcel(
+        host.settings._replace(name=post.name),
+        host.hookpoint is hookpoint,
+        post.program,
+        post.cwd,
+        post.socket,
+        orders.of(engine.ledger),
+        engine.lives.runs_jobs and not forks.is_in_callback(),
+        decryptors,
+    )
+
+
+class _Boot:
+    """Unpickled before the worker has the program's `sys.path`, on which hotplug may be."""
+
+    def __init__(self, spawner: str, parcels: list[Parcel]) -> None:
+        self._spawner, self._parcels = spawner, parcels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pickle
+
+        main = sys.modules["__main__"]
+        names = [n for n, module in list(sys.modules.items()) if module is main and n[:2] != "__"]
+        data = pickle.dumps(Shipment(self._parcels, log._owned, names))
+        return exec, (_BOOT, {"path": list(sys.path), "spawner": self._spawner, "data": data})

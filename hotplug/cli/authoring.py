@@ -1,0 +1,149 @@
+"""`hotplug check` and `hotplug new`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.cli import asking, options, output, plugin_table, scaffold
+from hotplug.cli.plugin_table import Json
+
+if TYPE_CHECKING:
+    from hotplug.api.host import Host
+    from hotplug.cli.running import Program
+
+
+@click.command()
+@options.host_options
+@asking.json_option
+@click.argument("words", nargs=-1, metavar="(module[:name] | script.py | console-script)")
+def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], None]:
+    """Load every plugin once, without running the program.
+
+    The target is imported, so that its hook points exist. No background job or while_live
+    generator runs. The exit code is 1 on a problem or an unmatched implementation.
+
+    \b
+    Examples:
+      hotplug check app:main
+      hotplug check shop.web:api -p rules --json
+    """
+    import logging
+
+    from hotplug.cli.running import Program
+
+    program = Program(words, flags)
+    program.host.loads_only = True
+    logging.getLogger("hotplug").addFilter(_is_not_in_report)
+    return functools.partial(_check, program, as_json)
+
+
+def _is_not_in_report(record: Any) -> bool:
+    headline = record.getMessage().partition("\n")[0]
+    return record.levelno > 20 and not headline.endswith((": load failed", "waiting", "unmatched"))
+
+
+def _check(program: Program, as_json: bool) -> None:
+    host = program.host
+    with contextlib.redirect_stdout(sys.stderr):  # what they print is not part of the report
+        program.import_only()
+        program.start()
+        _import_awaited(host)
+        found = host.status().as_json()
+        host.stop()
+    found["problems"] += _absent_folders(host, bool(found["plugins"]))
+    faulty = [plugin for plugin in found["plugins"] if plugin["problem"] or plugin["unmatched"]]
+    succeeded = not faulty and not found["problems"]
+    if as_json:
+        output.print_json({"ok": succeeded, "hosts": [found]})
+    else:
+        plugin_table.show([found], running=False)
+    sys.exit(0 if succeeded else 1)
+
+
+def _import_awaited(host: Host) -> None:
+    """So that a misspelt `around` target is found."""
+    plugins = host.status().plugins
+    targets = {name for p in plugins for name in p.awaiting if name not in p.unmatched}
+    for module in sorted({name.partition(":")[0] for name in targets if ":" in name}):
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    host.sync()
+
+
+def _absent_folders(host: Host, has_plugins: bool) -> list[Json]:
+    """A misspelt folder must not pass. With entry points alone, the default one is not needed."""
+    absent = [path for path in host.settings.plugins if not os.path.isdir(path)]
+    if has_plugins and host.settings.plugins == (os.path.abspath("plugins"),):
+        return []
+    message = "the plugins folder does not exist; make it, or name another with -p"
+    return [{"reason": "requirement", "message": message, "file": p, "line": None} for p in absent]
+
+
+@click.command()
+@click.argument("name")
+@click.option(
+    "--hook",
+    "hooks",
+    multiple=True,
+    required=True,
+    metavar="HOOK",
+    help="The hook point to answer; repeatable.",
+)
+@click.option("-p", "--plugins", metavar="DIR", help="Where to write it.  [default: the program's]")
+@asking.host_option
+@asking.json_option
+def new(
+    name: str, hooks: tuple[str, ...], plugins: str | None, host: str | None, as_json: bool
+) -> None:
+    """Write a plugin file with the right signature.
+
+    The signature comes from the running program or, if none runs, from the source under the current
+    folder. The new implementation returns None, so it changes nothing until you edit it.
+
+    \b
+    Example:
+      hotplug new french --hook greet
+    """
+    name = name.removesuffix(".py")
+    if not name.isidentifier() or name.startswith("_"):
+        raise UsageError(
+            f"{name!r} cannot be a plugin's name; use letters, digits and _, and a letter first"
+        )
+    known, folders = _hook_points(host, set(hooks))
+    for hook in hooks:
+        if hook not in known:
+            listed = ", ".join(sorted(known)) or "none; run the program, or this from its folder"
+            advice = did_you_mean(hook, known) or f"; those found are: {listed}"
+            raise UsageError(f"no hook point is named {hook!r}{advice}")
+    source = scaffold.plugin_source({hook: known[hook] for hook in hooks})
+    path = scaffold.write(plugins or next(iter(folders), "plugins"), name, source)
+    if as_json:
+        output.print_json({"file": path})
+    else:
+        output.echo(f"wrote {log.short_path(path)}")
+
+
+def _hook_points(host: str | None, wanted: set[str]) -> tuple[dict[str, Json], list[str]]:
+    from hotplug.host import settings
+
+    try:
+        answers = list(asking.ask(asking.choose(host), "hookpoints").results.values())
+    except HotplugError:
+        if host is not None:
+            raise
+        answers = []
+    known = {name: hook for answer in answers for name, hook in answer["hooks"].items()}
+    if wanted <= known.keys():
+        return known, answers[0]["folders"]
+    in_source = scaffold.declared_under(".")
+    return known | in_source, list(settings.resolve({}).plugins)

@@ -1,0 +1,172 @@
+"""`hotplug ps`, `status` and `events`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.cli import asking, output, plugin_table
+from hotplug.cli.plugin_table import Json
+from hotplug.control import client
+
+_LOOK_FOR_WORKERS = 1.0
+
+
+@click.command()
+@asking.json_option
+def ps(as_json: bool) -> None:
+    """List the running programs.
+
+    \b
+    Example:
+      hotplug ps
+    """
+    programs = client.programs()
+    if as_json:
+        output.print_json({"programs": list(map(_describe, programs))})
+    elif programs:
+        table = output.table("pid", "name", "workers", "up", "folder", right=("pid", "workers"))
+        for each in programs:
+            age = _age(time.time() - each.workers[0].started)
+            cells = (each.pid, each.name, len(each.workers) - 1, age, each.cwd)
+            table.add_row(*map(output.text, cells))
+        output.console().print(table)
+    if not programs:
+        raise HotplugError("no program is running; start one with `hotplug serve`")
+
+
+def _describe(program: client.Program) -> Json:
+    return {
+        "pid": program.pid,
+        "name": program.name,
+        "cwd": program.cwd,
+        "started": program.workers[0].started,
+        "workers": [worker.pid for worker in program.workers[1:]],
+    }
+
+
+def _age(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=asking.complete_plugin)
+@asking.host_option
+@asking.json_option
+def status(name: str | None, host: str | None, as_json: bool) -> None:
+    """Show plugins and their problems, in every worker.
+
+    \b
+    Examples:
+      hotplug status
+      hotplug status hello --json
+    """
+    exchange = asking.ask(asking.choose(host), "status")
+    hosts = list(exchange.results.values())
+    if hosts:
+        hosts = hosts if name is None else _only(name, hosts)
+        if as_json:
+            silent = [w.pid for w in exchange.failures if w not in exchange.ended]
+            output.print_json({"hosts": hosts} | ({"unanswered": silent} if silent else {}))
+        else:
+            output.echo(_heading(hosts) + "\n")
+            plugin_table.show(hosts, in_detail=name is not None)
+    exchange.check()
+
+
+def _only(name: str, hosts: list[Json]) -> list[Json]:
+    known = {plugin["name"] for host in hosts for plugin in host["plugins"]}
+    if name not in known:
+        advice = did_you_mean(name, known) or "; `hotplug status` lists them"
+        raise UsageError(f"there is no plugin named {name!r}{advice}")
+    return [h | {"plugins": [p for p in h["plugins"] if p["name"] == name]} for h in hosts]
+
+
+def _heading(hosts: list[Json]) -> str:
+    first, *workers = hosts
+    facts = [
+        f"pid {first['pid']}",
+        f"Python {first['python']}",
+        _count(first["cpus"], "CPU"),
+        _count(first["gpus"], "GPU"),
+        f"watcher: {_each(host['watcher'] for host in hosts)}",
+    ]
+    lines = [f"{first['name']}  ({', '.join(facts)})"]
+    if workers:
+        listed = plugin_table.pids(worker["pid"] for worker in workers)
+        lines.append(f"{_count(len(workers), 'worker')}: {listed}")
+    if instruments := _each(name for host in hosts for name in host["instruments"]):
+        lines.append(f"instruments: {instruments}")
+    return "\n".join(lines)
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'' if number == 1 else 's'}"
+
+
+def _each(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words))
+
+
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on printing events until Ctrl-C.")
+@asking.host_option
+@asking.json_option
+def events(follow: bool, host: str | None, as_json: bool) -> None:
+    """Show the history of loads.
+
+    With --follow, --json prints one object a line.
+
+    \b
+    Example:
+      hotplug events -f
+    """
+    program = asking.choose(host)
+    with asking.Exchange(program, "events", {"follow": follow}) as exchange:
+        if follow:
+            _follow(exchange, as_json)
+        elif (history := _in_order(exchange)) and not as_json:
+            _print_events(history, as_json)
+        elif as_json:
+            output.print_json({"events": history})
+    exchange.check()
+
+
+def _follow(exchange: asking.Exchange, as_json: bool) -> None:
+    """Workers that start meanwhile are followed too."""
+    known, due = set(exchange.program.workers), 0.0
+    while not exchange.is_over:
+        _print_events(_in_order(exchange.read(0.1)), as_json)
+        if time.monotonic() > due and not exchange.is_ending:
+            due = time.monotonic() + _LOOK_FOR_WORKERS
+            for worker in client.newcomers(exchange.program, known):
+                known.add(worker)
+                exchange.add(worker)
+    if not exchange.is_ending and len(exchange.results) + len(exchange.ended) == len(known):
+        output.note(f"{exchange.program.name} has ended")
+
+
+def _in_order(batches: Iterable[tuple[asking.Worker, Any]]) -> list[Json]:
+    found = [event | {"pid": worker.pid} for worker, batch in batches for event in batch]
+    return sorted(found, key=lambda event: event["time"])
+
+
+def _print_events(history: list[Json], as_json: bool) -> None:
+    for event in history:
+        if as_json:
+            output.print_json(event, one_line=True)
+            continue
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
+        detail = f", generation {event['generation']}" if event["kind"].endswith("oaded") else ""
+        if problem := event["problem"]:
+            line = f" at line {problem['line']}" if problem["line"] else ""
+            first_line = problem["message"].partition("\n")[0]
+            detail = f" ({problem['reason']}{line}): {first_line}"
+        output.echo(f"{when}  pid {event['pid']}  {event['plugin']}: {event['kind']}{detail}")

@@ -1,0 +1,186 @@
+"""`hotplug reload`, `rollback`, `disable`, `enable` and `install`."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+
+import click
+
+from hotplug.base.problems import HotplugError
+from hotplug.cli import asking, output, plugin_table
+from hotplug.cli.plugin_table import Json
+from hotplug.control import client
+
+_name = click.argument("name", shell_complete=asking.complete_plugin)
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=asking.complete_plugin)
+@asking.host_option
+@asking.json_option
+def reload(name: str | None, host: str | None, as_json: bool) -> None:
+    """Apply what is on disk, and wait.
+
+    With NAME, load that plugin even if its bytes are the same, and end its rollback. The exit code
+    is 1 if a load failed in any process.
+
+    \b
+    Examples:
+      hotplug reload
+      hotplug reload hello
+    """
+    _steer(asking.choose(host), "reload", name, as_json)
+
+
+@click.command()
+@_name
+@asking.host_option
+@asking.json_option
+def rollback(name: str, host: str | None, as_json: bool) -> None:
+    """Go back to a plugin's previous good source.
+
+    It is loaded as a new generation, and serves until the file changes again.
+
+    \b
+    Example:
+      hotplug rollback hello
+    """
+    _steer(asking.choose(host), "rollback", name, as_json)
+
+
+@click.command()
+@_name
+@asking.host_option
+@asking.json_option
+def disable(name: str, host: str | None, as_json: bool) -> None:
+    """Unload a plugin without touching its file.
+
+    \b
+    Example:
+      hotplug disable hello
+    """
+    _steer(asking.choose(host), "disable", name, as_json)
+
+
+@click.command()
+@_name
+@asking.host_option
+@asking.json_option
+def enable(name: str, host: str | None, as_json: bool) -> None:
+    """Load a disabled plugin again.
+
+    \b
+    Example:
+      hotplug enable hello
+    """
+    _steer(asking.choose(host), "enable", name, as_json)
+
+
+def _steer(program: asking.Program, op: str, name: str | None, as_json: bool) -> None:
+    exchange = asking.ask(program, op, {"name": name})
+    if late := client.newcomers(program, program.workers):
+        client.ask(client.Program(late), "catch-up")
+    hosts = [{"pid": worker.pid} | result for worker, result in exchange.results.items()]
+    for host in hosts:
+        host["plugins"] = [plugin for plugin in host["plugins"] if name in (None, plugin["name"])]
+    failures = {w: e for w, e in exchange.failures.items() if w not in exchange.ended}
+    succeeded = bool(hosts) and not failures and all(host["ok"] for host in hosts)
+    if as_json:
+        errors = [{"pid": w.pid, "ok": False, "error": str(e)} for w, e in failures.items()]
+        output.print_json({"ok": succeeded, "hosts": hosts + errors})
+    elif hosts:
+        _report(hosts, name)
+    exchange.check()
+    if not succeeded:
+        raise SystemExit(1)
+
+
+def _report(hosts: list[Json], name: str | None) -> None:
+    problems = (problem for host in hosts for problem in host["problems"])
+    for text in {plugin_table.problem_text("a folder has a problem", p) for p in problems}:
+        output.note(text)
+    plugins = plugin_table.versions(hosts)
+    for group in (group for groups in plugins.values() for group in groups):
+        where = _where(group, hosts)
+        if group[0].get("problem"):
+            output.note(plugin_table.trouble(group).replace("\n", f"{where}\n", 1))
+        elif name:
+            output.echo(f"{name}: {_outcome(group)}{where}")
+    if name is None:
+        live = sum(all(g[0]["state"] == "live" for g in groups) for groups in plugins.values())
+        output.echo(f"{live} of {len(plugins)} plugins live and as on disk{_where(hosts, hosts)}")
+    elif not plugins:
+        output.echo(f"{name}: unloaded, its file is gone")
+
+
+def _outcome(group: list[Json]) -> str:
+    if group[0]["state"] != "live":
+        return str(group[0]["state"])
+    back = "rolled back, " if group[0]["rolled_back"] else ""
+    return f"{back}generation {plugin_table.generations(group)} is live"
+
+
+def _where(group: list[Json], hosts: list[Json]) -> str:
+    if len(group) < len(hosts):
+        return f" in pid {plugin_table.pids(entry['pid'] for entry in group)}"
+    return f" in {len(hosts)} processes" if len(hosts) > 1 else ""
+
+
+@click.command()
+@_name
+@click.option("--dry-run", is_flag=True, help="Print the command, and install nothing.")
+@asking.host_option
+@asking.json_option
+def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
+    """Install the dependencies that a plugin waits for.
+
+    They go into the running program's environment, with its pip or else with uv. This command runs
+    the installer; the program never does.
+
+    \b
+    Example:
+      hotplug install embeddings --dry-run
+    """
+    program = asking.choose(host)
+    exchange = asking.ask(client.Program(program.workers[:1]), "needs", {"name": name})
+    exchange.check()
+    [needs] = exchange.results.values()
+    problem = (needs["plugin"] or {}).get("problem")
+    if problem and not problem["install"]:
+        headline = f"{name} is not waiting for a package"
+        raise HotplugError(plugin_table.problem_text(headline, problem))
+    command = _installer(needs, problem["install"]) if problem else []
+    if command and not dry_run:
+        _run_installer(command)
+        _steer(program, "enable", name, as_json)  # waits for the load, and forces no second one
+    elif as_json:
+        output.print_json({"ok": True, "command": command})
+    else:
+        output.echo(shlex.join(command) or f"{name} needs nothing installed")
+
+
+def _installer(needs: Json, requirements: list[str]) -> list[str]:
+    if needs["has_pip"]:
+        return [needs["python"], "-m", "pip", "install", *requirements]
+    if shutil.which("uv"):
+        return ["uv", "pip", "install", "--python", needs["python"], *requirements]
+    raise HotplugError(
+        f"{needs['python']} has no pip, and uv is not on PATH; "
+        f"install uv, or run `{shlex.join([needs['python'], '-m', 'ensurepip'])}`"
+    )
+
+
+def _run_installer(command: list[str]) -> None:
+    import subprocess
+
+    output.note(f"running {shlex.join(command)}")
+    try:
+        code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
+    except OSError as error:
+        raise HotplugError(
+            f"cannot run {command[0]} ({error.strerror}); run this command where the program runs"
+        ) from None
+    if code:
+        raise HotplugError(f"the installer failed with exit code {code}; its output is above")

@@ -1,0 +1,48 @@
+"""A command may come while a worker is starting, too late for it to inherit and too soon to hear.
+
+So such a worker asks its parent which orders have changed since it was made.
+"""
+
+from __future__ import annotations
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError
+from hotplug.control import client
+from hotplug.control.post import Post
+from hotplug.control.runtime import Worker
+from hotplug.host import operations, orders
+from hotplug.host.engine import Engine
+
+
+def catch_up(engine: Engine) -> None:
+    post = engine.service(Post)
+    if post.parent is None:
+        return
+    parent = Worker(0, post.name, post.program, post.cwd, 0.0, post.parent)
+    with post.steering:
+        now = client.ask(client.Program([parent]), "orders").results.get(parent)
+        if now is None:
+            return
+        then, post.inherited = post.inherited, now
+        for name in sorted(then.keys() | now.keys()):
+            if then.get(name) != now.get(name) != standing(engine).get(name):
+                _obey(engine, name, now.get(name))
+
+
+def standing(engine: Engine) -> dict[str, str]:
+    with engine.ledger.lock:
+        return orders.summary(engine.ledger.disabled, engine.ledger.rollbacks)
+
+
+def _obey(engine: Engine, name: str, order: str | None) -> None:
+    try:
+        if order == "disabled":
+            operations.disable(engine, name)
+            return
+        operations.enable(engine, name)
+        if order is None and name in engine.ledger.rollbacks:
+            operations.reload(engine, name)
+        elif order not in (None, standing(engine).get(name)):
+            operations.rollback(engine, name)
+    except HotplugError as error:
+        log.warning(f"this worker cannot follow the operator's last command: {error}")

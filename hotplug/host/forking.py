@@ -1,0 +1,110 @@
+"""What a fork does to a host.
+
+Only the forking thread lives on in the child. So before a fork it takes the locks under which the
+host's state changes, in the order in which everyone takes them, and the child finds that state
+whole. No plugin code runs under them, so the wait is short; a load is not waited for but dropped.
+The child keeps the ledger, the catalog and the registry, and makes every other part anew.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from hotplug.base import switching, threads
+from hotplug.host import exits, orders
+from hotplug.host.engine import Engine
+from hotplug.loading import locks, machinery
+
+_PATIENCE = 2.0
+_parents: list[object] = []
+"""The parent's `per_process` values. Freeing one here might close it for the parent too."""
+
+
+@contextlib.contextmanager
+def held_still(engine: Engine) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        for lock in _locks(engine):
+            if lock.acquire(timeout=_PATIENCE):  # a fork must go ahead whatever is stuck
+                held.callback(lock.release)
+        yield
+
+
+def reset_process() -> None:
+    """In the child, first: free what all hosts share."""
+    threads.free_after_fork(machinery._lock)
+    threads.after_fork()
+    switching.after_fork()
+    locks.after_fork()
+    exits.after_fork()
+    _drop_imports_under_way()
+
+
+def disown(engine: Engine, follows: bool, runs_jobs: bool) -> None:
+    """In the child: let go of all that is the parent's. Starts no thread."""
+    for lock in _locks(engine):
+        threads.free_after_fork(lock)
+    engine.chores.wake = engine.changes.wake = lambda: None
+    engine.lookout.watcher.disown()
+    for change in engine.changes.running:
+        if change.thread != threading.get_ident():
+            change.give_up(again=True)
+    changes, lives, ledger = engine.changes, engine.lives, engine.ledger
+    engine.registry.loop.after_fork()
+    engine.renew(follows)
+    engine.changes.inherit(changes.withdraw())
+    live = [record.live for record in ledger.records.values() if record.live]
+    for shelf in ledger.shelves():
+        shelf.after_fork({generation.lifetime for generation in live})
+    engine.lives.is_first_process = False
+    engine.lives.runs_jobs = runs_jobs and lives.runs_jobs
+    engine.lives.inherit(lives, live)
+
+
+def resume(engine: Engine) -> None:
+    """In the child: load afresh what may not be shared, on this thread, and follow changes."""
+    ledger = engine.ledger
+    with ledger.lock:
+        own = set()
+        for record in ledger.records.values():
+            if values := record.shelf.take_per_process():
+                _parents.extend(values)
+                own.add(record.name)
+        lent = orders.lend_last_good(ledger, ledger.affected(own))
+    if own:
+        put_off = engine.changes.withdraw()  # the fork must not wait for what the parent dropped
+        engine.load_now(own)
+        engine.changes.inherit(put_off)
+    orders.take_back(engine, lent)
+    engine.lookout.rescan_soon()
+    engine.follow()
+
+
+def _locks(engine: Engine) -> list[Any]:
+    registry = engine.registry
+    return [engine.loader.turn, engine.ledger.lock, registry._lock, registry.history.lock]
+
+
+def _drop_imports_under_way() -> None:
+    """Python would wait for ever for a module that a thread of the parent was importing."""
+    table = getattr(vars(importlib).get("_bootstrap"), "_module_locks", {})
+    mine = (None, threading.get_ident(), threads.native_ident())
+    for name, reference in list(table.items()):
+        if getattr(reference(), "owner", None) not in mine:
+            del table[name]
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if getattr(spec, "_initializing", False):
+                _forget(name)
+
+
+def _forget(name: str) -> None:
+    """With its Python submodules, which would not be attributes of the package once run again."""
+    del sys.modules[name]
+    for each in [each for each in sys.modules if each.startswith(f"{name}.")]:
+        if type(getattr(sys.modules[each], "__loader__", None)) is SourceFileLoader:
+            del sys.modules[each]

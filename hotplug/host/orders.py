@@ -1,0 +1,72 @@
+"""What a new worker cannot learn from the disk: the operator's orders, and earlier good source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from hotplug.host.engine import Engine
+from hotplug.host.ledger import Ledger, Rollback
+from hotplug.sources.unit import Unit
+
+
+class Orders(NamedTuple):
+    disabled: set[str]
+    rollbacks: dict[str, Rollback]
+    good: dict[str, list[dict[str, Unit]]]
+    stale: set[str]
+    """The plugins of which an older generation serves."""
+
+
+def of(ledger: Ledger) -> Orders:
+    with ledger.lock:
+        records = [record for record in ledger.records.values() if record.is_plugin]
+        return Orders(
+            set(ledger.disabled),
+            dict(ledger.rollbacks),
+            {r.name: r.good for r in records if len(r.good) > 1 or (r.good and r.fault)},
+            {record.name for record in records if record.fault and record.serving},
+        )
+
+
+def adopt(ledger: Ledger, orders: Orders) -> dict[str, Rollback]:
+    """Before the first load. The result is for `take_back`, after it."""
+    with ledger.lock:
+        ledger.disabled |= orders.disabled
+        ledger.rollbacks |= orders.rollbacks
+        for name, good in orders.good.items():
+            ledger.record(good[-1][name]).good = list(good)
+        return _lend(ledger, orders.stale)
+
+
+def lend_last_good(ledger: Ledger, names: Iterable[str]) -> dict[str, Rollback]:
+    """Have those of these plugins whose file is broken load the source that serves now."""
+    records = filter(None, map(ledger.records.get, names))
+    return _lend(ledger, [r.name for r in records if r.is_plugin and r.fault and r.serving])
+
+
+def take_back(engine: Engine, lent: Mapping[str, Rollback]) -> None:
+    """Try the files on disk again, which leaves these plugins stale as they are in the parent."""
+    ledger = engine.ledger
+    with ledger.lock:
+        for name, rollback in lent.items():
+            ledger.rollbacks.pop(name, None)
+            engine.changes.queue(ledger.reconsider(rollback.units))
+    engine.loader.wake()
+
+
+def summary(disabled: Collection[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:
+    """For each plugin that is overruled: "disabled", or the digest that it is rolled back to."""
+    digests = {name: rollback.units[name].sha256 for name, rollback in rollbacks.items()}
+    return digests | dict.fromkeys(disabled, "disabled")
+
+
+def _lend(ledger: Ledger, names: Iterable[str]) -> dict[str, Rollback]:
+    lent = {
+        name: Rollback(ledger.records[name].good[-1], {})
+        for name in names
+        if name not in ledger.rollbacks
+    }
+    ledger.rollbacks |= lent
+    ledger.reconsider({each for rollback in lent.values() for each in rollback.units})
+    return lent
