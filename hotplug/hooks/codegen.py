@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import keyword
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotplug.base.loops import ProgramLoop
@@ -34,17 +35,44 @@ _NAMES = {
 
 def compile_call(spec: Spec, impls: Sequence[Impl], loop: ProgramLoop) -> Callable[..., Any]:
     """`impls` is in call order, wrappers first."""
+    if spec.workload is not None:
+        return _compile_routed(spec, impls, loop)
     writer = _Writer(spec)
-    body = writer.wrapped(impls) if impls and impls[0].wraps else writer.bare(impls)
-    arguments = ", ".join(f"a{index}" for index in range(len(spec.params)))
-    source = [
-        f"def make(body, notice, {', '.join(writer.closure)}):",
-        f"    {'async ' * spec.is_async}def call({arguments}):",
-        *_indent(["notice()"] * spec.is_async + body, 2),
-        "    return call",
-    ]
-    make = _factory(spec.name, "\n".join(source))
-    return make(spec.body, loop.notice, *writer.closure.values())
+    lines = writer.wrapped(impls) if impls and impls[0].wraps else writer.bare(impls)
+    return writer.function(lines, loop)
+
+
+def compile_winner(spec: Spec, impl: Impl, config: Mapping[str, object]) -> Callable[..., Any]:
+    """Runs one strategy. The reference stands in if it raises or returns `None`."""
+    writer = _Writer(spec._replace(errors="isolate"), config)
+    return writer.function(writer.bare([impl]))
+
+
+def compile_trial(
+    spec: Spec, impl: Impl | None, config: Mapping[str, object]
+) -> Callable[..., Any]:
+    """Runs one strategy, or the reference, with nothing round it: its errors pass, uncounted."""
+    writer = _Writer(spec, config)
+    return writer.function(writer.alone(impl) if impl else writer.bare([]))
+
+
+def compile_workload(spec: Spec) -> Callable[..., Any]:
+    writer = _Writer(spec._replace(is_async=False))
+    return writer.function([f"return {writer.workload()}"])
+
+
+def _compile_routed(spec: Spec, impls: Sequence[Impl], loop: ProgramLoop) -> Callable[..., Any]:
+    """One strategy answers, inside the wrappers. Until there are winners it is the reference."""
+    from hotplug.hooks import routing
+
+    outer = [impl for impl in impls if impl.wraps]
+    plan = routing.plan(spec, impls[len(outer) :])
+    writer = _Writer(spec)
+    lines = [f"{writer.hold('watch', plan.watch)}({writer.positional})"] if plan.watch else []
+    if plan.winners:
+        routes = routing.Routes(spec.name, plan, compile_trial(spec, None, {}))
+        lines += writer.route(routes.known.get, routes.find, routes.unclassed)
+    return writer.function(lines + (writer.wrapped(outer) if outer else writer.bare([])), loop)
 
 
 @functools.lru_cache(maxsize=512)
@@ -62,10 +90,41 @@ def _indent(lines: list[str], levels: int = 1) -> list[str]:
 class _Writer:
     """Writes the lines of one call function, and collects the values that they name."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, config: Mapping[str, object] | None = None) -> None:
         self.spec = spec
         self.closure: dict[str, object] = {}
         self.isolate = spec.errors == "isolate"
+        self.positional = ", ".join(f"a{index}" for index in range(len(spec.params)))
+        self._config = [self._keyword(name, value) for name, value in (config or {}).items()]
+        self._routed = False
+
+    def function(self, lines: list[str], loop: ProgramLoop | None = None) -> Callable[..., Any]:
+        notice = ["notice()"] if loop and self.spec.is_async else []
+        source = [
+            f"def make(body, notice, {', '.join(self.closure)}):",
+            f"    {'async ' * self.spec.is_async}def call({self.positional}):",
+            *_indent(notice + lines, 2),
+            "    return call",
+        ]
+        make = _factory(self.spec.name, "\n".join(source))
+        return make(self.spec.body, loop and loop.notice, *self.closure.values())
+
+    def alone(self, impl: Impl) -> list[str]:
+        return [*self._start(_shape(impl), self.hold("f", impl.function), "None"), "return r"]
+
+    def workload(self) -> str:
+        """The names of its parameters do not matter, except for keyword-only ones."""
+        params = tuple(param._replace(optional=False) for param in self.spec.params)
+        return f"{self.hold('workload', self.spec.workload)}({self._arguments(params)})"
+
+    def route(self, known: object, find: object, unclassed: object) -> list[str]:
+        """Choose `run`, which then takes the body's place."""
+        self._routed = True
+        return [
+            f"try: run = {self.hold('known', known)}(w := {self.workload()})"
+            f" or {self.hold('find', find)}(w)",
+            f"except Exception as e: run = {self.hold('unclassed', unclassed)}(e)",
+        ]
 
     def bare(self, impls: Sequence[Impl]) -> list[str]:
         if self.spec.firstresult:
@@ -96,7 +155,7 @@ class _Writer:
             return self._loop(impls, take) + tail
         lines = []
         for impl in impls:
-            function, name = self._hold("f", impl.function), self._hold("i", impl)
+            function, name = self.hold("f", impl.function), self.hold("i", impl)
             start = self._start(_shape(impl), function, name)
             lines += self._step(start, name, impl.wraps, take)
         return lines
@@ -109,11 +168,11 @@ class _Writer:
             start = self._start(shape, "f", "i")
             starts += [f"if k == {number}:", *_indent(start)] if len(shapes) > 1 else start
         step = self._step(starts, "i", impls[0].wraps, take)
-        return [f"for f, k, i in {self._hold('rows', rows)}:", *_indent(step)]
+        return [f"for f, k, i in {self.hold('rows', rows)}:", *_indent(step)]
 
     def _start(self, shape: _Shape, function: str, impl: str) -> list[str]:
         params, awaited, is_old_style = shape
-        call = f"{function}({self._arguments(params)})"
+        call = f"{function}({', '.join(filter(None, [self._arguments(params), *self._config]))})"
         if is_old_style:
             return [f"r = old_style({impl}, {call})"]
         if awaited == "maybe":
@@ -153,9 +212,16 @@ class _Writer:
     def _fallback(self) -> str:
         if self.spec.body is None:
             return "None"
+        if self._routed:
+            return f"{'await ' * self.spec.is_async}run({self.positional})"
         return f"{'await ' * self.spec.is_async}body({self._arguments(self.spec.params)})"
 
-    def _hold(self, prefix: str, value: object) -> str:
+    def _keyword(self, name: str, value: object) -> str:
+        if name.isidentifier() and not keyword.iskeyword(name):
+            return f"{name}={self.hold('c', value)}"
+        return f"**{self.hold('c', {name: value})}"
+
+    def hold(self, prefix: str, value: object) -> str:
         name = f"{prefix}{len(self.closure)}"
         self.closure[name] = value
         return name

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from hotplug.hooks.member import owner_of
 from hotplug.hooks.registry import Registry
-from hotplug.hooks.spec import Errors, describe
+from hotplug.hooks.spec import Errors, describe, tunable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +30,9 @@ class HookPointDecorator:
     historic: keep every call, and replay them to each generation before it goes live.
     errors: "isolate" skips an implementation that raises; "raise" lets the error pass.
     name: what plugins call it, if not the function's own name.
+    workload: names the class of an input. Each call then runs one strategy: the tuned winner for
+        its workload, or else the body. Only for a `firstresult` function without side effects.
+    same: whether a strategy's result agrees with the body's, in place of `==`.
     """
 
     def __init__(self, registry: Registry) -> None:
@@ -43,7 +46,14 @@ class HookPointDecorator:
     def __call__(self, function: Callable[P, R | None], /) -> Callable[P, list[R]]: ...
     @overload
     def __call__(
-        self, /, *, firstresult: Literal[True], errors: Errors | None = ..., name: str | None = ...
+        self,
+        /,
+        *,
+        firstresult: Literal[True],
+        errors: Errors | None = ...,
+        name: str | None = ...,
+        workload: Callable[..., Hashable] | None = ...,
+        same: Callable[[Any, Any], object] | None = ...,
     ) -> Callable[[F], F]: ...
     @overload
     def __call__(
@@ -64,9 +74,11 @@ class HookPointDecorator:
         historic: bool = False,
         errors: Errors | None = None,
         name: str | None = None,
+        workload: Callable[..., Hashable] | None = None,
+        same: Callable[[Any, Any], object] | None = None,
     ) -> Any:
         def declare(function: Callable[..., Any]) -> Callable[..., Any]:
-            spec = describe(function, name, firstresult, historic, errors)
+            spec = tunable(describe(function, name, firstresult, historic, errors), workload, same)
             owner = owner_of(function)
             # In a plugin, `hotplug.hookpoint` means the host that loaded the plugin.
             if owner is not None and (self is hookpoint or self.registry is owner.registry):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from hotplug.base.problems import UsageError
-from hotplug.hooks.params import Params, declaration, defaults_of, innermost, params_of
+from hotplug.hooks.params import Kind, Param, Params, declaration, defaults_of, innermost, params_of
 
 Errors = Literal["isolate", "raise"]
 Slot = tuple[str, tuple[str, ...], bool]
@@ -28,6 +28,9 @@ class Spec(NamedTuple):
     file: str
     line: int
     workload: Callable[..., Any] | None = None
+    same: Callable[[Any, Any], object] | None = None
+    digest: str = ""
+    """Of the body's source, if it is the reference of a hook point with a `workload`."""
 
     @property
     def slot(self) -> Slot:
@@ -39,7 +42,7 @@ class Spec(NamedTuple):
 
     def withdrawn(self) -> Spec:
         """What stays when the declaring plugin goes: callable, but holding nothing of it."""
-        return self._replace(module=None, body=None, defaults={}, workload=None)
+        return self._replace(module=None, body=None, defaults={}, workload=None, same=None)
 
 
 def describe(
@@ -82,3 +85,46 @@ def describe(
         file=code.co_filename if code else "?",
         line=code.co_firstlineno if code else 0,
     )
+
+
+def tunable(
+    spec: Spec, workload: Callable[..., Any] | None, same: Callable[[Any, Any], object] | None
+) -> Spec:
+    """Check the options that make a hook point's implementations compete, and add them."""
+    who = f"hook point {spec.name!r}"
+    if workload is None:
+        if same is not None:
+            raise UsageError(f"{who}: same= is only used in tuning; add workload=, or drop it")
+        return spec
+    if not spec.firstresult:
+        raise UsageError(f"{who}: with workload= one strategy answers; add firstresult=True")
+    if not _accepts(workload, spec.params):
+        raise UsageError(
+            f"{who}: workload= must be a plain function of the same arguments, "
+            f"as in `lambda {declaration(spec.params)}: ...`"
+        )
+    if same is not None and not _accepts(same, (Param("a", Kind.EITHER), Param("b", Kind.EITHER))):
+        raise UsageError(f"{who}: same= must be a plain function of two results")
+    from hotplug.hooks.reference import digest
+
+    assert spec.body is not None
+    return spec._replace(workload=workload, same=same, digest=digest(spec.body))
+
+
+def _accepts(function: Callable[..., Any], params: Params) -> bool:
+    """Whether it can be called with all of these: by position, unless they are keyword-only."""
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        return False
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return True  # a C function may not say
+    spread = any(param.kind in (Kind.STAR, Kind.STARS) for param in params)
+    try:
+        (signature.bind_partial if spread else signature.bind)(
+            *[param for param in params if param.kind < Kind.STAR],
+            **{param.name: param for param in params if param.kind is Kind.KEYWORD},
+        )
+    except TypeError:
+        return False
+    return True

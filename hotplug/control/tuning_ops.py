@@ -1,0 +1,103 @@
+"""The "tune" operation, in steps, so that a command can share the work among workers.
+
+"capture" copies inputs in every process at once, streams their workloads, and holds the copies
+for as long as its client stays. "race" then goes to one process at a time, because two races
+would spoil each other's times. "refresh" makes every process route to the winners.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable
+
+from hotplug.base.problems import HotplugError, UsageError
+from hotplug.control.request import Request
+from hotplug.host.engine import Engine
+from hotplug.tuning import cache, entries, forms
+from hotplug.tuning.router import Router
+from hotplug.tuning.tuner import Options, Tuner
+
+_REPORT_EVERY = 0.2
+
+
+class _Held:
+    """The tuner whose inputs wait for their race."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.tuner: Tuner | None = None
+
+    def stop(self) -> None:
+        self.tuner = None
+
+    after_fork = stop
+
+
+def handle(engine: Engine, request: Request) -> object:
+    step = request.get("step", str)
+    if step not in _STEPS:
+        raise UsageError(f"unknown step of tune; there are {', '.join(_STEPS)}")
+    return _STEPS[step](engine, request)
+
+
+def _capture(engine: Engine, request: Request) -> None:
+    options = Options.checked(request.get("options", dict, {}))
+    tuner = Tuner(engine, request.get("hook", str), options)
+    deadline = time.monotonic() + request.get("seconds", float)
+    inputs, held = tuner.inputs, engine.service(_Held)
+    with tuner.alone():
+        with tuner.capturing():
+            while (left := deadline - time.monotonic()) > 0:
+                if request.ending.wait(min(left, _REPORT_EVERY)):
+                    return
+                request.send({"calls": inputs.calls})
+        held.tuner = tuner
+        try:
+            found = {"workloads": list(inputs.samples), "problems": inputs.problems}
+            request.send({"calls": inputs.calls, **found})
+            request.ending.wait()
+        finally:
+            held.tuner = None
+
+
+def _race(engine: Engine, request: Request) -> object:
+    service = engine.service(_Held)
+    tuner, service.tuner = service.tuner, None
+    if tuner is None:
+        raise HotplugError("this process holds no captured inputs; run `hotplug tune` again")
+    wanted = set(forms.stored(request.get("workloads", list)))
+
+    def progress(workload: Hashable) -> None:
+        request.send({"raced": workload})
+
+    tuner.race(
+        [w for w in list(tuner.inputs.samples) if w in wanted], progress, request.ending.is_set
+    )
+    return tuner.result.as_json() | {"unsaved": [entry._asdict() for entry in tuner.unsaved]}
+
+
+def _refresh(engine: Engine, request: Request) -> None:
+    try:
+        unsaved = [entries.from_json(item) for item in request.get("unsaved", list, [])]
+    except entries.Unusable as why:
+        raise UsageError(f"the request cannot be used: {why}") from None
+    engine.service(Router).store.adopt(unsaved)
+
+
+def _forget(engine: Engine, request: Request) -> None:
+    """A cache has been cleared. Programs that do not use it take no notice."""
+    is_tunable = any(spec.workload for spec in engine.registry.current.specs.values())
+    if is_tunable and request.get("file", str) == _file(engine, request):
+        engine.service(Router).store.forget()
+
+
+def _file(engine: Engine, request: Request) -> str:
+    return cache.path_for(engine.settings)
+
+
+_STEPS: dict[str, Callable[[Engine, Request], object]] = {
+    "capture": _capture,
+    "race": _race,
+    "refresh": _refresh,
+    "forget": _forget,
+    "file": _file,
+}

@@ -1,0 +1,89 @@
+"""The digest of a reference's source, by which stored winners are matched to it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from hotplug.base.origin import origin_of
+from hotplug.hooks.params import innermost
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def digest(function: Callable[..., Any]) -> str:
+    """Covers its `def`, and whatever that uses of the same file. Comments and layout do not count.
+
+    It is taken at the declaration: later, the file may no longer be what the process runs.
+    """
+    inner = innermost(function)
+    code = getattr(inner, "__code__", None)
+    text = type(inner).__qualname__
+    if isinstance(code, CodeType):
+        text = _from_source(code, getattr(inner, "__globals__", {})) or _from_code(code)
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()
+
+
+def _from_source(code: CodeType, namespace: dict[str, Any]) -> str | None:
+    origin = origin_of(namespace)
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+        data = origin.sources.get(code.co_filename) if origin else None
+        if data is None:
+            with open(code.co_filename, "rb") as file:
+                data = file.read()
+        with warnings.catch_warnings(action="ignore"):  # the import has given them already
+            module = ast.parse(data)
+        for node in ast.walk(module):
+            if isinstance(node, _Function) and _first_line(node) == code.co_firstlineno:
+                return "\n".join(map(ast.dump, _with_what_it_uses(node, module)))
+    return None
+
+
+def _first_line(node: _Function) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
+
+
+def _with_what_it_uses(function: ast.AST, module: ast.Module) -> list[ast.AST]:
+    definitions: dict[str, list[ast.AST]] = {}
+    for name, definition in _definitions(module):
+        definitions.setdefault(name, []).append(definition)
+    found = [function]
+    for each in found:
+        names = [node.id for node in ast.walk(each) if isinstance(node, ast.Name)]
+        for name in names:
+            found += definitions.pop(name, ())
+    return found
+
+
+def _definitions(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """The top-level functions, classes, assignments and imports, also under `if` and `try`."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, _Function | ast.ClassDef):
+            yield node.name, node
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            source = ast.Constant(getattr(node, "module", None))
+            for alias in node.names:
+                name = (alias.asname or alias.name).partition(".")[0]
+                yield from ((name, source), (name, alias))
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for part in ast.walk(node):
+                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                    yield part.id, node
+        else:
+            yield from _definitions(node)
+
+
+def _from_code(code: CodeType) -> str:
+    """For a function that has no file."""
+    return repr((code.co_code, code.co_names, [_constant(each) for each in code.co_consts]))
+
+
+def _constant(value: object) -> object:
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    return _from_code(value) if isinstance(value, CodeType) else value

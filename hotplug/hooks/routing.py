@@ -1,0 +1,61 @@
+"""Where a hook point with `workload=` learns which strategy to run.
+
+The layer that stores winners enters a planner for its registry. Each commit asks it for a plan,
+which is therefore a function of that commit's implementations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hotplug.base import log, reports
+
+if TYPE_CHECKING:
+    from hotplug.hooks.impls import Impl
+    from hotplug.hooks.registry import Registry
+    from hotplug.hooks.spec import Spec
+
+Run = Callable[..., Any]
+"""Takes the hook point's arguments by position."""
+
+_MOST_REMEMBERED = 4096
+
+
+class Plan(NamedTuple):
+    winners: Mapping[object, Run]
+    """By the stored form of a workload."""
+    stored_form: Callable[[object], object] = repr
+    watch: Run | None = None
+    """Is shown the arguments of every call, while inputs are being captured."""
+
+
+planners: dict[Registry, Callable[[Spec, Sequence[Impl]], Plan]] = {}
+
+
+def plan(spec: Spec, strategies: Sequence[Impl]) -> Plan:
+    planner = planners.get(strategies[0].member.registry) if strategies else None
+    return planner(spec, strategies) if planner else Plan({})
+
+
+class Routes:
+    """The slow half of one commit's routing. Runs on callers' threads, with no lock."""
+
+    def __init__(self, hook: str, chosen: Plan, reference: Run) -> None:
+        self.known: dict[object, Run] = {}
+        """By workload, as the program's function returns it."""
+        self._hook, self._plan, self._reference = hook, chosen, reference
+        self._warned = False
+
+    def find(self, workload: object) -> Run:
+        winner = self._plan.winners.get(self._plan.stored_form(workload))
+        if len(self.known) < _MOST_REMEMBERED * (2 if winner else 1):
+            self.known[workload] = winner or self._reference
+        return winner or self._reference
+
+    def unclassed(self, error: Exception) -> Run:
+        if not self._warned:
+            self._warned = True
+            headline = f"{self._hook}: workload= failed, so the reference answers such calls"
+            log.warning(reports.render(headline, reports.from_error(error)))
+        return self._reference

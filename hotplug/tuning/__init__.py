@@ -1,0 +1,1 @@
+"""Racing strategies on copies of real inputs, and keeping the winners."""

@@ -1,0 +1,81 @@
+"""The strategies of a hook point by name, and each of their configs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.member import Member
+from hotplug.hooks.order import call_order
+from hotplug.tuning import forms, identity
+from hotplug.tuning.entries import Entry
+
+DEFAULT = "default"
+
+
+class Candidate(NamedTuple):
+    strategy: str
+    config: dict[str, Any]
+    """In its stored form."""
+    impl: Impl | None
+    """`None` for the reference."""
+    values: forms.Config
+    """The config as it is passed."""
+
+    def __str__(self) -> str:
+        return forms.show_candidate(self.strategy, self.config)
+
+    def won(self, entry: Entry) -> bool:
+        """Whether the entry is about this very source and config."""
+        if (entry.strategy, entry.config) != (self.strategy, self.config):
+            return False
+        return self.impl is None or identity.has_sources(self.impl.member, entry.sources)
+
+
+REFERENCE = Candidate(DEFAULT, {}, None, {})
+
+
+def candidates(strategies: Sequence[Impl]) -> list[Candidate]:
+    """`strategies` is in call order, without the wrappers. They may be stand-ins."""
+    by_member: dict[Member, list[Impl]] = {}
+    for impl in strategies:
+        by_member.setdefault(impl.member, []).append(impl)
+    return [
+        candidate
+        for member, impls in by_member.items()
+        for name, impl in zip(_names(member, impls[0].hook), impls, strict=True)
+        for candidate in _configs(name, impl)
+    ]
+
+
+def _names(member: Member, hook: str) -> list[str]:
+    """A strategy has its plugin's name, and also its function's where that would not be enough."""
+    own = [impl for impl in call_order((member,), hook) if not impl.wraps]
+    if len(own) == 1 and member.label != DEFAULT:
+        return [member.label]
+    return _distinct([f"{member.label}.{getattr(i.function, '__name__', hook)}" for i in own])
+
+
+def _configs(strategy: str, impl: Impl) -> list[Candidate]:
+    choices = [
+        list(
+            zip(_distinct([forms.stored_config({"": v})[""] for v in values]), values, strict=True)
+        )
+        for values in impl.variants.values()
+    ]
+    found = []
+    for pairs in itertools.product(*choices):
+        named = list(zip(impl.variants, pairs, strict=True))
+        config = {name: form for name, (form, _) in named}
+        found.append(Candidate(strategy, config, impl, {name: value for name, (_, value) in named}))
+    return found
+
+
+def _distinct(names: list[Any]) -> list[Any]:
+    """Number the repeats: two lambdas, say, have one name."""
+    return [
+        f"{name}#{names[:index].count(name) + 1}" if name in names[:index] else name
+        for index, name in enumerate(names)
+    ]

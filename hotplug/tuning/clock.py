@@ -1,0 +1,77 @@
+"""The time that a call takes by itself, in a process and on a machine that have other work.
+
+Wall time would charge a strategy for every wait for the GIL: 5 ms each time that numpy lets go of
+it beside a busy thread. CPU time would make sleeping, I/O and other threads' help free. So this
+takes the wall time, less the waits that others caused, and never less than the CPU time:
+
+- the time in the system's run queue, which Linux counts;
+- the waits for the GIL. Each is a timed wait of one switch interval, which `steady` makes short,
+  so they add up to no more than the number of context switches times `_GIL_WAIT`. They
+  are taken off only if another thread has run.
+
+Where the system does not count these, it is plain wall time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import Iterator
+
+from hotplug.base import switching
+
+_SWITCH_INTERVAL = 50e-6
+_GIL_WAIT = 110e-6
+"""The switch interval, and the kernel's timer slack."""
+
+
+@contextlib.contextmanager
+def steady() -> Iterator[None]:
+    owner = object()
+    switching.lower(owner, _SWITCH_INTERVAL)
+    try:
+        yield
+    finally:
+        switching.restore(owner)
+
+
+class Stopwatch:
+    """Starts when it is made. Belongs to one thread."""
+
+    def __init__(self) -> None:
+        _wait_for_gpu()
+        self._queued, self._switches = _queued(), _switches()
+        self._process, self._thread = time.process_time(), time.thread_time()
+        self._wall = time.perf_counter()
+
+    def read(self) -> float:
+        _wait_for_gpu()
+        wall = time.perf_counter() - self._wall
+        thread, process = time.thread_time() - self._thread, time.process_time() - self._process
+        if not thread:
+            return wall  # a CPU clock that moves in coarse ticks
+        gil = (_switches() - self._switches) * _GIL_WAIT if process - thread > 20e-6 else 0.0
+        return min(wall, max(thread, wall - gil - (_queued() - self._queued)))
+
+
+def _switches() -> int:
+    if sys.platform != "linux":
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def _queued() -> float:
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0.0
+
+
+def _wait_for_gpu() -> None:
+    """A call that launches a kernel returns long before the work is done."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and getattr(cuda, "is_initialized", bool)():
+        cuda.synchronize()

@@ -1,0 +1,60 @@
+"""What a winner is keyed on: its source, the reference's source, and the machine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import hashlib
+import platform
+import sys
+
+from hotplug.hooks.member import Member, owner_of
+from hotplug.hooks.spec import Spec
+from hotplug.host import machine as devices
+from hotplug.loading.generation import Generation
+
+
+def sources(member: Member) -> dict[str, str]:
+    """The SHA-256 of a plugin, and of every unit that it has imported."""
+    reach = member.reach() if isinstance(member, Generation) else []
+    return {generation.name: generation.unit.sha256 for generation in reach}
+
+
+def has_sources(member: Member, wanted: dict[str, str]) -> bool:
+    """A unit that it looks up by name while it runs may not have been imported yet."""
+    known = sources(member)
+    units = member.scope.units if isinstance(member, Generation) else {}
+    later = {name: units[name].sha256 for name in wanted if name in units}
+    return later | known == wanted
+
+
+def reference(spec: Spec) -> str:
+    owner = owner_of(spec.body)
+    if not isinstance(owner, Generation):
+        return spec.digest
+    helpers = sorted(item for item in sources(owner).items() if item[0] != owner.name)
+    return hashlib.sha256(ascii((spec.digest, helpers)).encode()).hexdigest()
+
+
+@functools.cache
+def machine() -> str:
+    """The hardware and the interpreter, but not the host name: replicas can share winners."""
+    python = "{} {}.{}{}".format(
+        platform.python_implementation(), *sys.version_info[:2], getattr(sys, "abiflags", "")
+    )
+    cpu = _field("/proc/cpuinfo", "model name", "CPU part") or platform.processor()
+    parts = [f"{platform.system()} {platform.machine()}", cpu, f"{devices.cpus()} CPUs"]
+    if count := devices.gpus():
+        cards = glob.glob("/proc/driver/nvidia/gpus/*/information")
+        parts += [f"{count} GPUs", *sorted({_field(path, "Model") for path in cards})]
+    return ", ".join(filter(None, [*parts, python]))
+
+
+def _field(path: str, *names: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        for line in file:
+            name, _, value = line.partition(":")
+            if name.strip() in names:
+                return value.strip()
+    return ""

@@ -1,0 +1,136 @@
+"""Runs users' code for a tuning, on a thread that can be left behind if that code hangs."""
+
+from __future__ import annotations
+
+import sys
+import time
+import traceback
+from _queue import Empty, SimpleQueue
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from hotplug.base import log, reports, threads
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+_LOOK_EVERY = 0.1
+
+
+class Failed(Exception):
+    """A job raised. Holds text only."""
+
+
+class Hung(Failed):
+    """A job did not return in time."""
+
+
+class Cancelled(Exception):
+    """The tuning is no longer wanted."""
+
+
+class _Abandoned(BaseException):
+    """Raised inside a job that has been given up."""
+
+
+class Runner:
+    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
+        self._is_cancelled = is_cancelled
+        self._worker: _Worker | None = None
+
+    def run(self, job: Callable[[], T | Coroutine[Any, Any, T]], limit: float, awaited: bool) -> T:
+        """Wait for a job's result. Raises `Failed`, `Hung` or `Cancelled`."""
+        if self._is_cancelled():
+            raise Cancelled
+        worker = self._worker = self._worker or _Worker()
+        worker.inbox.put((job, awaited))
+        try:
+            result, failure = self._wait(worker, limit)
+        except BaseException:
+            self._worker = None
+            worker.abandon()
+            raise
+        if failure:
+            raise Failed(failure)
+        return cast(T, result)
+
+    def close(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.inbox.put(None)
+            worker.thread.join(1)
+
+    def _wait(self, worker: _Worker, limit: float) -> tuple[Any, str | None]:
+        deadline = time.monotonic() + limit
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                return worker.outbox.get(timeout=min(left, _LOOK_EVERY))
+            except Empty:
+                if self._is_cancelled():
+                    raise Cancelled from None
+        frame = sys._current_frames().get(worker.thread.ident or 0)
+        stack = reports.places(traceback.walk_stack(frame))[::-1] if frame else []
+        raise Hung(f"gave no answer in {limit:.3g} s{_at([p for p in stack if p.origin])}")
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.inbox: SimpleQueue[tuple[Callable[[], Any], bool] | None] = SimpleQueue()
+        self.outbox: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
+        self._loop: asyncio.Runner | None = None
+        self.thread = threads.spawn("tuning", self._serve)
+
+    def abandon(self) -> None:
+        """Python code ends at once. A thread that is blocked in C ends when that call returns."""
+        # The thread cannot end before it is told to, so its id is still its own.
+        threads.interrupt(self.thread.ident or 0, _Abandoned)
+        self.inbox.put(None)
+        if self._loop:
+            try:
+                self._loop.get_loop().call_soon_threadsafe(bool)
+            except RuntimeError:
+                return  # it has been closed
+
+    def _serve(self) -> None:
+        try:
+            try:
+                while work := self.inbox.get():
+                    self.outbox.put(self._do(*work))
+            finally:
+                if self._loop:
+                    self._loop.close()
+        except _Abandoned:
+            pass
+
+    def _do(self, job: Callable[[], Any], awaited: bool) -> tuple[Any, str | None]:
+        try:
+            if not awaited:
+                return job(), None
+            if self._loop is None:
+                import asyncio
+
+                self._loop = asyncio.Runner()
+                self._loop.get_loop()
+            return self._loop.run(_guarded(job))
+        except _Abandoned:
+            raise
+        except BaseException as error:
+            return None, _describe(error)
+
+
+async def _guarded(job: Callable[[], Any]) -> tuple[Any, str | None]:
+    """A task that ends with an exception which nobody collects would be logged by asyncio."""
+    try:
+        return await job(), None
+    except BaseException as error:
+        return None, _describe(error)
+
+
+def _describe(error: BaseException) -> str:
+    return f"raised {reports.summary(error)}{_at(reports.places_of(error))}"
+
+
+def _at(stack: list[reports.Place]) -> str:
+    place = reports.culprit(stack)
+    return f" at {log.short_path(place.file)}:{place.line}" if place else ""

@@ -1,0 +1,129 @@
+"""The winners that one host knows, kept in step with the cache file.
+
+Plans are made under the registry's lock, so nothing here holds `_lock` while it regenerates.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+
+from hotplug.base import log, threads
+from hotplug.hooks import codegen, routing
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.spec import Spec
+from hotplug.host.engine import Engine
+from hotplug.tuning import cache, forms, identity
+from hotplug.tuning.candidates import Candidate, candidates
+from hotplug.tuning.entries import Entry
+
+_LOOK_EVERY = 0.5
+
+
+class Store:
+    def __init__(self, engine: Engine, stopped: threading.Event) -> None:
+        self.cache = cache.Cache(cache.path_for(engine.settings))
+        self._registry, self._stopped = engine.registry, stopped
+        self._lock = threading.RLock()
+        self._saved: dict[Hashable, Entry] | None = None
+        self._unsaved: dict[Hashable, Entry] = {}
+        """Winners that could not be written. They last as long as the process."""
+        self._stamp: object = None
+        self._follower: threading.Thread | None = None
+
+    def plan(self, spec: Spec, strategies: Sequence[Impl]) -> routing.Plan:
+        runs: dict[int, routing.Run] = {}
+        winners = {}
+        for workload, winner in self.winners(spec, candidates(strategies)).items():
+            if winner.impl:
+                if id(winner) not in runs:
+                    runs[id(winner)] = codegen.compile_winner(spec, winner.impl, winner.values)
+                winners[workload] = runs[id(winner)]
+        return routing.Plan(winners, forms.stored)
+
+    def winners(self, spec: Spec, field: Sequence[Candidate]) -> dict[object, Candidate]:
+        """Those of `field` that have won a workload, with this source and on this machine."""
+        wanted = (spec.name, identity.reference(spec), identity.machine())
+        found: dict[object, Candidate] = {}
+        for entry in self.entries():
+            if (entry.hook, entry.reference, entry.machine) == wanted:
+                found.update((entry.workload, each) for each in field if each.won(entry))
+        return found
+
+    def entries(self) -> list[Entry]:
+        if self._saved is None:
+            with self._lock:
+                if self._saved is None:
+                    self._read()
+                    self._start_following()
+        return list(((self._saved or {}) | self._unsaved).values())
+
+    def save(self, new: Sequence[Entry]) -> str | None:
+        """Store winners and route to them. Returns why they are not in the file, if so."""
+        try:
+            self.cache.add(new)
+        except OSError as error:
+            self.adopt(new)
+            return (
+                f"cannot write the tuning cache {self.cache.path} ({error.strerror}), so the "
+                "winners last only until the program ends; set tuning_cache to a writable file"
+            )
+        with self._lock:
+            replaced = {entry.key for entry in new}
+            self._unsaved = {k: entry for k, entry in self._unsaved.items() if k not in replaced}
+        self.refresh()
+        return None
+
+    def adopt(self, unsaved: Sequence[Entry]) -> None:
+        with self._lock:
+            self._unsaved = self._unsaved | {entry.key: entry for entry in unsaved}
+        self.refresh()
+
+    def forget(self) -> None:
+        self._unsaved = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the file now, and route as it says."""
+        with self._lock:
+            self._read()
+            self._start_following()
+        specs = self._registry.current.specs
+        if names := [name for name, spec in specs.items() if spec.workload]:
+            self._registry.regenerate(*names)
+
+    def stop(self) -> None:
+        if self._follower and self._follower is not threading.current_thread():
+            self._follower.join(1)
+
+    def after_fork(self, stopped: threading.Event) -> None:
+        self._lock, self._stopped, self._follower = threading.RLock(), stopped, None
+        self._stamp = object()  # the parent may have been between its read and its routing
+        self._start_following()
+
+    def _read(self) -> None:
+        self._stamp = self.cache.stamp()
+        try:
+            self._saved = {entry.key: entry for entry in self.cache.read()}
+        except OSError as error:
+            self._saved = self._saved or {}
+            log.warning(
+                f"cannot use the tuning cache {self.cache.path} ({error.strerror}); "
+                "mend that, or set tuning_cache to another file"
+            )
+
+    def _start_following(self) -> None:
+        if self._follower is None and not self._stopped.is_set():
+            self._follower = threads.spawn("tuning-cache", self._follow)
+
+    def _follow(self) -> None:
+        """Takes up other processes' winners. It waits for a still file: `cp` is not atomic."""
+        earlier = self._stamp
+        while not self._stopped.wait(_LOOK_EVERY):
+            stamp = self.cache.stamp()
+            if stamp == earlier and stamp != self._stamp:
+                try:
+                    self.refresh()
+                except Exception:
+                    threads.report_bug("reading the tuning cache")
+            earlier = stamp

@@ -1,0 +1,260 @@
+"""One tuning of a hook point: gather inputs, race each workload, store the winners."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.hooks import codegen
+from hotplug.hooks.order import call_order
+from hotplug.hooks.spec import Spec
+from hotplug.host.engine import Engine
+from hotplug.tuning import clock, forms, identity
+from hotplug.tuning.candidates import REFERENCE, Candidate, candidates
+from hotplug.tuning.entries import Entry
+from hotplug.tuning.inputs import MOST_WORKLOADS, Arguments, Inputs
+from hotplug.tuning.race import Lane, Race
+from hotplug.tuning.recorder import TOLERANCE, check_tolerance
+from hotplug.tuning.results import Dropped, Tuning
+from hotplug.tuning.router import Router
+from hotplug.tuning.runner import Cancelled, Failed, Hung, Runner
+from hotplug.tuning.trials import Trials
+
+__all__ = ["Options", "Tuner", "Tuning", "tune"]
+
+_MOST_HANGS = 2
+"""After so many of its configs have hung, a strategy is out: each may have cost a thread."""
+
+
+class Options(NamedTuple):
+    tolerance: float = TOLERANCE
+    timeout: float | None = None
+    """For one call of a strategy. By default it follows from the reference's time."""
+    max_workloads: int = MOST_WORKLOADS
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Options:
+        for name in given.keys() - cls._fields:
+            advice = did_you_mean(name, cls._fields) or f"; it takes {', '.join(cls._fields)}"
+            raise UsageError(f"tune has no option {name!r}{advice}")
+        tolerance, timeout, most = options = cls(**given)
+        check_tolerance(tolerance)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise UsageError(f"the timeout must be more than 0 seconds, not {timeout!r}")
+        if not isinstance(most, int) or most < 1:
+            raise UsageError(f"max_workloads must be a whole number, 1 or more, not {most!r}")
+        return options
+
+
+def tune(
+    engine: Engine,
+    hookpoint: Callable[..., Any] | str,
+    inputs: Iterable[tuple[Any, ...]],
+    **options: Any,
+) -> Tuning:
+    """Race on given argument tuples."""
+    spec = None if isinstance(hookpoint, str) else engine.registry.spec_of(hookpoint)
+    if spec is None and not isinstance(hookpoint, str):
+        name = getattr(hookpoint, "__qualname__", None) or repr(hookpoint)
+        raise UsageError(f"{name} is not a hook point of this host; pass what its @hookpoint made")
+    tuner = Tuner(engine, spec.name if spec else str(hookpoint), Options.checked(options))
+    with tuner.alone():
+        tuner.give(inputs)
+        tuner.race()
+    if not tuner.result.winners:
+        raise HotplugError("\n  ".join([f"{tuner.spec.name} was not tuned:", *tuner.result.notes]))
+    for note in tuner.result.notes:
+        log.warning(f"{tuner.spec.name}: {note}")
+    return tuner.result
+
+
+class Tuner:
+    """One thread at a time drives it. Users' code runs on the runner's thread."""
+
+    def __init__(self, engine: Engine, hook: str, options: Options) -> None:
+        self._registry, self._router = engine.registry, engine.service(Router)
+        self._options = options
+        self.spec = self._find(hook)
+        self.inputs = Inputs(self.spec, options.max_workloads)
+        self.result = Tuning(hook, options.tolerance)
+        self.unsaved: list[Entry] = []
+        """The winners, if the cache could not take them."""
+        self._hung: list[Candidate] = []
+        self._field()  # so that no inputs are gathered for a race with nobody in it
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        busy = self._router.busy
+        if not busy.acquire(timeout=1):
+            raise HotplugError("this program is already being tuned; wait until that has ended")
+        try:
+            yield
+        finally:
+            busy.release()
+
+    def give(self, inputs: Iterable[tuple[Any, ...]]) -> None:
+        signature = _signature(self.spec)
+        for given in inputs:
+            if not isinstance(given, tuple):
+                raise UsageError(
+                    f"each input is a tuple of arguments for {self.spec.signature}, not a "
+                    f"{type(given).__name__}; write a single argument as (value,)"
+                )
+            try:
+                bound = signature.bind(*given)
+            except TypeError as error:
+                raise UsageError(f"an input does not fit {self.spec.signature}: {error}") from None
+            bound.apply_defaults()
+            self.inputs.watch(*bound.arguments.values())
+        if not self.inputs.calls:
+            raise UsageError(f"there are no inputs; give argument tuples for {self.spec.signature}")
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Copy the arguments of the program's own calls."""
+        name, watches = self.spec.name, self._router.watches
+        watches[name] = self.inputs.watch
+        try:
+            self._registry.regenerate(name)
+            yield
+        finally:
+            self.inputs.close()
+            del watches[name]
+            self._registry.regenerate(name)
+
+    def race(
+        self,
+        workloads: Sequence[Hashable] | None = None,
+        progress: Callable[[Hashable], None] = lambda workload: None,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Race these workloads, or all. If it is cut short, finished ones keep their winners."""
+        commit = self._registry.current  # its tokens hold back the clean-ups of what is raced
+        if commit.specs[self.spec.name] is not self.spec:
+            self._follow_redeclaration()
+        field, found = self._field(), []
+        incumbents = self._router.store.winners(self.spec, field)
+        runner = Runner(lambda: is_cancelled() or self._router.stopped.is_set())
+        self.result.notes += self.inputs.problems
+        try:
+            with clock.steady():
+                for workload in list(self.inputs.samples) if workloads is None else workloads:
+                    samples = self.inputs.samples.pop(workload)
+                    incumbent = incumbents.get(workload, REFERENCE)
+                    found += self._race(workload, samples, field, incumbent, runner)
+                    progress(workload)
+        except Cancelled:
+            self.result.notes.append("the tuning was stopped before it had raced every workload")
+        finally:
+            runner.close()
+            self._store(found)
+            del commit
+
+    def _race(
+        self,
+        workload: Hashable,
+        samples: list[Arguments],
+        field: list[Candidate],
+        incumbent: Candidate,
+        runner: Runner,
+    ) -> list[Entry]:
+        def drop(candidate: Candidate, failure: Failed) -> None:
+            self._hung += [candidate] if isinstance(failure, Hung) else []
+            self.result.dropped.append(Dropped(workload, *candidate[:2], str(failure)))
+
+        def is_barred(candidate: Candidate) -> bool:
+            hangs = Counter(each.strategy for each in self._hung)[candidate.strategy]
+            if barred := hangs >= _MOST_HANGS or any(each is candidate for each in self._hung):
+                drop(candidate, Failed("not tried, because it hung earlier in this tuning"))
+            return barred
+
+        spec, options = self.spec, self._options
+        lanes = [Lane(c, codegen.compile_trial(spec, c.impl, c.values)) for c in field]
+        trials = Trials(spec, samples, runner, options.timeout)
+        race = Race(trials, options.tolerance, drop, is_barred)
+        try:
+            winner = race.run(lanes, incumbent)
+        except Failed as failure:
+            skipped = f"workload {forms.show(workload)} was left out: the reference {failure}"
+            self.result.notes.append(skipped)
+            return []
+        for lane in race.lanes:
+            record = self.result.recorder.record(workload, *lane.candidate[:2], lane.measurement)
+            if lane is winner:
+                self.result.recorder.choose(record)
+        return [self._entry(workload, winner, race.lanes[0])]
+
+    def _entry(self, workload: Hashable, winner: Lane, reference: Lane) -> Entry:
+        strategy, config, impl, _ = winner.candidate
+        return Entry(
+            hook=self.spec.name,
+            workload=workload,
+            strategy=strategy,
+            config=config,
+            seconds=winner.seconds,
+            reference_seconds=reference.seconds,
+            sources=identity.sources(impl.member) if impl else {},
+            reference=identity.reference(self.spec),
+            machine=identity.machine(),
+            tuned_at=time.time(),
+        )
+
+    def _store(self, found: list[Entry]) -> None:
+        if found and (problem := self._router.store.save(found)):
+            self.unsaved = found
+            self.result.notes.append(problem)
+        live = [REFERENCE, *self._strategies()]
+        for name in sorted({e.strategy for e in found if not any(c.won(e) for c in live)}):
+            self.result.notes.append(
+                f"{name} changed during the race, so it is not used; tune again"
+            )
+
+    def _follow_redeclaration(self) -> None:
+        latest = self._find(self.spec.name)
+        if (latest.params, latest.digest) != (self.spec.params, self.spec.digest):
+            raise HotplugError(f"{latest.name} changed while its inputs were taken; tune again")
+        self.spec = latest
+
+    def _strategies(self) -> list[Candidate]:
+        impls = call_order(self._registry.current.members, self.spec.name)
+        return candidates([impl for impl in impls if not impl.wraps])
+
+    def _field(self) -> list[Candidate]:
+        if found := self._strategies():
+            return [REFERENCE, *found]
+        raise HotplugError(
+            f"no plugin implements {self.spec.name}, so the reference has nothing to race; "
+            "add one, or see `hotplug status` for one that did not load"
+        )
+
+    def _find(self, hook: str) -> Spec:
+        specs = {name: s for name, s in self._registry.current.specs.items() if s.body}
+        if hook not in specs:
+            names = sorted(name for name, spec in specs.items() if spec.workload)
+            listed = f"; these can be tuned: {', '.join(names)}" if names else ""
+            raise UsageError(
+                f"there is no hook point {hook!r}{did_you_mean(hook, names) or listed}"
+            )
+        if (spec := specs[hook]).workload is None:
+            raise UsageError(
+                f"the hook point {hook!r} ({log.short_path(spec.file)}:{spec.line}) cannot be "
+                "tuned; if it has no side effects, declare it with firstresult=True and workload="
+            )
+        return spec
+
+
+def _signature(spec: Spec) -> inspect.Signature:
+    """Made from the declaration, because `inspect.signature` may evaluate annotations."""
+    empty: Any = inspect.Parameter.empty
+    return inspect.Signature(
+        [
+            inspect.Parameter(name, int(kind), default=spec.defaults.get(name, empty))  # type: ignore[arg-type]
+            for name, kind, _ in spec.params
+        ]
+    )
