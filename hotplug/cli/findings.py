@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.text import Text
 
 from hotplug.base.log import short_path
 from hotplug.cli import output
 from hotplug.instruments import formats, summary
 from hotplug.instruments.formats.html import shown_path
 from hotplug.instruments.profiles import Profile, merged
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _ROWS = 8
 _WIDEST_TEXT = 60
@@ -109,7 +109,10 @@ def _section(console: Console, rows: list[dict[str, Any]], headings: list[str], 
         table.add_row(f"{row['share']:.1%}", time, *map(output.text, cells(row)))
     if rows:
         console.print()
-        console.print(table)
+        for line in console.render_lines(table, pad=False):
+            text = Text.assemble(*((piece.text, piece.style or "") for piece in line))
+            text.rstrip()
+            console.print(text)
 
 
 def _line_cells(row: dict[str, Any]) -> list[str]:

@@ -7,17 +7,16 @@ only through its C interface.
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
 from hotplug.base.origin import MARK
 from hotplug.base.problems import HotplugError
+from hotplug.instruments.snapshots import Snapshot, at_once
 from hotplug.instruments.walking import is_library
 
 OnLine = Callable[[FrameType | None], object]
@@ -127,13 +126,8 @@ else:
 
 def _running_frames() -> list[FrameType]:
     """Those of the other threads."""
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]
-    found = list(tops.values())
-    for frame in found:
-        if frame.f_back:
-            found.append(frame.f_back)
-    return found
+    snapshot = Snapshot()
+    return [frame for ident in snapshot.tops for frame, _ in snapshot.walk(ident)]
 
 
 def _trace_all_threads(tracer: object) -> None:
@@ -152,24 +146,13 @@ def _trace_all_threads(tracer: object) -> None:
     own = api("PyThreadState_Get", pointer)()
     caller = _trace_caller(own, tracer) if tracer else None
     states: list[int] = []
-    # One call that runs no bytecode, so the GIL is held throughout and no thread can end.
-    steps = itertools.chain(
+    others = filter(own.__ne__, states)
+    argument = id(tracer) if tracer else None
+    at_once(  # so that no thread can end while its state is in the list
         map(states.append, map(first, [interpreter])),
         map(states.append, itertools.takewhile(bool, map(following, states))),
-        map(
-            set_trace,
-            filter(own.__ne__, states),
-            itertools.repeat(caller),
-            itertools.repeat(id(tracer) if tracer else None),
-        ),
+        map(set_trace, others, itertools.repeat(caller), itertools.repeat(argument)),
     )
-    was_collecting = gc.isenabled()
-    gc.disable()  # a finalizer would be bytecode
-    try:
-        deque(steps, maxlen=0)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _trace_caller(own_state: int, tracer: Any) -> int:

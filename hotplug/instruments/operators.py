@@ -19,9 +19,11 @@ from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
 from hotplug.base.problems import HotplugError
+from hotplug.instruments import spans
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.lines import Lines
 from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
+from hotplug.instruments.snapshots import Snapshot, walk_own
 from hotplug.instruments.walking import Walker
 
 MOST_MARKS = 100_000
@@ -78,10 +80,11 @@ class Operators(Instrument):
         self._start_profiler()
         self._memory = _resident()
         self._lines = Lines(session.guard(self._on_line))
+        tops = Snapshot().tops
         for thread in threading.enumerate():
             if not thread.name.startswith("hotplug-") and thread.ident:
                 state = self._threads[thread.ident] = _Thread(thread.name, thread.native_id or 0)
-                state.frame = self._lines.nearest(sys._current_frames().get(thread.ident))
+                state.frame = self._lines.nearest(tops.get(thread.ident))
                 state.line = state.frame.f_lineno if state.frame else 0
         self._lines.start()
 
@@ -181,7 +184,7 @@ class Operators(Instrument):
 
     def _stack_of(self, thread: _Thread) -> tuple[Frame, ...]:
         """The stack of the line that the thread is on, or has just ended."""
-        frames = self._walker.frames(thread.frame)[0]
+        frames = self._walker.frames(walk_own(thread.frame), spans.OPEN)[0]
         for index in reversed(range(len(frames))):
             if frames[index].kind == "python":
                 frames[index] = frames[index]._replace(line=thread.line or frames[index].line)

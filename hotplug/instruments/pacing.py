@@ -55,9 +55,13 @@ class Pacer:
             early = self._moment - time.perf_counter()
             time.sleep(early if early > 0 else self._random.uniform(0, _LATE))
 
+    def after_snapshot(self) -> None:
+        """Let this thread finish its work without passing the GIL back and forth."""
+        switching.lower(self, _RELAXED)
+
     def after_sample(self, contended: bool) -> None:
-        if contended or self._contended:
-            switching.lower(self, _RELAXED if contended else _PROMPT)
+        if not contended:
+            switching.lower(self, _PROMPT)
         self._contended = contended
 
     def close(self) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from types import FrameType
 
-from hotplug.base import threads
 from hotplug.base.problems import UsageError
 from hotplug.instruments.idling import cpu_time, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.pacing import Pacer
 from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile, Track
+from hotplug.instruments.snapshots import Snapshot
 from hotplug.instruments.walking import Walker
 
 MOST_RATE = 2000
@@ -68,7 +67,7 @@ class Sampler(Instrument):
     def start(self, session: Session) -> None:
         self._pacer = Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(sys._current_frames(), are_new=False)
+        self._follow_threads(Snapshot().tops, are_new=False)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 
@@ -76,13 +75,13 @@ class Sampler(Instrument):
         assert self._pacer is not None
         self._pacer.before_sample()
         probed = self._probe() if self._profile.mode == "cpu" else {}
-        frames, now = sys._current_frames(), time.perf_counter()
-        del frames[threads.native_ident()]  # this frame, which would make a cycle with `frames`
-        self._follow_threads(frames, are_new=True)
+        snapshot, now = Snapshot(), time.perf_counter()
+        self._pacer.after_snapshot()
+        self._follow_threads(snapshot.tops, are_new=True)
         elapsed, busy = now - self._last, 0
         for ident, thread in self._threads.items():
             if not thread.is_skipped:
-                used = self._observe(thread, frames[ident])
+                used = self._observe(thread, ident, snapshot)
                 busy += used > elapsed * _BUSY if used is not None else not thread.is_waiting
                 if self._profile.mode == "cpu" and used is not None:
                     self._charge_cpu(thread, used, probed.get(ident), elapsed)
@@ -117,7 +116,7 @@ class Sampler(Instrument):
             thread = active.get(ident)
             if ident not in frames or (thread and thread.native_id != known.native_id):
                 self._settle(self._threads.pop(ident))
-        for ident in frames.keys() - self._threads.keys() - {threads.native_ident()}:
+        for ident in frames.keys() - self._threads.keys():
             self._threads[ident] = _Thread(ident, active.get(ident), are_new)
 
     def _probe(self) -> dict[int, float | None]:
@@ -125,15 +124,15 @@ class Sampler(Instrument):
         time.sleep(_PROBE)
         return clocks
 
-    def _observe(self, thread: _Thread, frame: FrameType) -> float | None:
+    def _observe(self, thread: _Thread, ident: int, snapshot: Snapshot) -> float | None:
         """Bring a thread's stack up to date, and return the CPU time that it has used since."""
         before, thread.clock = thread.clock, cpu_time(thread.native_id)
         used = None if before is None or thread.clock is None else thread.clock - before
-        position = id(frame), frame.f_lasti
+        position = snapshot.position(ident)
         thread.woke += thread.seen > 0 and (bool(used) or position != thread.position)
         thread.seen += 1
         if used != 0 or position != thread.position:
-            frames, thread.is_purposeful = self._walker.frames(frame)
+            frames, thread.is_purposeful = self._walker.frames(snapshot.walk(ident), snapshot.spans)
             if thread.is_ours and not any(each.plugin for each in frames):
                 frames = []
             thread.position, thread.stack = position, self._walker.stack(frames)

@@ -7,13 +7,14 @@ import os
 import sysconfig
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.origin import MARK, origin_of, source_lines
-from hotplug.instruments import spans
 from hotplug.instruments.profiles import ROOT, Frame, Profile, SourceKey
+from hotplug.instruments.spans import span
 
 MOST_DEPTH = 256
 _MOST_FUNCTIONS = 50_000
@@ -53,10 +54,12 @@ class Walker:
         self._functions: dict[int, _Function] = {}
         self._loaded: dict[SourceKey, bytes] = {}
 
-    def frames(self, frame: FrameType | None) -> tuple[list[Frame], bool]:
+    def frames(
+        self, walk: Iterable[tuple[FrameType, int]], opened: Mapping[FrameType, tuple[span, ...]]
+    ) -> tuple[list[Frame], bool]:
         """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
-        found, purposeful, functions, opened = [], False, self._functions, spans.OPEN
-        while frame is not None:
+        found, purposeful, functions = [], False, self._functions
+        for frame, at in walk:
             code = frame.f_code
             known = functions.get(id(code))
             if known is None or known.code() is not code or _is_newer(frame, known.frame):
@@ -65,18 +68,13 @@ class Walker:
                 found += [Frame(each.name, kind="span") for each in reversed(names)]
                 purposeful = True
             if known.role == "shown":
-                at = frame.f_lasti
-                if (line := known.lines.get(at)) is None:
-                    number = frame.f_lineno or code.co_firstlineno
-                    line = known.frame._replace(line=number)
-                    if frame.f_lasti == at:  # its thread may have run on meanwhile
-                        known.lines[at] = line
-                found.append(line)
+                if at not in known.lines:
+                    known.lines[at] = known.frame._replace(line=_line_at(code, at))
+                found.append(known.lines[at])
             elif known.role == "bottom":
                 break
             elif known.role == "hook":
                 purposeful = True
-            frame = frame.f_back
         found.reverse()
         if len(found) > MOST_DEPTH:
             found[MOST_DEPTH // 2 : 1 - MOST_DEPTH // 2] = [Frame("(deeper frames)")]
@@ -116,6 +114,16 @@ class Walker:
         role = "shown" if frame.plugin else _role(file, code.co_qualname)
         known = self._functions[id(code)] = _Function(weakref.ref(code), frame, role, {})
         return known
+
+
+def _line_at(code: CodeType, instruction: int) -> int:
+    """Some jumps have no line of their own: they count for the line before."""
+    found = code.co_firstlineno
+    for start, _, line in code.co_lines():
+        if start > instruction:
+            break
+        found = line or found
+    return found
 
 
 def _is_newer(live: FrameType, known: Frame) -> bool:

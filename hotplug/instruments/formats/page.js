@@ -22,7 +22,12 @@ function element(tag, className, ...children) {
   return made;
 }
 
-const percent = (part, whole = view.root.total) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
+function percent(part, whole = view.root.total) {
+  const share = whole ? (100 * part) / whole : 0;
+  return share > 0 && share < 0.05 ? "<0.1%" : `${share.toFixed(1)}%`;
+}
+
+const placeOf = ({ source, line }) => `${source.file}:${line}`;
 const ownerOf = (source) => (source?.plugin ? `${source.plugin} generation ${source.generation}` : "");
 const generationsOf = (source) => sources
   .filter((other) => other === source || (source.plugin && other.plugin === source.plugin && other.file === source.file))
@@ -62,9 +67,14 @@ function stackOf(number) {
 function count(stack, seconds) {
   let node = view.root;
   node.total += seconds;
+  let caller = null;
   for (const frame of stack) {
-    if (!node.children.has(frame.key)) node.children.set(frame.key, newNode(frame, node));
-    node = node.children.get(frame.key);
+    // An operator stays apart from its namesakes on other lines.
+    const calledAt = frame.kind === "operator" ? caller : null;
+    const key = `${frame.key}${calledAt?.line ?? ""}`;
+    if (!node.children.has(key)) node.children.set(key, { ...newNode(frame, node), calledAt });
+    node = node.children.get(key);
+    if (frame.source) caller = frame;
     node.total += seconds;
     add(node.lines, frame.line, seconds);
   }
@@ -127,7 +137,9 @@ function inOrder({ frame: a }, { frame: b }) {
 
 function addBar(node, left, width) {
   const { name, source, kind } = node.frame;
-  const bar = element("div", `bar ${kind}`, name, element("small", "", ownerOf(source) || source?.file || ""));
+  const aside = node.calledAt ? placeOf(node.calledAt) : ownerOf(source) || source?.file;
+  const bar = element("div", `bar ${kind}`, name, element("small", "", aside ?? ""));
+  bar.classList.toggle("narrow", width < 0.018);
   const background = kind === "python" ? colourOf(source) : KINDS[kind] ?? KINDS.library;
   Object.assign(bar.style, { left: `${left * 100}%`, width: `${width * 100}%`, top: `${node.depth * ROW}px`, background });
   if (width > 0.02) bar.tabIndex = 0;
@@ -135,9 +147,9 @@ function addBar(node, left, width) {
   return bar;
 }
 
-function describe({ frame, total, own }) {
-  const place = frame.source ? `${frame.source.file}:${frame.first}` : frame.kind === "root" ? "" : frame.kind;
-  const times = `${duration(total)} (${percent(total)}), of which ${duration(own)} in itself`;
+function describe({ frame, total, own, calledAt }) {
+  const place = frame.source ? `${frame.source.file}:${frame.first}` : calledAt && `called at ${placeOf(calledAt)}`;
+  const times = `${duration(total)} (${percent(total)})${own ? `, of which ${duration(own)} in itself` : ""}`;
   $("detail").textContent = [frame.name, place, ownerOf(frame.source), times].filter(Boolean).join("  ·  ");
 }
 
@@ -145,7 +157,8 @@ function choose(node) {
   zoom(node);
   let shown = node;
   while (shown && !shown.frame.source) shown = shown.parent;
-  if (shown) showSource(shown.frame.source, [...shown.lines].sort((a, b) => b[1] - a[1])[0][0]);
+  if (node.calledAt) showSource(node.calledAt.source, node.calledAt.line);
+  else if (shown) showSource(shown.frame.source, [...shown.lines].sort((a, b) => b[1] - a[1])[0][0]);
 }
 
 function search() {
