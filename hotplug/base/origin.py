@@ -10,6 +10,15 @@ MARK = "__hotplug__"
 """The global under which each of a generation's modules holds its `Origin`."""
 
 
+class Secret(bytes):
+    """Decrypted source. It compiles like any other, but has no lines to show."""
+
+    def __repr__(self) -> str:
+        return "<withheld>"
+
+    __str__ = __repr__
+
+
 class Origin:
     """One generation of a plugin or helper, as reports and instruments see it."""
 
@@ -37,6 +46,8 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin | None:
 
 def source_lines(data: bytes) -> list[str]:
     """Decode and split source as the compiler does, making the best of a bad encoding."""
+    if isinstance(data, Secret):
+        return []
     import io
     from importlib.util import decode_source
 

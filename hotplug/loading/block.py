@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from hotplug.base.origin import Origin, source_lines
+from hotplug.base.origin import Origin, Secret, source_lines
 from hotplug.base.problems import Problem, Refusal, did_you_mean
 from hotplug.base.reports import Place
+from hotplug.loading.compiling import WITHHELD
 from hotplug.sources.unit import SourceFile
 
 _OPENING, _CLOSING = "# /// script", "# ///"
@@ -40,7 +41,7 @@ def read_needs(file: SourceFile) -> Needs:
     """Raises `Refusal` if the block is malformed."""
     if _OPENING.encode() not in file.data:
         return NO_NEEDS
-    lines = [line.rstrip() for line in source_lines(file.data)]
+    lines = [line.rstrip() for line in source_lines(bytes(file.data))]
     if _OPENING not in lines:
         return NO_NEEDS
     start = lines.index(_OPENING) + 1
@@ -50,7 +51,8 @@ def read_needs(file: SourceFile) -> Needs:
         near = (n for n, text in enumerate(lines[start:], 1) if error.near and error.near in text)
         line = start + (error.line or next(near, 0))
         place = Place(file.path, line, origin=Origin("", 0, {file.path: file.data}))
-        problem = place.problem("syntax", f"in the `{_OPENING}` block: {error.message}")
+        message = WITHHELD if isinstance(file.data, Secret) else error.message
+        problem = place.problem("syntax", f"in the `{_OPENING}` block: {message}")
         raise Refusal(problem) from None
 
 

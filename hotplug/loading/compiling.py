@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from hotplug.base.origin import Origin
+from hotplug.base.origin import Origin, Secret
 from hotplug.base.problems import Refusal
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
@@ -16,6 +16,7 @@ from hotplug.sources.unit import SourceFile
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SAVE_AS = "save it as UTF-8, or name its encoding in a `# coding: ...` line"
+WITHHELD = "the details are withheld, as the file is encrypted; check its plain text, and the key"
 
 
 class Import(NamedTuple):
@@ -29,6 +30,8 @@ def compile_file(file: SourceFile, origin: Origin) -> CodeType:
         return compile(file.data, file.path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line, message = _explain(file.data, error)
+        if isinstance(file.data, Secret):
+            message = f"SyntaxError: {WITHHELD}"
         raise Refusal(Place(file.path, line, origin=origin).problem("syntax", message)) from None
 
 

@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Literal, Protocol
 
-from hotplug.base.origin import MARK
+from hotplug.base.origin import MARK, Secret
 from hotplug.hooks.member import Member
 from hotplug.hooks.registry import Registry
 from hotplug.loading.block import NO_NEEDS
@@ -223,7 +223,11 @@ class _Loader(SourceFileLoader):
         self._data = file.data
 
     def get_data(self, path: str) -> bytes:
-        return self._data if path == self.path else super().get_data(path)
+        is_ours = path == self.path and not isinstance(self._data, Secret)
+        return self._data if is_ours else super().get_data(path)
+
+    def get_source(self, fullname: str) -> str | None:
+        return None if isinstance(self._data, Secret) else super().get_source(fullname)
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self._data, self.path, "exec", dont_inherit=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.base.problems import Problem
+from hotplug.base.problems import HotplugError, Problem
 from hotplug.sources.entry_points import EntryPoints
 from hotplug.sources.environment import Environment
 from hotplug.sources.folder import Folder
@@ -29,7 +30,11 @@ class Catalog:
         return {name: due for source in self.sources for name, due in source.unsettled.items()}
 
     def add_folder(self, path: str) -> None:
-        folder = Folder(path)
+        folder = Folder(path, self.trust)
+        if self.trust.allowed_signers:
+            from hotplug.sources.signed import SignedFolder
+
+            folder = SignedFolder(path, self.trust)
         if all(folder.path != known.path for known in self.folders):
             self.folders = [*self.folders, folder]
 
@@ -45,6 +50,8 @@ class Catalog:
 
     def scan(self, look: Look) -> dict[str, Unit | None]:
         """Scan every source, and return what is now on disk under each name that changed."""
+        if look.first:
+            self.trust.check_identity()
         changed: set[str] = set()
         for source in self.sources:
             changed |= source.scan(look)
@@ -52,9 +59,28 @@ class Catalog:
 
     def check_start(self) -> None:
         """After the first scan: raise `HotplugError` if the host must not start."""
+        if not (signers := self.trust.allowed_signers):
+            return
+        from hotplug.sources import release, signatures, signed
+
+        signatures.program()
+        release.read_signers(self.trust)
+        for folder in self.folders:
+            shown = log.short_path(folder.path)
+            if isinstance(folder, signed.SignedFolder) and folder.refusal:
+                raise HotplugError(f"{shown}: {folder.refusal.message}")
+            if signers.startswith(os.path.join(folder.path, "")):
+                log.warning(
+                    f"the allowed signers are inside {shown}, so whoever can add a plugin "
+                    "can also add a key; move the file out"
+                )
 
     def check_again(self, units: Iterable[Unit]) -> None:
         """Before a rollback: raise `HotplugError` if earlier source may no longer be loaded."""
+        if self.trust.allowed_signers:
+            from hotplug.sources import release
+
+            release.check_signers(self.trust, units)
 
     def take_renames(self) -> dict[str, str]:
         renames: dict[str, str] = {}

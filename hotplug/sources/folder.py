@@ -8,26 +8,20 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
 
 from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
 from hotplug.sources import listing as listings
-from hotplug.sources.listing import MOST_FILES, NOTHING, Listing
+from hotplug.sources import permissions
+from hotplug.sources.decrypting import Assembly, Decryptor
+from hotplug.sources.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
 from hotplug.sources.reading import STILL
-from hotplug.sources.tree import GRACE, Tree, as_modules
-from hotplug.sources.unit import Look, Unit, digest, same
+from hotplug.sources.tree import GRACE, Tree
+from hotplug.sources.trust import Trust
+from hotplug.sources.unit import Look, Unit, same
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EINTR, errno.EAGAIN, errno.ESTALE)
 _MOST_ROUNDS = 5
-
-
-def unit_name(filename: str) -> str | None:
-    """The unit that an entry of the folder would be, as a file or else as a package."""
-    name = filename[:-3] if listings.is_source(filename) else filename
-    if name == filename and ("." in name or name.startswith("#") or name.endswith("~")):
-        return None
-    return None if name.startswith("__") and name.endswith("__") else name
 
 
 class _Item:
@@ -36,12 +30,17 @@ class _Item:
     def __init__(self) -> None:
         self.tree = Tree()
         self.listing = NOTHING
-        self.as_package = False
-        """Whether a folder of this name was there at the last listing."""
+        self.entry = ABSENT
+        """How the folder had the name at the last listing."""
+        self.assembly = Assembly()
+
+    @property
+    def is_there(self) -> bool:
+        return self.entry is not ABSENT
 
 
 class Folder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, trust: Trust) -> None:
         self.path = os.path.abspath(path)
         self.units: dict[str, Unit] = {}
         self.unsettled: dict[str, float] = {}
@@ -52,6 +51,10 @@ class Folder:
         """Whether the last scan found another directory at the path."""
         self.listed = False
         """Whether the last scan listed the folder, so that watches may need renewing."""
+        self._trust = trust
+        self._decryptors: dict[str, Decryptor] = {}
+        self._exposed: Problem | None = None
+        """Set while every user can write to the folder itself."""
         self._real: str | None = None
         self._identity: tuple[int, int] | None = None
         self._patient_until = 0.0
@@ -60,6 +63,8 @@ class Folder:
         self._route: list[str] = []
         self._inside: set[str] = set()
         self._links: set[str] = set()
+        self._keys: set[str] = set()
+        """The way to the signers and identity files."""
         self._directories: dict[str, bool] = {}
         self._hinted: set[str] = set()
         self._rescan = False
@@ -69,11 +74,12 @@ class Folder:
 
     def note(self, path: str) -> bool:
         directory, filename = os.path.split(path)
-        if path in self._links or path in self._inside:
+        filename, suffix = listings.split_suffix(filename, self._decryptors)
+        if path in self._links or path in self._keys or self._directories.get(path):
             self._rescan = True
-        elif directory == self._real and (name := unit_name(filename)):
+        elif directory == self._real and (name := listings.unit_name(filename)):
             self._hinted.add(name)
-            self._rescan |= name == filename  # it may be a package
+            self._rescan |= name == filename or bool(suffix)  # a package, or a second spelling
         elif directory in self._inside and listings.may_be_module(filename):
             self._rescan = True
         else:
@@ -102,7 +108,7 @@ class Folder:
     def _is_lone(self, name: str) -> bool:
         """Whether a unit is one regular file, which can be looked at without listing the folder."""
         item = self._items[name]
-        return not item.as_package and not item.listing.links
+        return item.entry is PLAIN_FILE and not item.listing.links
 
     def _resolve(self) -> str:
         """The real folder. Kubernetes keeps a ConfigMap's files behind the symlink `..data`."""
@@ -115,12 +121,11 @@ class Folder:
 
     def _scan_everything(self, look: Look) -> set[str]:
         real, self.listed = self._resolve(), True
+        self._decryptors = self._trust.decryptors()
         try:
             status = os.stat(real)
-            if not stat.S_ISDIR(status.st_mode):
-                raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
-            with os.scandir(real) as entries:
-                found = self._sort_entries(list(entries))
+            found = listings.list_names(real, self._decryptors)
+            self._exposed = self._exposure(real)
         except OSError as error:
             self._lose(error, look)
             return set()
@@ -130,36 +135,39 @@ class Folder:
             # A folder that is made again is empty at first, and is filled a moment later.
             self._patient_until = 0 if swapped or look.first else look.now + STILL
         self._real = real
-        self._admit(found)
+        crowded = self._admit(found)
         if swapped:
             look = look._replace(asked=True)
         grace = 0 if swapped else STILL if look.now < self._patient_until else GRACE
-        changed = self._visit_all(set(self._items), look, grace, may_remove=True)
+        changed = self._take(look, grace, self._exposed or crowded)
         self._map()
         return changed
 
-    @staticmethod
-    def _sort_entries(entries: list[os.DirEntry[str]]) -> dict[str, bool]:
-        """The names that could be units, each with whether a folder has it."""
-        found: dict[str, bool] = {}
-        for entry in entries:
-            if name := unit_name(entry.name):
-                if name != entry.name:
-                    found.setdefault(name, False)
-                elif listings.is_directory(entry):
-                    found[name] = True
-        return found
+    def _exposure(self, real: str) -> Problem | None:
+        """The folder that holds `..data` counts too: whoever can write there can re-point that."""
+        try:
+            if not self._trust.allow_world_writable:
+                permissions.check_folders(sorted({os.path.dirname(self._route[-1]), real}))
+        except Refusal as refusal:
+            return refusal.problem
+        return None
 
-    def _admit(self, found: dict[str, bool]) -> None:
+    def _admit(self, found: dict[str, Entry]) -> Problem | None:
         """Take on new names, unless there are too many. Known ones keep working either way."""
         crowded = len(found) > MOST_FILES
-        self._set_problem(
-            listings.too_many(self.path) if crowded else None, "new files are refused"
-        )
         for name in () if crowded else found.keys() - self._items.keys():
             self._items[name] = _Item()
         for name, item in self._items.items():
-            item.as_package = found.get(name, False)
+            item.entry = found.get(name, ABSENT)
+        return listings.too_many(self.path) if crowded else None
+
+    def _take(self, look: Look, grace: float, fault: Problem | None) -> set[str]:
+        """Bring every unit up to date. `fault` is one of the folder as a whole."""
+        changed = self._visit_all(set(self._items), look, grace, may_remove=True)
+        if self._exposed and any(unit.is_plugin for unit in self.units.values()):
+            self.problem = fault  # the plugins will report it
+        self._set_problem(fault, "" if self._exposed else "new files are refused")
+        return changed
 
     def _lose(self, error: OSError, look: Look) -> None:
         """The folder cannot be listed. What it held keeps serving."""
@@ -187,7 +195,7 @@ class Folder:
         updates: dict[str, Unit | None] = {}
         # Known units first and single files before packages, so they are the last to meet a limit.
         for name in sorted(
-            names, key=lambda n: (n not in self.units, self._items[n].as_package, n)
+            names, key=lambda n: (n not in self.units, self._items[n].entry.as_package, n)
         ):
             self.unsettled.pop(name, None)
             unit = self._visit(name, look, grace if may_remove else float("inf"))
@@ -202,7 +210,7 @@ class Folder:
             else:
                 self.units[name] = unit
         for name in names - self.units.keys() - self.unsettled.keys():
-            if not self._items[name].as_package and not self._items[name].listing.links:
+            if not self._items[name].entry.as_package and not self._items[name].listing.links:
                 self._count -= len(self._items.pop(name).listing.files)
         return set(updates)
 
@@ -211,12 +219,13 @@ class Folder:
         item, is_plugin = self._items[name], not name.startswith("_")
         shown = os.path.join(self.path, name)
         try:
-            listing = self._list(name, item, shown)
-            self._count += len(listing.files) - len(item.listing.files)
-            item.listing = listing
-            shown += ".py" if "" in listing.files else ""
-            before = item.tree.settled
+            listing = self._relist(name, item)
+            shown = self._shown(name, item)
             due = item.tree.refresh(listing, shown, look, grace)
+            if due is not None or not item.tree.settled:
+                return due
+            if problem := self._distrust(item):
+                return Unit(name, is_plugin, shown, "", problem=problem)
         except Refusal as refusal:
             return Unit(name, is_plugin, refusal.problem.file or shown, "", problem=refusal.problem)
         except OSError as error:
@@ -224,30 +233,36 @@ class Folder:
                 return look.now + GRACE
             message = f"cannot read it ({error.strerror}); check its permissions and its folder's"
             return Unit(name, is_plugin, shown, "", problem=Problem("exception", message, shown))
-        if due is not None or not item.tree.settled:
-            return due
-        known = self.units.get(name)
-        if known and not known.problem and item.tree.settled == before:
-            return known
-        files = as_modules(item.tree.settled, shown)
-        return Unit(name, is_plugin, files[""].path, digest(files), files, _misnamed(name, shown))
+        return self._assemble(name, item.tree.settled)
 
-    def _list(self, name: str, item: _Item, shown: str) -> Listing:
-        assert self._real is not None
-        path = os.path.join(self._real, name)
-        if not item.as_package:
-            return listings.list_file(f"{path}.py")
-        has_file = os.path.isfile(f"{path}.py")
-        if os.path.lexists(os.path.join(path, "__init__.py")):
-            if has_file:
-                message = f"both {name}.py and {name}/ are there; remove or rename one of them"
-                raise Refusal(Problem("conflict", message, f"{shown}.py"))
-        elif has_file or not name.startswith("_"):
-            # No package yet; watch it in case it becomes one.
-            lone = listings.list_file(f"{path}.py")
-            return lone._replace(directories=[os.path.realpath(path)])
+    def _relist(self, name: str, item: _Item) -> Listing:
+        path, shown = f"{self._real}{os.sep}{name}", f"{self.path}{os.sep}{name}"
         room = MOST_FILES - self._count + len(item.listing.files)
-        return listings.list_package(path, shown, room)
+        listing = listings.list_unit(path, shown, item.entry, room, self._decryptors)
+        self._count += len(listing.files) - len(item.listing.files)
+        item.listing = listing
+        return listing
+
+    def _shown(self, name: str, item: _Item) -> str:
+        """The unit's file or folder, as the user knows it."""
+        ending = f".py.{item.listing.sealed.get('', '')}" if "" in item.listing.files else ""
+        return f"{self.path}{os.sep}{name}{ending.rstrip('.')}"
+
+    def _distrust(self, item: _Item) -> Problem | None:
+        if self._trust.allow_world_writable or self._exposed:
+            return self._exposed
+        if (exposed := item.tree.exposed()) is not None:
+            return permissions.refusal(item.listing.files[exposed], "file").problem
+        try:
+            permissions.check_listing(item.listing)
+        except Refusal as refusal:
+            return refusal.problem
+        return None
+
+    def _assemble(self, name: str, stored: dict[str, bytes]) -> Unit:
+        item = self._items[name]
+        shown, sealed = self._shown(name, item), item.listing.sealed
+        return item.assembly.unit(name, shown, stored, sealed, self._decryptors)
 
     def _pair_renames(self, updates: dict[str, Unit | None], look: Look) -> None:
         """Keep a plugin from being live under two names while its old one waits out its grace."""
@@ -281,6 +296,8 @@ class Folder:
         """Work out which events matter, and so which directories to watch."""
         self._links, self._inside = set(self._route), set()
         watched = {os.path.dirname(step): False for step in self._route}
+        self._keys = {step for path in self._trust.files for step in listings.steps(path)}
+        watched.update((os.path.dirname(step), True) for step in (*self._keys, self._route[-1]))
         for item in self._items.values() if self._identity else ():
             self._links.update(item.listing.links)
             watched.update((os.path.dirname(step), True) for step in item.listing.links)
@@ -289,11 +306,3 @@ class Folder:
         if self._real and self._identity:
             watched[self._real] = True
         self._directories = watched
-
-
-def _misnamed(name: str, shown: str) -> Problem | None:
-    if "." not in name:
-        return None
-    better = name.replace(".", "_")
-    message = f"a dot in its name would make it part of another module; rename it to {better}.py"
-    return Problem("conflict", message, shown)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Container, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
@@ -22,6 +23,45 @@ def is_source(filename: str) -> bool:
     )
 
 
+def split_suffix(filename: str, suffixes: Container[str]) -> tuple[str, str]:
+    """For an encrypted source file, its name as plain text and its suffix; or else (name, "")."""
+    plain, _, suffix = filename.rpartition(".")
+    return (plain, suffix) if suffix in suffixes and is_source(plain) else (filename, "")
+
+
+def unit_name(filename: str) -> str | None:
+    """The unit that an entry of a plugins folder would be, as a file or else as a package."""
+    name = filename[:-3] if is_source(filename) else filename
+    if name == filename and ("." in name or name.startswith("#") or name.endswith("~")):
+        return None
+    return None if name.startswith("__") and name.endswith("__") else name
+
+
+def is_loaded(path: str, others: Container[str], suffixes: Collection[str]) -> bool:
+    """Whether a path in a plugins folder, beside these others, is a source file of some unit."""
+    *folders, filename = path.split("/")
+    filename = split_suffix(filename, suffixes)[0]
+    if not folders:
+        return is_source(filename) and unit_name(filename) is not None
+    top = folders[0]
+
+    def exists(plain: str) -> bool:
+        return plain in others or any(f"{plain}.{suffix}" in others for suffix in suffixes)
+
+    is_package = exists(f"{top}/__init__.py") or (top[0] == "_" and not exists(f"{top}.py"))
+    is_module = _is_module(filename) and all(map(is_subpackage, folders[1:]))
+    return is_package and is_module and unit_name(top) == top
+
+
+def _is_module(filename: str) -> bool:
+    return is_source(filename) and "." not in filename[:-3]
+
+
+def conflict(one: str, other: str, path: str) -> Refusal:
+    message = f"both {one} and {other} are there; remove or rename one of them"
+    return Refusal(Problem("conflict", message, path))
+
+
 class Listing(NamedTuple):
     files: dict[str, str]
     """Where to read each source file, by its path relative to the unit; "" for a lone file."""
@@ -30,6 +70,10 @@ class Listing(NamedTuple):
     """Every step on the way from the unit's symlinks to their targets."""
     compiled: list[str]
     """Extension modules."""
+    sealed: Mapping[str, str] = {}
+    """The suffix of each encrypted file. Its key, here and in `files`, is without that."""
+    holders: Sequence[str] = ()
+    """The directories that have source in or below them."""
 
 
 NOTHING = Listing({}, [], [], [])
@@ -40,9 +84,25 @@ def list_file(path: str) -> Listing:
     return Listing({"": links[-1] if links else path}, [], links, [])
 
 
-def list_package(path: str, shown: str, most: int = MOST_FILES) -> Listing:
+def list_package(
+    path: str, shown: str, most: int = MOST_FILES, suffixes: Container[str] = ()
+) -> Listing:
     """Walk a package. Raises `Refusal` past a limit, and `OSError` if a folder is unreadable."""
-    listing = Listing({}, [], [], [])
+    sealed: dict[str, str] = {}
+    holders: list[str] = []
+    listing = Listing({}, [], [], [], sealed, holders)
+
+    def add(entry: os.DirEntry[str], name: str, suffix: str) -> None:
+        if name in listing.files:
+            one, other = sorted(f"{name}.{s}".rstrip(".") for s in (suffix, sealed.get(name, "")))
+            raise conflict(one, other, os.path.join(shown, one))
+        if entry.is_symlink():
+            listing.links.extend(steps(entry.path))
+        listing.files[name] = listing.links[-1] if entry.is_symlink() else entry.path
+        if suffix:
+            sealed[name] = suffix
+        if len(listing.files) > most:
+            raise Refusal(too_many(shown))
 
     def walk(directory: str, prefix: str, above: tuple[str, ...]) -> None:
         if os.path.islink(directory):
@@ -54,21 +114,73 @@ def list_package(path: str, shown: str, most: int = MOST_FILES) -> Listing:
             message = f"it has more than {MOST_LEVELS} levels of subfolders, the limit; flatten it"
             raise Refusal(Problem("too-large", message, shown))
         listing.directories.append(directory)
+        count = len(listing.files)
         for entry in entries(directory):
-            if is_source(entry.name) and "." not in entry.name[:-3]:
-                if entry.is_symlink():
-                    listing.links.extend(steps(entry.path))
-                real = listing.links[-1] if entry.is_symlink() else entry.path
-                listing.files[prefix + entry.name] = real
-                if len(listing.files) > most:
-                    raise Refusal(too_many(shown))
+            filename, suffix = split_suffix(entry.name, suffixes)
+            if _is_module(filename):
+                add(entry, prefix + filename, suffix)
             elif entry.name.endswith(tuple(EXTENSION_SUFFIXES)):
                 listing.compiled.append(entry.path)
             elif is_subpackage(entry.name) and is_directory(entry):
                 walk(entry.path, f"{prefix}{entry.name}/", (*above, directory))
+        if len(listing.files) > count:
+            holders.append(directory)
 
     walk(path, "", ())
     return listing
+
+
+class Entry(NamedTuple):
+    """The forms in which a plugins folder has one name."""
+
+    as_package: bool = False
+    """Whether a folder has it."""
+    as_files: tuple[str, ...] = ()
+    """The suffix of each file that has it; "" for plain text."""
+
+
+ABSENT, PLAIN_FILE = Entry(), Entry(False, ("",))
+
+
+def list_names(folder: str, suffixes: Container[str]) -> dict[str, Entry]:
+    """The names in a plugins folder that could be units."""
+    found: dict[str, Entry] = {}
+    with os.scandir(folder) as children:
+        for child in children:
+            filename, suffix = split_suffix(child.name, suffixes)
+            if not (name := unit_name(filename)):
+                continue
+            known = found.get(name, ABSENT)
+            if name == filename:
+                if is_directory(child):
+                    found[name] = Entry(True, known.as_files)
+            elif known is ABSENT and not suffix:
+                found[name] = PLAIN_FILE
+            else:
+                found[name] = Entry(known.as_package, tuple(sorted((*known.as_files, suffix))))
+    return found
+
+
+def list_unit(path: str, shown: str, entry: Entry, most: int, suffixes: Collection[str]) -> Listing:
+    """The files of one name in a plugins folder. `path` and `shown` have no extension."""
+    if entry is PLAIN_FILE:
+        return list_file(f"{path}.py")
+    name = os.path.basename(path)
+    endings = [f".py.{suffix}".rstrip(".") for suffix in entry.as_files or ("",)]
+    if len(endings) > 1:
+        raise conflict(name + endings[0], name + endings[1], shown + endings[0])
+    file = path + endings[0]
+    has_file = entry.as_package and os.path.isfile(file)
+    tops = (f"{path}/__init__.py.{suffix}".rstrip(".") for suffix in ("", *suffixes))
+    if entry.as_package and (any(map(os.path.lexists, tops)) or (name[0] == "_" and not has_file)):
+        if has_file:
+            raise conflict(name + endings[0], f"{name}/", shown + endings[0])
+        return list_package(path, shown, most, suffixes)
+    return list_file(file)._replace(
+        # A folder that is no package yet is watched in case it becomes one.
+        directories=[os.path.realpath(path)] if entry.as_package else [],
+        sealed={"": entry.as_files[0]} if any(entry.as_files) else {},
+    )
 
 
 def is_subpackage(name: str) -> bool:

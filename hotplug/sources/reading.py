@@ -17,6 +17,7 @@ import time
 from typing import NamedTuple
 
 from hotplug.base.problems import Problem, Refusal
+from hotplug.sources.permissions import is_exposed
 
 MOST_BYTES = 8 * 1024 * 1024
 STILL = 2.0
@@ -37,11 +38,25 @@ class Reading(NamedTuple):
     """False if a later write could leave the signature as it is, within one clock tick."""
     open: bool | None
     """Whether a writer has it open; `None` if the system does not tell."""
+    exposed: bool
+    """Whether every user can write to it."""
 
 
 def signature(status: os.stat_result) -> Signature:
     # ctime cannot be set back, so it exposes a same-size edit that restores the mtime.
     return status.st_ino, status.st_dev, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_reliable(status: os.stat_result, now: float) -> bool:
+    return now - status.st_ctime > (0.02 if status.st_ctime_ns % 1_000_000_000 else STILL)
+
+
+def is_current(known: Reading, path: str) -> bool:
+    """Whether reading the file again would give the same."""
+    try:
+        return known.reliable and signature(os.stat(path)) == known.signature
+    except OSError:
+        return False  # reading it tells absent from unreadable
 
 
 def read(path: str, shown: str) -> Reading | None:
@@ -53,17 +68,18 @@ def read(path: str, shown: str) -> Reading | None:
             return None
         raise
     try:
-        return _read_open(descriptor, shown)
+        return _read_open(descriptor, path, shown)
     finally:
         os.close(descriptor)
 
 
-def _read_open(descriptor: int, shown: str) -> Reading | None:
+def _read_open(descriptor: int, path: str, shown: str) -> Reading | None:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return None
     local = _is_local(status.st_dev)
-    age = time.time() - status.st_ctime
+    now = time.time()
+    age = now - status.st_ctime
     leased = None if age > STILL and local else _lease(descriptor)
     try:
         data = _contents(descriptor, status.st_size, shown)
@@ -76,8 +92,8 @@ def _read_open(descriptor: int, shown: str) -> Reading | None:
         is_open = True
     else:
         is_open = False if local and (leased or age > STILL) else None
-    tick = 0.02 if status.st_ctime_ns % 1_000_000_000 else STILL
-    return Reading(data, signature(status), age > tick, is_open)
+    exposed = is_exposed(path, status.st_mode)
+    return Reading(data, signature(status), is_reliable(status, now), is_open, exposed)
 
 
 def _contents(descriptor: int, size: int, shown: str) -> bytes:

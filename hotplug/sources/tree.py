@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from hotplug.sources import reading
@@ -36,7 +37,7 @@ class Tree:
         current: dict[str, bytes] = {}
         waits = []
         for name, path in listing.files.items():
-            found = self._read(name, path, os.path.join(shown, name) if name else shown, look)
+            found = self._read(name, path, _shown(shown, name, listing.sealed), look)
             if isinstance(found, float):
                 waits.append(found)
             elif found is not None and (found or name):
@@ -60,6 +61,10 @@ class Tree:
         self._open.clear()
         return None
 
+    def exposed(self) -> str | None:
+        """One of the settled files that every user can write to, if there is one."""
+        return next((name for name, found in self._readings.items() if found.exposed), None)
+
     def _has_lost(self, current: dict[str, bytes]) -> bool:
         return any(
             name not in current or (data and not current[name])
@@ -69,12 +74,8 @@ class Tree:
     def _read(self, name: str, path: str, shown: str, look: Look) -> bytes | float | None:
         """The file's bytes, `None` if it is absent, or when to try again if it is not whole."""
         known = self._readings.get(name)
-        if known and known.reliable and path not in look.writing:
-            try:
-                if reading.signature(os.stat(path)) == known.signature:
-                    return known.data
-            except OSError:
-                pass  # reading it tells absent from unreadable
+        if known and path not in look.writing and reading.is_current(known, path):
+            return known.data
         found = reading.read(path, shown)
         if found is None:
             return None
@@ -91,14 +92,23 @@ class Tree:
         return found.data
 
 
-def as_modules(settled: dict[str, bytes], shown: str) -> dict[str, SourceFile]:
+def _shown(unit: str, name: str, sealed: Mapping[str, str]) -> str:
+    """The path by which the user knows one of a unit's files."""
+    if not name:
+        return unit
+    return os.path.join(unit, f"{name}.{sealed[name]}" if name in sealed else name)
+
+
+def as_modules(
+    settled: dict[str, bytes], shown: str, sealed: Mapping[str, str] = {}
+) -> dict[str, SourceFile]:
     """Name a tree's files as the modules of a unit. A package hides a file of the same name."""
     if "" in settled:
         return {"": SourceFile(shown, settled[""])}
     files: dict[str, SourceFile] = {}
     for name in sorted(settled):
         *folders, filename = name.split("/")
-        path, is_package = os.path.join(shown, name), filename == "__init__.py"
+        path, is_package = _shown(shown, name, sealed), filename == "__init__.py"
         module = "".join(
             f".{part}" for part in (folders if is_package else [*folders, filename[:-3]])
         )

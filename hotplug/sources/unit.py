@@ -17,6 +17,13 @@ class SourceFile(NamedTuple):
     """A subfolder without an `__init__.py`. Its `path` is where that file would be."""
 
 
+class Proof(NamedTuple):
+    """The two files by which a release is signed."""
+
+    manifest: bytes
+    signature: bytes
+
+
 class Unit(NamedTuple):
     """Source that loads, and reloads, as a whole: a plugin, a helper or an installed package."""
 
@@ -24,6 +31,7 @@ class Unit(NamedTuple):
     is_plugin: bool
     path: str
     sha256: str
+    """Of the files as they are on disk, so it tells nothing of an encrypted one's plain text."""
     files: Mapping[str, SourceFile] = {}
     """By module name relative to the unit: "" for its top, ".a.b" for `a/b.py`."""
     problem: Problem | None = None
@@ -34,13 +42,17 @@ class Unit(NamedTuple):
     """An entry point's `module:attribute`. Its code is in its package's unit."""
     fixed: bool = False
     """An installed package that can be loaded only once in a process."""
+    plain: bytes = b""
+    """A digest of the decrypted files, which another key can change. It is never shown."""
+    proofs: dict[str, Proof] | None = None
+    """In a signed folder: by signer, the latest release that had this very source."""
 
 
 def same(one: Unit | None, other: Unit | None) -> bool:
     """Whether loading one unit in place of the other would change nothing."""
     if one is other or one is None or other is None:
         return one is other
-    return one._replace(files={}) == other._replace(files={})
+    return one._replace(files={}, proofs=None) == other._replace(files={}, proofs=None)
 
 
 def package_unit(module: str) -> str:

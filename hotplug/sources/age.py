@@ -1,0 +1,96 @@
+"""The decryptor for `NAME.py.age`, through pyrage. No message here may quote a key."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError, Reason, UsageError
+
+SUFFIX = "age"
+_AGE_KEY = "AGE-SECRET-KEY-"
+_MOST_BYTES = 1024 * 1024
+
+
+class Undecrypted(HotplugError):
+    """A failure whose message is known to hold neither key nor plain text."""
+
+    def __init__(self, message: str, reason: Reason = "untrusted") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def is_key(text: str) -> bool:
+    return _AGE_KEY in text.upper() or "PRIVATE KEY-----" in text
+
+
+def read_identity(path: str) -> bytes:
+    if is_key(path):
+        raise UsageError("--identity takes the path of a file, not a key; put the key in a file")
+    try:
+        with open(path, "rb") as file:
+            return file.read(_MOST_BYTES)
+    except OSError as error:
+        raise HotplugError(
+            f"cannot read the identity {log.short_path(path)} ({error.strerror}); "
+            "give an age key file or a private SSH key"
+        ) from None
+
+
+def as_identity(key: object) -> bytes:
+    """An identity file's contents, from those or from its path."""
+    if isinstance(key, bytes):
+        return key
+    if isinstance(key, str) and is_key(key):
+        return key.encode(errors="replace")
+    if isinstance(key, os.PathLike) or (isinstance(key, str) and os.path.exists(key)):
+        return read_identity(os.fspath(key))
+    raise UsageError("the key for age must be the path of an identity file, or its contents")
+
+
+def identities(contents: bytes) -> list[Any]:
+    pyrage = _pyrage()
+    try:
+        if b"PRIVATE KEY-----" in contents:
+            return [pyrage.ssh.Identity.from_buffer(contents)]
+        lines = (line.strip() for line in contents.decode("utf-8-sig").splitlines())
+        keys = [line for line in lines if line and not line.startswith("#")]
+        if keys:
+            return [pyrage.x25519.Identity.from_str(key) for key in keys]
+    except (pyrage.IdentityError, ValueError) as error:
+        if "decrypted first" in str(error):
+            raise Undecrypted("the identity has a passphrase; give a key that has none") from None
+    raise Undecrypted(
+        "the identity is not a key from `age-keygen`, nor a private ed25519 or RSA SSH key; "
+        "give one of those, without a passphrase"
+    )
+
+
+def decrypt(data: bytes, key: bytes | None) -> bytes:
+    if key is None:
+        message = "it is encrypted, and the host has no key; start it with --identity FILE"
+        raise Undecrypted(message, "requirement")
+    pyrage = _pyrage()
+    try:
+        plain: bytes = pyrage.decrypt(data, identities(key))
+    except (pyrage.DecryptError, OSError) as error:
+        if "No matching keys" in str(error):
+            raise Undecrypted(
+                "cannot decrypt it: it was encrypted for another key; "
+                "encrypt it for this host's identity, or change the identity"
+            ) from None
+        raise Undecrypted(
+            "cannot decrypt it: it is damaged, cut short or not an age file; encrypt it again"
+        ) from None
+    return plain
+
+
+def _pyrage() -> Any:
+    import importlib
+
+    try:
+        return importlib.import_module("pyrage")
+    except ImportError:
+        message = "age needs hotplug's `age` extra; run `pip install pyrage`"
+        raise Undecrypted(message, "requirement") from None

@@ -1,0 +1,89 @@
+"""Turns the files of a unit, some of them perhaps encrypted, into the unit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hotplug.base.origin import Secret
+from hotplug.base.problems import Problem, Reason, Refusal
+from hotplug.sources.age import Undecrypted
+from hotplug.sources.reading import MOST_BYTES
+from hotplug.sources.tree import as_modules
+from hotplug.sources.unit import Unit, digest
+
+
+class Decryptor:
+    """A function with its key. A new key makes a new decryptor, and no `repr` shows either."""
+
+    def __init__(self, func: Callable[[bytes, Any], bytes], key: Any) -> None:
+        self.func, self._key = func, key
+
+    def decrypt(self, data: bytes, path: str) -> Secret:
+        """Raises `Refusal`."""
+        reason: Reason = "untrusted"
+        try:
+            plain: object = self.func(data, self._key)
+        except Undecrypted as error:
+            reason, message = error.reason, str(error)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            message = (
+                f"cannot decrypt it: the decryptor raised {type(error).__name__} (its message is "
+                "withheld, as it may quote the key); check the key, and change it with update_key"
+            )
+        else:
+            if not isinstance(plain, bytes | bytearray | memoryview):
+                kind = type(plain).__name__
+                reason, message = "exception", f"the decryptor returned {kind}; return bytes"
+            elif len(plain) > MOST_BYTES:
+                reason, message = "too-large", "decrypted, it is past the limit of 8 MiB; split it"
+            else:
+                return Secret(plain)
+        raise Refusal(Problem(reason, message, path))
+
+
+class Assembly:
+    """Makes the unit of one name, and makes it again only when a file or a key has changed."""
+
+    _made_of: object = None
+    _unit: Unit | None = None
+
+    def unit(
+        self,
+        name: str,
+        shown: str,
+        stored: dict[str, bytes],
+        sealed: Mapping[str, str],
+        decryptors: Mapping[str, Decryptor],
+    ) -> Unit:
+        """`stored` has each file's bytes as on disk, and `sealed` the encrypted ones' suffixes."""
+        made_of = (stored, sealed, [decryptors[suffix] for suffix in sealed.values()])
+        if self._unit is None or made_of != self._made_of:
+            files = as_modules(stored, shown, sealed)
+            problem = _misnamed(name, shown)
+            unit = Unit(name, name[0] != "_", files[""].path, digest(files), files, problem)
+            self._unit = _decrypted(unit, decryptors) if sealed else unit
+            self._made_of = made_of
+        return self._unit
+
+
+def _decrypted(unit: Unit, decryptors: Mapping[str, Decryptor]) -> Unit:
+    files = dict(unit.files)
+    try:
+        for module, file in unit.files.items():
+            if decryptor := decryptors.get(os.path.splitext(file.path)[1][1:]):
+                files[module] = file._replace(data=decryptor.decrypt(file.data, file.path))
+    except Refusal as refusal:
+        return unit._replace(files={}, problem=refusal.problem)
+    return unit._replace(files=files, plain=Secret(digest(files).encode()))
+
+
+def _misnamed(name: str, shown: str) -> Problem | None:
+    if "." not in name:
+        return None
+    better = name.replace(".", "_")
+    message = f"a dot in its name would make it part of another module; rename it to {better}.py"
+    return Problem("conflict", message, shown)

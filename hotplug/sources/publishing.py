@@ -1,0 +1,57 @@
+"""Makes a signed release of a folder."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError
+from hotplug.sources import listing, manifest, release, signatures
+from hotplug.sources.manifest import MANIFEST, SIGNATURE
+
+_LEFT_OVER = ("~", ".pyc", ".swp", ".swo")
+
+
+def publish(folder: str, key: str) -> list[str]:
+    """Write the manifest and its signature, and return the paths that they cover."""
+    try:
+        sums = _checksums(folder, key)
+        with tempfile.TemporaryDirectory(prefix=".hotplug-sign-", dir=folder) as staging:
+            with open(os.path.join(staging, MANIFEST), "wb") as file:
+                file.write(manifest.render(sums))
+            signatures.sign(file.name, key)
+            for name in (MANIFEST, SIGNATURE):
+                os.replace(os.path.join(staging, name), os.path.join(folder, name))
+    except OSError as error:
+        place = log.short_path(os.fsdecode(error.filename or folder))
+        raise HotplugError(f"cannot sign: {place}: {error.strerror}; check that path") from None
+    return sorted(sums)
+
+
+def _checksums(folder: str, key: str) -> dict[str, str]:
+    sums = {}
+    for path in _files(folder, "", ()):
+        full = os.path.join(folder, path)
+        if os.path.samefile(full, key):
+            raise HotplugError(
+                f"the key {log.short_path(key)} is inside the folder, and would be part of the "
+                "release; move it out"
+            )
+        if path not in (MANIFEST, SIGNATURE) and (checksum := release.file_checksum(full)):
+            sums[path] = checksum
+    return sums
+
+
+def _files(directory: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Follows symlinks as a host does, and leaves out what tools and editors drop."""
+    real = os.path.realpath(directory)
+    for entry in listing.entries(directory) if real not in above else ():
+        name = entry.name
+        if name.startswith((".", "#")) or name.endswith(_LEFT_OVER) or name == "__pycache__":
+            continue
+        if listing.is_directory(entry):
+            yield from _files(entry.path, f"{prefix}{name}/", (*above, real))
+        elif os.path.isfile(entry.path):
+            yield prefix + name

@@ -1,0 +1,166 @@
+"""The checks on a signed release as a whole: its signature, and its files against its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import stat
+import time
+from collections.abc import Collection, Iterable, Mapping
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError, Problem, Refusal
+from hotplug.sources import listing, manifest, permissions, reading, signatures
+from hotplug.sources.manifest import MANIFEST, SIGNATURE
+from hotplug.sources.trust import Trust
+from hotplug.sources.unit import Look, Proof, Unit
+
+_REMEMBERED = 10.0
+"""Seconds for which a verdict stands. Keys come into force and expire with no file changing."""
+_MOST_NAMES = 5
+
+
+def untrusted(message: str, path: str, line: int | None = None) -> Refusal:
+    return Refusal(Problem("untrusted", message, path, line))
+
+
+def read_signers(trust: Trust) -> bytes:
+    """Raises `Refusal` if the allowed signers cannot be relied on."""
+    assert trust.allowed_signers is not None
+    path = trust.allowed_signers
+    try:
+        found, why = reading.read(path, path), "there is no such file"
+    except OSError as error:
+        found, why = None, error.strerror or str(error)
+    if found is None:
+        message = f"cannot read the allowed signers {log.short_path(path)} ({why}); check the path"
+        raise untrusted(message, path)
+    if found.exposed and not trust.allow_world_writable:
+        raise permissions.refusal(path, "signers file")
+    return found.data
+
+
+def check_signers(trust: Trust, units: Iterable[Unit]) -> None:
+    """Raise `HotplugError` unless someone who is allowed now has signed each of these units."""
+    assert trust.allowed_signers is not None
+    read_signers(trust)
+    faults: dict[Proof, str | None] = {}
+    for unit in units:
+        proofs = list((unit.proofs or {}).values())
+        for proof in set(proofs) - faults.keys():
+            try:
+                signatures.verify(proof, trust.allowed_signers)
+                faults[proof] = None
+            except signatures.Unverified as error:
+                faults[proof] = str(error)
+        if proofs and all(faults[proof] for proof in proofs):
+            why = faults[proofs[-1]]
+            raise HotplugError(f"the earlier source of {unit.name} is untrusted now: {why}")
+
+
+class Verifier:
+    """Checks one folder's releases on the loader thread, and repeats no work needlessly."""
+
+    def __init__(self, trust: Trust, shown: str) -> None:
+        self._trust, self._shown = trust, shown
+        self._judged: tuple[Proof, bytes] | None = None
+        self._verdict: str | Problem = ""
+        self._until = -math.inf
+        self._parsed: tuple[bytes, dict[str, str]] = (b"", {})
+        self._sums: dict[str, tuple[reading.Signature, str]] = {}
+
+    def proof(self, real: str) -> Proof:
+        def read(name: str) -> bytes:
+            path = os.path.join(self._shown, name)
+            if found := reading.read(os.path.join(real, name), path):
+                return found.data
+            message = f"{name} is missing; copy the whole release, or make one with `hotplug sign`"
+            raise untrusted(message, path)
+
+        return Proof(read(MANIFEST), read(SIGNATURE))
+
+    def signer(self, proof: Proof, signers: bytes, look: Look) -> str:
+        """Who signed. Raises `Refusal` if it is nobody allowed."""
+        retry = look.asked and isinstance(self._verdict, Problem)
+        if retry or self._judged != (proof, signers) or look.now > self._until:
+            assert self._trust.allowed_signers is not None
+            try:
+                self._verdict = signatures.verify(proof, self._trust.allowed_signers)
+            except signatures.Unverified as error:
+                path = os.path.join(self._shown, SIGNATURE)
+                self._verdict = untrusted(str(error), path).problem
+            self._judged, self._until = (proof, signers), look.now + _REMEMBERED
+        if isinstance(self._verdict, Problem):
+            raise Refusal(self._verdict)
+        return self._verdict
+
+    def listed(self, proof: Proof) -> dict[str, str]:
+        if proof.manifest != self._parsed[0]:
+            try:
+                self._parsed = (proof.manifest, manifest.parse(proof.manifest))
+            except manifest.Malformed as error:
+                message = f"{MANIFEST}, line {error.line}: {error}; make it with `hotplug sign`"
+                raise untrusted(message, os.path.join(self._shown, MANIFEST), error.line) from None
+            self._sums.clear()
+        return self._parsed[1]
+
+    def compare(
+        self,
+        real: str,
+        listed: Mapping[str, str],
+        sources: Mapping[str, str],
+        suffixes: Collection[str],
+    ) -> None:
+        """`sources` has the SHA-256 of the very bytes that would run. Raises `Refusal`."""
+        found = dict(sources)
+        for path in listed.keys() - sources.keys():
+            # Source that was not read is missing, even if it is back by now: or else moving a
+            # plugin away for a moment would take it out of a release that still verifies.
+            is_source = listing.is_loaded(path, listed, suffixes)
+            if not is_source and (checksum := self._checksum(os.path.join(real, path))):
+                found[path] = checksum
+        if found == listed:
+            return
+        faults = {
+            f"changed since {MANIFEST} was signed": [
+                path for path in found if listed.get(path, found[path]) != found[path]
+            ],
+            f"listed in {MANIFEST} but missing": list(listed.keys() - found.keys()),
+            f"not listed in {MANIFEST}": list(found.keys() - listed.keys()),
+        }
+        causes = "; ".join(f"{why}: {_some(paths)}" for why, paths in faults.items() if paths)
+        first = next(min(paths) for paths in faults.values() if paths)
+        advice = "make the folder match the release, or sign it again with `hotplug sign`"
+        raise untrusted(f"{causes}; {advice}", os.path.join(self._shown, first))
+
+    def _checksum(self, path: str) -> str | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        known = self._sums.get(path)
+        if known and known[0] == reading.signature(status):
+            return known[1]
+        is_reliable = reading.is_reliable(status, time.time())
+        checksum = file_checksum(path)
+        if checksum and is_reliable:
+            self._sums[path] = (reading.signature(status), checksum)
+        return checksum
+
+
+def file_checksum(path: str) -> str | None:
+    """`None` for what is not a regular file. The file may be of any size."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return None
+        with open(descriptor, "rb", closefd=False) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    finally:
+        os.close(descriptor)
+
+
+def _some(paths: list[str]) -> str:
+    more = f" and {len(paths) - _MOST_NAMES:,} more" if len(paths) > _MOST_NAMES else ""
+    return ", ".join(sorted(paths)[:_MOST_NAMES]) + more

@@ -1,0 +1,111 @@
+"""Makes and checks SSH signatures with `ssh-keygen`, as git does."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+
+from hotplug.base import log
+from hotplug.base.problems import HotplugError
+from hotplug.sources.manifest import MANIFEST, SIGNATURE
+from hotplug.sources.unit import Proof
+
+NAMESPACE = "hotplug"
+_MOST_BYTES = 16 * 1024
+"""What fits in a pipe everywhere. A real signature has under 4 KiB."""
+_TIMEOUT = 20
+_GOOD = re.compile(rf'^Good "{NAMESPACE}" signature for (.+)$', re.MULTILINE)
+_AGAIN = "sign the release again with `hotplug sign`"
+_DAMAGED = f"{SIGNATURE} is truncated or is not an SSH signature; copy it again, or {_AGAIN}"
+_CAUSES = {
+    "namespace does not match": f"{SIGNATURE} was made for another namespace than "
+    f"'{NAMESPACE}'; {_AGAIN}, or with `ssh-keygen -Y sign -n {NAMESPACE}`",
+    "incorrect signature": f"{SIGNATURE} is not the signature of this {MANIFEST}: one of them "
+    f"was changed or is from another release; copy both again, or {_AGAIN}",
+    "key has expired": "the signing key has expired ({said}); sign with a current key",
+    "not yet valid": "the signing key is not yet valid ({said}); sign with a current key",
+    "not permitted": f"{{signers}} does not allow the signing key in the namespace '{NAMESPACE}'; "
+    "add that to the key's `namespaces=`",
+    "sshsig_armor": _DAMAGED,
+    "sshsig_get_pubkey": _DAMAGED,
+    "parse signature": _DAMAGED,
+    "invalid key": "the signer is unknown, and a line cannot be read ({said}); "
+    "each line is a name, a key type and a public key",
+    "No principal matched": "the signer is unknown: the key that made "
+    f"{SIGNATURE} is not in {{signers}}; add it there, or sign with a key that is",
+}
+"""What `ssh-keygen` says, and what that means for a release."""
+
+
+class Unverified(HotplugError):
+    """The signature is not a good one of an allowed signer, or there is no telling."""
+
+
+def program() -> str:
+    if found := shutil.which("ssh-keygen"):
+        return found
+    raise Unverified(
+        "signed releases need ssh-keygen, and it is not on PATH; "
+        "install OpenSSH 8.2 or later (on Debian: `apt install openssh-client`)"
+    )
+
+
+def verify(proof: Proof, signers: str) -> str:
+    """Return who signed, and with which key. Raises `Unverified`."""
+    if len(proof.signature) > _MOST_BYTES:
+        raise Unverified(_DAMAGED)
+    answer = _run(["find-principals", "-f", signers], proof.signature, b"")
+    for principal in answer.stdout.splitlines():
+        options = ["verify", "-f", signers, "-n", NAMESPACE, "-I", os.fsdecode(principal)]
+        answer = _run(options, proof.signature, proof.manifest)
+        # The exit code is not enough: it reads as 0 in a program that reaps or ignores children.
+        good = _GOOD.search(answer.stdout.decode(errors="replace"))
+        if good and answer.returncode == 0:
+            return good[1]
+    raise Unverified(_explain(answer.stderr.decode(errors="replace"), signers))
+
+
+def sign(path: str, key: str) -> None:
+    """Write `path`.sig. The terminal stays connected, for a passphrase or a security key."""
+    command = [program(), "-q", "-Y", "sign", "-f", key, "-n", NAMESPACE, path]
+    if subprocess.run(command, check=False).returncode or not os.path.exists(f"{path}.sig"):
+        raise HotplugError(
+            f"ssh-keygen could not sign with {log.short_path(key)}, so nothing was written; "
+            "give a private SSH key, or the public key of one that ssh-agent holds"
+        )
+
+
+def _run(options: list[str], signature: bytes, data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """The signature goes through a pipe: nobody can swap that, and it needs no writable disk."""
+    try:
+        reader, writer = os.pipe()
+        try:
+            with open(writer, "wb") as pipe:
+                os.set_blocking(writer, False)
+                pipe.write(signature)
+            return subprocess.run(
+                [program(), "-Y", *options, "-s", f"/dev/fd/{reader}"],
+                input=data,
+                capture_output=True,
+                pass_fds=[reader],
+                timeout=_TIMEOUT,
+                check=False,
+            )
+        finally:
+            os.close(reader)
+    except subprocess.TimeoutExpired:
+        raise Unverified(f"ssh-keygen gave no answer in {_TIMEOUT} s; try again") from None
+    except OSError as error:
+        raise Unverified(f"cannot run ssh-keygen ({error.strerror}); try again") from None
+
+
+def _explain(said: str, signers: str) -> str:
+    # Without the time of the check, a second try gives the same message and so no second report.
+    lines = re.sub(r"verify time \S+ [<>] ", "", said).splitlines()
+    for words, cause in _CAUSES.items():
+        if line := next((line for line in lines if words in line), None):
+            return cause.format(said=line.strip(), signers=log.short_path(signers))
+    reason = lines[0].strip()[:200] if lines else "it gave no reason"
+    return f"ssh-keygen (8.2 or later is needed) did not accept {SIGNATURE}: {reason}; {_AGAIN}"
