@@ -1,0 +1,226 @@
+"""`trace`, `top`, `stacks` and `memory`: looking into a running program."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from hotplug.cli import asking, output, views
+from hotplug.cli.asking import Worker, host_option, json_option
+from hotplug.cli.attached import Attached
+from hotplug.cli.options import F
+from hotplug.instruments.top import merge
+
+_SECONDS = click.FloatRange(0, min_open=True)
+_TRACED_CALLS = 100
+_TOP_ON_TERMINAL, _TOP_IN_PIPE = 3600, 3
+
+
+def _duration_option(default: str) -> Callable[[F], F]:
+    text = f"Stop after this many seconds.  [default: {default}]"
+    return click.option("-d", "--duration", type=_SECONDS, metavar="S", help=text)
+
+
+@click.command()
+@click.argument("target")
+@click.option(
+    "-n",
+    "--count",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Stop after this many calls.  [default: {_TRACED_CALLS}, or no limit with -d]",
+)
+@_duration_option("60")
+@click.option("--args", is_flag=True, help="Show the arguments and the result.")
+@click.option("--lines", is_flag=True, help="Show the time of each line.")
+@click.option(
+    "--slower-than",
+    type=click.FloatRange(0),
+    default=0,
+    metavar="MS",
+    help="Leave out calls that take less.",
+)
+@click.option(
+    "--depth",
+    type=click.IntRange(0, 50),
+    default=8,
+    metavar="N",
+    help="Levels of the tree.  [default: 8]",
+)
+@host_option
+@json_option
+def trace(host: str | None, as_json: bool, count: int | None, **options: Any) -> None:
+    """Show each call of a function or hook point: who made it, and what it called.
+
+    TARGET is module:qualname or the name of a hook point. Both may have globs, and a plugin's
+    name stands for its module.
+
+    \b
+    Examples:
+      hotplug trace shop.pricing:total --args
+      hotplug trace 'shop.*:Cart.*' --slower-than 50
+      hotplug trace greet -n 1 --lines
+    """
+    limit = count or (math.inf if options["duration"] else _TRACED_CALLS)
+    program, shown, has_begun = asking.choose(host), 0, False
+    with Attached(program, "trace", options | {"count": limit}) as attached:
+        while not attached.is_over:
+            items = attached.items(0.1)
+            if attached.started and not has_begun:
+                has_begun = True
+                output.note(f"tracing {options['target']}{_until(attached.duration, limit)}")
+            for worker, call in items:
+                if shown < limit:
+                    shown += 1
+                    _show_call(worker, call, as_json, len(program.workers) > 1)
+            if shown >= limit:
+                attached.end()
+    _sum_up(attached, shown, options["slower_than"])
+
+
+def _until(seconds: float | None, calls: float) -> str:
+    limits = [f"{seconds:g} s"] if seconds else []
+    limits += [views.counted(int(calls), "call")] if calls < math.inf else []
+    return f" for {' or '.join(limits)}; Ctrl-C ends it" if limits else "; Ctrl-C ends it"
+
+
+def _show_call(worker: Worker, call: dict[str, Any], as_json: bool, with_pid: bool) -> None:
+    if as_json:
+        output.print_json({"pid": worker.pid} | call, one_line=True)
+    else:
+        output.echo("\n".join([*views.call(call, worker.pid if with_pid else None), ""]))
+
+
+def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
+    """A target need not exist in every process: a manager seldom imports what its workers do."""
+    for worker in set(attached.failures) - attached.started if attached.results else ():
+        output.note(f"pid {worker.pid} was not traced: {attached.failures.pop(worker)}")
+    outcomes = attached.outcomes.values()
+    seen = sum(outcome.result["seen"] for outcome in outcomes)
+    if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
+        output.note(f"{views.counted(dropped, 'call')} came too fast to show; try --slower-than")
+    if outcomes and slower_than:
+        output.note(f"showed {shown:,} of {views.counted(seen, 'call')}")
+    elif outcomes and not shown:
+        output.note("no call began meanwhile; `hotplug stacks` shows those that began earlier")
+    attached.check()
+
+
+@click.command()
+@_duration_option(f"{_TOP_ON_TERMINAL}, or {_TOP_IN_PIPE} without a terminal")
+@click.option(
+    "--every",
+    type=click.FloatRange(0.05, 3600),
+    default=1.0,
+    metavar="S",
+    help="Seconds for each snapshot.  [default: 1]",
+)
+@click.option(
+    "--mode",
+    type=click.Choice(["cpu", "wall"]),
+    default="cpu",
+    help="Whether lines are ranked by CPU or elapsed time.  [default: cpu]",
+)
+@host_option
+@json_option
+def top(host: str | None, as_json: bool, duration: float | None, **options: Any) -> None:
+    """Watch calls, times and errors by hook point and plugin, and the hottest lines.
+
+    \b
+    Examples:
+      hotplug top
+      hotplug top -d 10 --every 10 --json
+    """
+    is_live = sys.stdout.isatty() and not as_json
+    duration = duration or (_TOP_ON_TERMINAL if is_live else max(_TOP_IN_PIPE, options["every"]))
+    program, console = asking.choose(host), output.console()
+    with Attached(program, "top", options | {"duration": duration}) as attached:
+        if is_live:
+            from rich.live import Live
+
+            with Live(output.text("measuring..."), console=console, auto_refresh=False) as live:
+                live.refresh()
+                for snapshot in _snapshots(attached):
+                    live.update(views.top(snapshot, program.name, console.height), refresh=True)
+        for snapshot in _snapshots(attached):
+            if as_json:
+                output.print_json(snapshot, one_line=True)
+            else:
+                views.show(views.top(snapshot, program.name))
+                output.echo()
+    attached.check()
+
+
+def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
+    """The processes' snapshots, merged. One that is a whole snapshot behind is not waited for."""
+    waiting: dict[Worker, list[dict[str, Any]]] = {}
+    while not attached.is_over or waiting:
+        for worker, item in [] if attached.is_over else attached.items(0.1):
+            waiting.setdefault(worker, []).append(item)
+        running = set(attached.program.workers) - {*attached.results, *attached.failures}
+        if waiting and (running <= waiting.keys() or max(map(len, waiting.values())) > 1):
+            pids = sorted(worker.pid for worker in waiting)
+            yield merge([items.pop(0) for items in waiting.values()]) | {"pids": pids}
+            waiting = {worker: items for worker, items in waiting.items() if items}
+
+
+@click.command()
+@host_option
+@json_option
+def stacks(host: str | None, as_json: bool) -> None:
+    """Show where every thread and asyncio task is, now."""
+    _report(host, "stacks", {}, None if as_json else views.stacks)
+
+
+@click.command()
+@_duration_option("5")
+@click.option(
+    "--trim",
+    is_flag=True,
+    help="Give free memory back to the system. Without -d, nothing is watched first.",
+)
+@click.option(
+    "--frames",
+    type=click.IntRange(1, 100),
+    default=10,
+    metavar="N",
+    help="How many callers to search for your own line; fewer is faster.  [default: 10]",
+)
+@host_option
+@json_option
+def memory(host: str | None, as_json: bool, **options: Any) -> None:
+    """Show which plugins and lines make memory grow, or give free memory back.
+
+    Code that allocates much runs many times slower while it is watched, so keep -d short.
+
+    \b
+    Examples:
+      hotplug memory -d 3
+      hotplug memory --trim
+    """
+    options["growth"] = bool(options["duration"]) or not options["trim"]
+    _report(host, "memory", options, None if as_json else views.memory)
+
+
+def _report(host: str | None, name: str, options: dict[str, Any], view: Any) -> None:
+    """Run an instrument that has one result, and print that of each process."""
+    with Attached(asking.choose(host), name, options) as attached:
+        while not attached.is_over and not attached.started:
+            attached.items(0.1)
+        if attached.duration:
+            output.note(f"watching for {attached.duration:g} s; the program is slower meanwhile")
+        list(attached)
+    hosts = [
+        {"pid": worker.pid, "name": worker.name} | outcome.result
+        for worker, outcome in attached.outcomes.items()
+    ]
+    if hosts and view is None:
+        output.print_json({"hosts": hosts})
+    for index, each in enumerate(hosts if view else ()):
+        output.echo("\n" * bool(index) + f"{each['name']} (pid {each['pid']})")
+        views.show(view(each))
+    attached.check()

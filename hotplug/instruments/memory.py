@@ -1,0 +1,172 @@
+"""The instrument `memory`: what was allocated while it watched and is still alive, by line."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+import time
+import tracemalloc
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from hotplug.base import reports
+from hotplug.base.problems import HotplugError
+from hotplug.instruments import trimming
+from hotplug.instruments.checks import check_flags, check_number
+from hotplug.instruments.interface import Instrument, Session
+from hotplug.instruments.tracing.calls import COMMAND
+from hotplug.instruments.tracing.records import Spot, shown_source
+from hotplug.instruments.walking import is_library
+
+MOST_LINES = 50
+MOST_BOOKKEEPING = 128 * 2**20
+"""Bytes of tracemalloc's own at which the watch ends early."""
+_RAW_DOMAIN = 0
+
+Json = dict[str, Any]
+
+
+class Memory(Instrument):
+    """growth: watch allocations. trim: then give memory back. frames: how far to look upwards."""
+
+    duration = 5.0
+    interval = 0.1
+    claims: ClassVar[dict[str, str]] = {"tracemalloc": "a process has only one tracemalloc"}
+
+    def __init__(self, growth: bool = True, trim: bool = False, frames: int = 10) -> None:
+        check_flags(growth=growth, trim=trim)
+        check_number("frames", frames, 1, 100)
+        self._watches, self._trims, self._frames = growth, trim, int(frames)
+        if not growth:
+            self.duration = 0
+        self._is_ours = False
+        self._before: tracemalloc.Snapshot | None = None
+        self._after: tracemalloc.Snapshot | None = None
+        self._files: dict[str, Spot] = {}
+        """Each plugin file that has been seen, as its latest generation has it."""
+        self._reloaded: set[str] = set()
+        self._notes: list[str] = []
+        self._began: float | None = None
+
+    def start(self, session: Session) -> None:
+        self._session = session
+        if not self._watches:
+            return
+        self._rss = trimming.resident_bytes()
+        self._learn_files()
+        if tracemalloc.is_tracing():
+            self._before = tracemalloc.take_snapshot()
+        else:
+            self._is_ours = True
+            _start_tracemalloc(self._frames)
+        self._began = time.monotonic()
+
+    def tick(self) -> None:
+        self._learn_files()
+        if self._is_ours and tracemalloc.get_tracemalloc_memory() > MOST_BOOKKEEPING:
+            self._notes.append("ended early: there were too many new objects to keep track of")
+            self._session.finish()
+
+    def stop(self) -> None:
+        try:
+            if self._began is not None and self._session.error is None:
+                self._seconds = time.monotonic() - self._began
+                if not tracemalloc.is_tracing():
+                    raise HotplugError("the program stopped tracemalloc meanwhile; try again")
+                if gc.isenabled():
+                    gc.collect()  # garbage is no growth
+                self._after = tracemalloc.take_snapshot()
+        finally:
+            self.after_fork()
+
+    def after_fork(self) -> None:
+        if self._is_ours:
+            self._is_ours = False
+            tracemalloc.stop()
+
+    def result(self) -> Json:
+        growth = self._growth() if self._watches else None
+        self._before = self._after = None
+        return {"growth": growth, "trim": trimming.trim() if self._trims else None}
+
+    def _learn_files(self) -> None:
+        with self._session.engine.ledger.lock:
+            records = list(self._session.engine.ledger.records.values())
+        for generation in [record.live for record in records if record.live]:
+            for file in generation.sources:
+                known = self._files.get(file)
+                if known is None or known.generation != generation.number:
+                    self._reloaded.update([generation.label] if known else [])
+                    owner = generation.label, generation.number
+                    self._files[file] = Spot("", file, 0, *owner, shown_source(generation, file))
+
+    def _growth(self) -> Json:
+        rss = trimming.resident_bytes()
+        self._learn_files()
+        sizes: Counter[tuple[Spot, str | None]] = Counter()
+        blocks: Counter[tuple[Spot, str | None]] = Counter()
+        plugins: Counter[str | None] = Counter()
+        for stack, size, count in self._changes():
+            if key := self._blame(list(stack)[::-1]):
+                sizes[key] += size
+                blocks[key] += count
+                plugins[key[1]] += size
+        for name in sorted(self._reloaded):
+            self._notes.append(f"{name} reloaded meanwhile; its lines are shown as they are now")
+        return {
+            "seconds": self._seconds,
+            "bytes": plugins.total(),
+            "rss_before": self._rss,
+            "rss_after": rss,
+            "plugins": [{"plugin": name, "bytes": size} for name, size in plugins.most_common()],
+            "lines": [
+                _line(*key) | {"bytes": size, "blocks": blocks[key]}
+                for key, size in sizes.most_common(MOST_LINES)
+                if size > 0
+            ],
+            "notes": self._notes,
+        }
+
+    def _changes(self) -> Iterator[tuple[Iterable[tracemalloc.Frame], int, int]]:
+        assert self._after is not None
+        before = self._before or tracemalloc.Snapshot((), self._after.traceback_limit)
+        for change in self._after.compare_to(before, "traceback"):
+            yield change.traceback, change.size_diff, change.count_diff
+
+    def _blame(self, inner_first: list[tracemalloc.Frame]) -> tuple[Spot, str | None] | None:
+        """The innermost line that the user wrote, and the innermost plugin. Ours count for none."""
+        files = self._files
+        plugin = next((files[f.filename].plugin for f in inner_first if f.filename in files), None)
+        own = (f for f in inner_first if f.filename in files or not is_library(f.filename))
+        frame = next(own, None)
+        if frame is None and any(_is_ours(each.filename) for each in inner_first):
+            return None
+        frame = frame or inner_first[0]
+        spot = files.get(frame.filename) or Spot("", frame.filename)
+        return spot._replace(line=frame.lineno), plugin
+
+
+def _line(spot: Spot, plugin: str | None) -> Json:
+    return {"file": spot.file, "line": spot.line, "plugin": plugin, "text": spot.text().strip()}
+
+
+def _is_ours(file: str) -> bool:
+    return reports.is_machinery(file) and "importlib" not in file and not file.startswith(COMMAND)
+
+
+def _start_tracemalloc(frames: int) -> None:
+    """Start it, but not for the allocator that threads use without the GIL.
+
+    Before 3.13.2, a thread that waits for the GIL inside that allocator's hook crashes the
+    process if tracemalloc stops meanwhile. zlib, lzma and every new thread allocate there.
+    """
+    if sys.version_info >= (3, 13, 2) or sys.implementation.name != "cpython":
+        tracemalloc.start(frames)
+        return
+    allocator = (ctypes.c_void_p * 5)()
+    ctypes.pythonapi.PyMem_GetAllocator(_RAW_DOMAIN, allocator)
+    restore = ctypes.pythonapi.PyMem_SetAllocator
+    tracemalloc.start(frames)
+    restore(_RAW_DOMAIN, allocator)

@@ -1,0 +1,160 @@
+"""Counts and times the calls of implementations, through stand-ins that a tap puts in a commit.
+
+The program's threads only add to counters, and the reader takes differences, so neither locks.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from time import perf_counter_ns
+from typing import Any
+
+from hotplug.hooks.impls import Impl
+
+_STEPS = 16
+"""Buckets for each doubling of time, so that a percentile is right to about 2%."""
+
+
+class Meter:
+    """One plugin's answers to one hook point, in all its generations."""
+
+    def __init__(self) -> None:
+        self.generation = 0
+        self.errors = self.nanoseconds = 0
+        self.buckets: Counter[int] = Counter()
+        self._read: tuple[int, int, Counter[int]] = (0, 0, Counter())
+
+    def add(self, nanoseconds: int) -> None:
+        bucket = int(math.log2(max(nanoseconds, 1)) * _STEPS)
+        self.nanoseconds += nanoseconds
+        self.buckets[bucket] += 1
+
+    def blame(self, error: BaseException) -> None:
+        """Count an error as the host does, and take the stand-in's frame out of its traceback."""
+        self.errors += isinstance(error, Exception | SystemExit)
+        if error.__traceback__ is not None:
+            BaseException.with_traceback(error, error.__traceback__.tb_next)
+
+    def read(self) -> dict[str, Any]:
+        """What has happened since the last reading."""
+        errors, nanoseconds, buckets = self._read
+        self._read = now = self.errors, self.nanoseconds, Counter(dict.copy(self.buckets))
+        return {
+            "generation": self.generation,
+            "errors": now[0] - errors,
+            "seconds": (now[1] - nanoseconds) / 1e9,
+            "histogram": {str(bucket): count for bucket, count in (now[2] - buckets).items()},
+        }
+
+
+def percentile(histogram: Mapping[str, int], share: float) -> float | None:
+    """The time in milliseconds within which this share of the calls returned."""
+    left = math.ceil(sum(histogram.values()) * share)
+    for bucket in sorted(histogram, key=int):
+        if (left := left - histogram[bucket]) <= 0:
+            return float(f"{2 ** ((int(bucket) + 0.5) / _STEPS) / 1e6:.3g}")
+    return None
+
+
+def metered(impl: Impl, meter: Meter) -> Impl:
+    """A copy of an implementation that reports each call to `meter`."""
+    kinds = {"yes": _awaited, "maybe": _perhaps_awaited, "no": _plain}
+    make = _stepped if impl.wraps else kinds[impl.awaited]
+    stand_in = copy.copy(impl)
+    stand_in.function = functools.wraps(impl.function)(make(impl.function, meter))
+    return stand_in
+
+
+def _plain(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
+    def measured(*args: Any, **kwargs: Any) -> Any:
+        began = perf_counter_ns()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            meter.blame(error)
+            raise
+        finally:
+            meter.add(perf_counter_ns() - began)
+
+    return measured
+
+
+def _awaited(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
+    async def measured(*args: Any, **kwargs: Any) -> Any:
+        began = perf_counter_ns()
+        try:
+            result = function(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+        except BaseException as error:
+            meter.blame(error)
+            raise
+        finally:
+            meter.add(perf_counter_ns() - began)
+
+    return measured
+
+
+def _perhaps_awaited(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
+    """A plain decorator over an `async def`. Its caller gets an awaitable only if it gave one."""
+    finish = _awaited(lambda result: result, meter)
+
+    def measured(*args: Any, **kwargs: Any) -> Any:
+        began, result = perf_counter_ns(), None
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            meter.blame(error)
+            raise
+        finally:
+            if not (is_pending := inspect.iscoroutine(result)):
+                meter.add(perf_counter_ns() - began)
+        return finish(result) if is_pending else result
+
+    return measured
+
+
+def _stepped(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _Wrapper(function(*args, **kwargs), meter)
+
+
+class _Wrapper:
+    """A wrapper's generator. Only its own time counts, and only the errors that begin in it."""
+
+    def __init__(self, generator: Any, meter: Meter) -> None:
+        self._generator, self._meter = generator, meter
+        self._spent = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+    def __iter__(self) -> _Wrapper:
+        return self
+
+    def __next__(self) -> Any:
+        return self._step(self._generator.send, None)
+
+    def send(self, value: object) -> Any:
+        return self._step(self._generator.send, value)
+
+    def throw(self, error: BaseException) -> Any:
+        return self._step(self._generator.throw, error)
+
+    def _step(self, step: Callable[[Any], Any], given: object) -> Any:
+        began = perf_counter_ns()
+        try:
+            result = step(given)
+        except BaseException as error:
+            self._meter.add(self._spent + perf_counter_ns() - began)
+            passed = error is given or (isinstance(given, StopIteration) and error.__cause__)
+            if not passed and not isinstance(error, StopIteration):
+                self._meter.blame(error)
+            raise
+        finally:
+            given = None  # this frame is in the error's traceback
+        self._spent += perf_counter_ns() - began
+        return result

@@ -1,0 +1,121 @@
+"""The instrument `stacks`: where every thread and asyncio task is, now."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from hotplug.instruments.interface import Instrument
+from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.walking import MOST_DEPTH, Walker
+
+MOST_TASKS = 10_000
+_LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
+
+Json = dict[str, Any]
+
+
+class Stacks(Instrument):
+    duration = 0
+
+    def result(self) -> Json:
+        profile = Profile()
+        walker, tasks = Walker(profile), _tasks()
+        threads = list(_threads(walker))
+        described = [_task(walker, task) for task in tasks[:MOST_TASKS]]
+        described.sort(key=lambda task: (len(task["name"]), task["name"]))
+        for each in (*threads, *described):
+            walker.stack(each["frames"])
+        walker.gather_sources()
+        for each in (*threads, *described):
+            each["frames"] = [_frame(profile, frame) for frame in each["frames"]]
+        return {"threads": threads, "tasks": described, "more_tasks": len(tasks) - len(described)}
+
+
+def _threads(walker: Walker) -> Iterator[Json]:
+    known = dict(vars(threading)["_active"])
+    frames = sys._current_frames()
+    try:
+        for ident in sorted(frames, key=lambda each: each != threading.main_thread().ident):
+            thread, stack = known.get(ident), _shown(walker, frames[ident])
+            name = thread.name if thread else f"thread {ident}"
+            is_own = name.startswith("hotplug-") and not any(frame.plugin for frame in stack)
+            yield {
+                "name": name,
+                "id": thread.native_id if thread else None,
+                "daemon": thread.daemon if thread else None,
+                "own": is_own,
+                "frames": stack,
+            }
+    finally:
+        frames.clear()  # it holds this very frame
+
+
+def _tasks() -> list[Any]:
+    """The unfinished tasks of every loop. A program without asyncio has none."""
+    module = sys.modules.get("asyncio.tasks")
+    if module is None or not hasattr(module, "all_tasks"):
+        return []
+    if sys.version_info >= (3, 14):  # tasks are listed by thread, where only their loop finds them
+        kind = sys.modules["asyncio.events"].AbstractEventLoop
+        loops = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+        return [task for loop in loops for task in module.all_tasks(loop)]
+    listed: Any = vars(module).get("_scheduled_tasks", vars(module).get("_all_tasks"))
+    found = [reference() for reference in listed.data.copy()]  # one step, while loops run on
+    found += vars(module).get("_eager_tasks", set()).copy()
+    return [task for task in found if task is not None and not task.done()]
+
+
+def _task(walker: Walker, task: Any) -> Json:
+    coroutine = task.get_coro()
+    running = _running_stack(walker, getattr(coroutine, "cr_frame", None))
+    frames = running or [each for frame in _awaiting(coroutine) for each in _shown(walker, frame)]
+    return {"name": task.get_name(), "state": "running" if running else "waiting", "frames": frames}
+
+
+def _running_stack(walker: Walker, first: FrameType | None) -> list[Frame]:
+    """A task that is running has the top of some thread's stack."""
+    if first is None or (below := first.f_back) is None:
+        return []
+    for top in list(sys._current_frames().values()):
+        frame: FrameType | None = top
+        while frame is not None and frame is not first:
+            frame = frame.f_back
+        if frame is not None:
+            return _shown(walker, top)[len(_shown(walker, below)) :]
+    return []
+
+
+def _awaiting(step: object) -> Iterator[FrameType]:
+    """The frames of a suspended coroutine and of all that it awaits, outermost first."""
+    for _ in range(MOST_DEPTH):
+        if type(step).__name__ in ("async_generator_asend", "async_generator_athrow"):
+            step = next(
+                (each for each in gc.get_referents(step) if hasattr(each, "ag_frame")), None
+            )
+        link = next((link for link in _LINKS if hasattr(type(step), link[0])), None)
+        if link is None:
+            return
+        if isinstance(frame := getattr(step, link[0]), FrameType) and frame.f_back is None:
+            yield frame
+        step = getattr(step, link[1], None)
+
+
+def _shown(walker: Walker, frame: FrameType) -> list[Frame]:
+    return [each for each in walker.frames(frame)[0] if not each.function.startswith("<around ")]
+
+
+def _frame(profile: Profile, frame: Frame) -> Json:
+    return {
+        "kind": "span" if frame.kind == "span" else "function",
+        "function": frame.function,
+        "file": frame.file or None,
+        "line": frame.line or None,
+        "plugin": frame.plugin or None,
+        "generation": frame.generation or None,
+        "text": profile.text(frame).strip(),
+    }

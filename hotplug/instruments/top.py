@@ -1,0 +1,130 @@
+"""The instrument `top`: a snapshot of hook calls and hot lines for each stretch of time."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from hotplug.hooks.impls import Impl
+from hotplug.instruments.checks import check_number
+from hotplug.instruments.interface import Instrument, Session
+from hotplug.instruments.meters import Meter, metered, percentile
+from hotplug.instruments.sampler import Sampler
+from hotplug.instruments.summary import hottest_lines
+
+_MOST_LINES = 20
+_MOST_METERS = 20_000
+_RATE = 100
+
+Json = dict[str, Any]
+
+
+class Top(Instrument):
+    """every: seconds from one snapshot to the next. mode: "cpu" or "wall", for the lines."""
+
+    def __init__(self, every: float = 1.0, mode: str = "cpu") -> None:
+        check_number("every", every, 0.05, 3600)
+        self._every, self._mode = every, mode
+        self._sampler = Sampler(_RATE, mode)
+        self._meters: dict[tuple[str, str], Meter] = {}
+        self._session: Session | None = None
+        self._number = 0
+        self._began = self._since = 0.0
+
+    def start(self, session: Session) -> None:
+        self._session = session
+        session.engine.registry.add_tap(self._tap)
+        self._began = self._since = time.perf_counter()
+        self._sampler.start(session)
+        self.interval = self._sampler.interval
+
+    def tick(self) -> None:
+        assert self._session is not None
+        self._sampler.tick()
+        if time.perf_counter() >= self._began + (self._number + 1) * self._every:
+            self._sampler.stop()
+            done, self._sampler = self._sampler, Sampler(_RATE, self._mode)
+            self._emit(done)
+            self._sampler.start(self._session)
+        self.interval = self._sampler.interval
+
+    def stop(self) -> None:
+        if self._session is not None:
+            self._session.engine.registry.remove_tap(self._tap)
+        self._sampler.stop()
+
+    def result(self) -> None:
+        """The last stretch is sent too, unless it is too short to say anything."""
+        if not self._number or time.perf_counter() - self._since > self._every / 4:
+            self._emit(self._sampler)
+
+    def _tap(self, impl: Impl) -> Impl:
+        key = impl.hook, impl.member.label
+        is_full = key not in self._meters and len(self._meters) >= _MOST_METERS
+        if is_full or impl.hook.startswith("hotplug_"):
+            return impl
+        meter = self._meters.setdefault(key, Meter())
+        meter.generation = max(meter.generation, impl.member.number)
+        return metered(impl, meter)
+
+    def _emit(self, sampler: Sampler) -> None:
+        assert self._session is not None
+        now = time.perf_counter()
+        seconds, self._since, self._number = max(now - self._since, 1e-6), now, self._number + 1
+        live = {member.label for member in self._session.engine.registry.current.members}
+        hooks = [
+            {"hook": hook, "plugin": plugin} | meter.read()
+            for (hook, plugin), meter in self._meters.copy().items()
+        ]
+        hooks = [_rated(h, seconds) for h in hooks if h["histogram"] or h["plugin"] in live]
+        lines = [
+            {
+                "function": frame.function,
+                "file": frame.file,
+                "line": frame.line,
+                "plugin": frame.plugin or None,
+                "generation": frame.generation or None,
+                "text": text.strip(),
+                "share": spent / seconds,
+            }
+            for frame, spent, text in hottest_lines(sampler.result())[:_MOST_LINES]
+        ]
+        head = {"number": self._number, "time": time.time(), "seconds": seconds, "mode": self._mode}
+        self._session.emit(merge([head | {"hooks": hooks, "lines": lines}]))
+
+
+def _rated(hook: Json, seconds: float) -> Json:
+    calls, spent = sum(hook["histogram"].values()), hook.pop("seconds")
+    return hook | {"calls": calls, "calls_per_second": calls / seconds, "share": spent / seconds}
+
+
+def merge(snapshots: Sequence[Json]) -> Json:
+    """One snapshot for several processes, with the busiest rows first."""
+    hooks: dict[object, Json] = {}
+    lines: dict[object, Json] = {}
+    for snapshot in snapshots:
+        for hook in snapshot["hooks"]:
+            _add(hooks, (hook["hook"], hook["plugin"]), hook)
+        for line in snapshot["lines"]:
+            _add(lines, (line["file"], line["line"], line["generation"]), line)
+    for hook in hooks.values():
+        hook["p50_ms"] = percentile(hook["histogram"], 0.5)
+        hook["p99_ms"] = percentile(hook["histogram"], 0.99)
+    return snapshots[0] | {
+        "hooks": sorted(hooks.values(), key=lambda h: (-h["share"], h["hook"], h["plugin"])),
+        "lines": sorted(lines.values(), key=lambda line: -line["share"])[:_MOST_LINES],
+    }
+
+
+def _add(rows: dict[object, Json], key: object, row: Json) -> None:
+    if key not in rows:
+        rows[key] = dict(row)
+        return
+    total = rows[key]
+    for name in row.keys() & {"calls", "calls_per_second", "errors", "share"}:
+        total[name] += row[name]
+    if "histogram" in row:
+        total["histogram"] = dict(Counter(total["histogram"]) + Counter(row["histogram"]))
+        total["generation"] = max(total["generation"], row["generation"])

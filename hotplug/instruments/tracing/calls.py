@@ -1,0 +1,279 @@
+"""Turns the events of frames into one record for each call of a target.
+
+Everything here runs on the program's threads, and takes no lock. A frame is known by its id, so
+that nothing of the program is kept alive, and it belongs to the call that its `f_back` belongs
+to, so that tasks which share a thread are told apart. Only the thread that runs a call's frames
+writes to that call, and the shared tables change by single dict, set and deque operations.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from hotplug.base import log, reports
+from hotplug.base.origin import MARK
+from hotplug.hooks import failures
+from hotplug.hooks.patching import is_trampoline
+from hotplug.instruments.spans import span
+from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
+from hotplug.instruments.tracing.running import Running
+from hotplug.instruments.tracing.targets import is_front
+from hotplug.instruments.tracing.values import Values
+
+MOST_WAITING = 1000
+_MOST_FRAMES = 20_000
+_MOST_CALLERS = 4
+_MOST_ARGUMENTS = 20
+_SEALED = (os.path.join(os.path.dirname(log.__file__), ""), failures.__file__, "<frozen import")
+"""Machinery that leads to none of the user's code, or to none that belongs in a tree."""
+COMMAND = os.path.join(os.path.dirname(os.path.dirname(log.__file__)), "cli", "")
+_THREAD_START = vars(threading.Thread)["_bootstrap_inner"].__code__
+_RUN_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
+
+
+class Options(NamedTuple):
+    most: int | None = None
+    args: bool = False
+    lines: bool = False
+    slower_than: float = 0.0
+    """In seconds."""
+    depth: int = 8
+
+
+class Calls:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.targets: dict[int, tuple[str, CodeType]] = {}
+        """Each target's name, by the id of its code, which is held so that the id stays its own."""
+        self.running: dict[int, Running] = {}
+        self.busy: set[int] = set()
+        """Threads that are showing values. What they call meanwhile is not the program's doing."""
+        self.finished: deque[Call] = deque()
+        self.seen = self.dropped = 0
+        self.is_over = False
+        self.fault: str | None = None
+        self._values = Values()
+        self._numbers = itertools.count(1)
+
+    def fail(self, error: Exception) -> None:
+        """A fault of the tracer's ends the trace. The program's deep recursion is not one."""
+        if not isinstance(error, RecursionError):
+            self.fault, self.is_over = self.fault or reports.summary(error), True
+
+    def start(self, frame: FrameType) -> Running | None:
+        """A function has begun. Returns `None` if it is no part of a traced call."""
+        if (stale := self.running.get(id(frame))) is not None:
+            self._abandon(id(frame), stale)
+        if self.is_over:
+            return None
+        parent = self.running.get(id(frame.f_back))
+        if parent is not None and frame.f_back and parent.code is frame.f_back.f_code:
+            running = self._enter(frame, parent)
+        else:
+            running = self._begin(frame)
+        if running is not None:
+            running.call.open.add(id(frame))
+            self.running[id(frame)] = running
+            running.since = perf_counter()
+        return running
+
+    def pause(self, running: Running) -> None:
+        """A generator's clock stops while it is suspended. A coroutine's runs on."""
+        if running.code.co_flags & inspect.CO_GENERATOR and running.code.co_name != "__await__":
+            running.stop_clock(perf_counter())
+
+    def resume(self, running: Running) -> None:
+        if running.since is None:
+            running.since = running.since_line = perf_counter()
+
+    def end(self, frame: FrameType, running: Running, failed: bool) -> None:
+        """A frame has returned or raised. If it is a root, `finish` has to follow."""
+        running.stop_clock(perf_counter())
+        while running.spans:
+            running.close_span()
+        self.running.pop(id(frame), None)
+        running.call.open.discard(id(frame))
+        if failed and running.node is not None:
+            running.node.errors += 1
+
+    def line(self, running: Running, number: int) -> None:
+        if running.lines is not None:
+            if running.line is not None:
+                running.line[1] += perf_counter() - running.since_line
+            running.line = running.lines.setdefault(number, [0, 0.0])
+            running.line[0] += 1
+            running.since_line = perf_counter()
+
+    def enter_c(self, frame: FrameType, running: Running, function: Any) -> None:
+        if running.node is not None and running.parent is not None:
+            name, line = function.__qualname__, frame.f_lineno
+            node = running.parent.children.get((name, line))
+            if node is None:
+                module = getattr(function, "__module__", None)
+                spot = Spot(name if module in (None, "builtins") else f"{module}.{name}")
+                node = running.attach((name, line), Node("c", spot, line))
+            running.c_node, running.c_began = node, perf_counter()
+
+    def leave_c(self, running: Running, failed: bool) -> None:
+        if (node := running.c_node) is not None:
+            node.seconds += perf_counter() - running.c_began
+            node.count += 1
+            node.errors += failed
+            running.c_node = None
+
+    def finish(self, call: Call, outcome: str, value: object = None) -> None:
+        """Hand over a call. `value` is its result, or its exception if it "raised"."""
+        if call.is_done:
+            return
+        call.is_done, now = True, perf_counter()
+        for key in list(call.open):
+            if (running := self.running.get(key)) is not None and running.call is call:
+                running.stop_clock(now)
+                self.running.pop(key, None)
+        self.seen += 1
+        if self.is_over or call.root.seconds < self.options.slower_than:
+            return
+        if len(self.finished) >= MOST_WAITING:
+            self.dropped += 1
+            return
+        self._describe(call, outcome, value)
+        number, wanted = next(self._numbers), self.options.most
+        if wanted is None or number <= wanted:
+            self.finished.append(call)
+        if wanted is not None and number >= wanted:
+            self.is_over = True
+
+    def close(self) -> None:
+        """Once no more events come: a call that is still under way may be the one that hangs."""
+        for running in list(self.running.values()):
+            if running.is_root:
+                self.finish(running.call, "unfinished")
+        self.is_over = True
+        self.running.clear()
+
+    def _abandon(self, key: int, stale: Running) -> None:
+        """A generator can be dropped without any event. Its frame's id has now been used again."""
+        self.running.pop(key, None)
+        stale.call.open.discard(key)
+        if stale.is_root:
+            self.finish(stale.call, "closed")
+
+    def _begin(self, frame: FrameType) -> Running | None:
+        code, me = frame.f_code, threading.get_ident()
+        target = self.targets.get(id(code))
+        if target is None or me in self.busy:
+            return None
+        self.busy.add(me)
+        try:
+            thread = _thread_name(me)
+            if thread.startswith("hotplug-") and not thread.startswith(_RUN_PLUGINS):
+                return None
+            if len(self.running) >= _MOST_FRAMES:
+                self.dropped += 1
+                return None
+            call = Call(target[0], _node(frame, None), _callers(frame), thread, time.time())
+            if self.options.args:
+                call.args = self._arguments(frame)
+        finally:
+            self.busy.discard(me)
+        running = Running(call, code, call.root, 0)
+        if self.options.lines and not is_front(code):
+            running.lines = call.lines.setdefault(call.root.spot, {})
+        return running
+
+    def _enter(self, frame: FrameType, above: Running) -> Running | None:
+        code, call = frame.f_code, above.call
+        if len(self.running) >= _MOST_FRAMES:
+            call.is_cut = True
+            return None
+        assert frame.f_back is not None
+        is_shown = above.node is not None and above.node.kind != "hook point"
+        at = frame.f_back.f_lineno if is_shown else above.at
+        if code is span.__enter__.__code__:
+            above.open_span(frame.f_locals["self"].name, at)
+        elif code is span.__exit__.__code__:
+            above.close_span()
+        if _is_hidden(frame):
+            running = Running(call, code, None, above.depth)
+            running.parent = None if code.co_filename.startswith(_SEALED) else above.parent
+            running.at = at
+            return running
+        node = None
+        if above.parent is not None and above.depth >= self.options.depth:
+            call.is_cut = True
+        elif above.parent is not None:
+            key = (code, id(code), at)
+            node = above.parent.children.get(key) or above.attach(key, _node(frame, at))
+        running = Running(call, code, node, above.depth + 1)
+        if node is not None:
+            node.count += 1
+            if self.options.lines and above.calls_plugins:
+                running.lines = call.lines.setdefault(node.spot, {})
+        return running
+
+    def _arguments(self, frame: FrameType) -> dict[str, str]:
+        code, values = frame.f_code, frame.f_locals
+        stars = {inspect.CO_VARARGS: "*", inspect.CO_VARKEYWORDS: "**"}
+        marks = [""] * (code.co_argcount + code.co_kwonlyargcount)
+        marks += [mark for flag, mark in stars.items() if code.co_flags & flag]
+        named = list(zip(marks, code.co_varnames, strict=False))[:_MOST_ARGUMENTS]
+        return {mark + name: self._values.show(values.get(name)) for mark, name in named}
+
+    def _describe(self, call: Call, outcome: str, value: Any) -> None:
+        me = threading.get_ident()
+        self.busy.add(me)
+        try:
+            call.outcome = outcome
+            if outcome == "raised" and isinstance(value, GeneratorExit):
+                call.outcome = "closed"
+            elif outcome == "raised":
+                call.error = None if value is None else self._values.error(value)
+            elif outcome == "returned" and self.options.args:
+                call.result = self._values.show(value)
+        finally:
+            self.busy.discard(me)
+
+
+def _node(frame: FrameType, at: int | None) -> Node:
+    code = frame.f_code
+    if is_front(code):
+        return Node("hook point", Spot(code.co_name), at)
+    return Node("function", spot_of(frame, code.co_firstlineno), at)
+
+
+def _is_hidden(frame: FrameType) -> bool:
+    """Whether a frame is hotplug's own. A hook point's stands for the hook point."""
+    code = frame.f_code
+    if is_trampoline(code):
+        return True
+    is_users = MARK in frame.f_globals or is_front(code)
+    return not is_users and reports.is_machinery(code.co_filename)
+
+
+def _callers(frame: FrameType) -> list[Spot]:
+    shown = (f for f in _above(frame) if not _is_hidden(f) and not is_front(f.f_code))
+    return [spot_of(each, each.f_lineno) for each in itertools.islice(shown, _MOST_CALLERS)]
+
+
+def _above(frame: FrameType) -> Iterable[FrameType]:
+    """Its callers, as far as the command that runs the program, or the start of the thread."""
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_filename.startswith(COMMAND) or frame.f_code is _THREAD_START:
+            return
+        yield frame
+
+
+def _thread_name(ident: int) -> str:
+    """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
+    thread = vars(threading)["_active"].get(ident)
+    return str(thread.name) if thread else f"thread {ident}"

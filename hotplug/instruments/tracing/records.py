@@ -1,0 +1,126 @@
+"""What is kept of one traced call. It holds text and numbers only, so no generation lives on."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+from types import FrameType
+from typing import Any, NamedTuple
+
+from hotplug.base.origin import Origin, origin_of, source_lines
+
+MOST_NODES = 200
+_NOTABLE = 0.0001
+"""Seconds below which a C function is left out of a tree."""
+
+
+class Spot(NamedTuple):
+    """A line of a function, with the source that its generation was loaded from."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+    plugin: str | None = None
+    generation: int | None = None
+    source: bytes | None = None
+
+    def as_json(self, with_text: bool = False) -> dict[str, Any]:
+        found = dict(zip(self._fields[:-1], self, strict=False))
+        return found | {"text": self.text()} if with_text else found
+
+    def text(self) -> str:
+        if not self.file or not self.line:
+            return ""
+        lines = linecache.getlines(self.file) if self.source is None else _lines(self.source)
+        return lines[self.line - 1].rstrip()[:240] if self.line <= len(lines) else ""
+
+
+_lines = functools.lru_cache(maxsize=4)(source_lines)
+
+
+def spot_of(frame: FrameType, line: int | None) -> Spot:
+    code, origin = frame.f_code, origin_of(frame.f_globals)
+    if origin is None:
+        return Spot(code.co_qualname, code.co_filename, line)
+    source = shown_source(origin, code.co_filename)
+    return Spot(code.co_qualname, code.co_filename, line, origin.label, origin.number, source)
+
+
+def shown_source(origin: Origin, file: str) -> bytes | None:
+    """A file as it was loaded. One that was decrypted keeps its text in this process."""
+    source = origin.sources.get(file)
+    return source if source is None or file.endswith(".py") else b""
+
+
+class Node:
+    """All the calls that one function made of another from one line."""
+
+    __slots__ = ("at", "children", "count", "errors", "kind", "seconds", "spot")
+
+    def __init__(self, kind: str, spot: Spot, at: int | None = None) -> None:
+        self.kind, self.spot, self.at = kind, spot, at
+        self.count = self.errors = 0
+        self.seconds = 0.0
+        self.children: dict[object, Node] = {}
+
+    def as_json(self) -> dict[str, Any]:
+        return self.spot.as_json() | {
+            "kind": self.kind,
+            "from_line": self.at,
+            "count": self.count,
+            "errors": self.errors,
+            "ms": _ms(self.seconds),
+            "calls": self.calls(),
+        }
+
+    def calls(self) -> list[dict[str, Any]]:
+        children = list(self.children.values())
+        return [c.as_json() for c in children if c.kind != "c" or c.seconds >= _NOTABLE]
+
+
+class Call:
+    """One call of a target, from outside any other."""
+
+    def __init__(self, target: str, root: Node, callers: list[Spot], thread: str, time: float):
+        self.target, self.root, self.callers = target, root, callers
+        self.thread, self.time = thread, time
+        self.args: dict[str, str] | None = None
+        self.result: str | None = None
+        self.error: str | None = None
+        self.outcome = "unfinished"
+        self.lines: dict[Spot, dict[int, list[float]]] = {}
+        """For each function whose lines are timed: hits and seconds, by line."""
+        self.open: set[int] = set()
+        """The ids of its frames that have not ended."""
+        self.room = MOST_NODES
+        self.is_cut = False
+        self.is_done = False
+
+    def as_json(self) -> dict[str, Any]:
+        callers = [spot.as_json(with_text=True) for spot in self.callers]
+        found = self.root.spot.as_json() | {
+            "target": self.target,
+            "kind": self.root.kind,
+            "time": self.time,
+            "thread": self.thread,
+            "ms": _ms(self.root.seconds),
+            "outcome": self.outcome,
+            "error": self.error,
+            "caller": callers[0] if callers else None,
+            "callers": callers,
+            "calls": self.root.calls(),
+            "truncated": self.is_cut,
+        }
+        if self.args is not None:
+            found |= {"args": self.args, "result": self.result}
+        if self.lines:
+            found["lines"] = [
+                spot._replace(line=line).as_json(True) | {"hits": int(hits), "ms": _ms(seconds)}
+                for spot, lines in list(self.lines.items())
+                for line, (hits, seconds) in sorted(lines.items())
+            ]
+        return found
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 4)

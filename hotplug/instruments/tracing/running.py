@@ -1,0 +1,67 @@
+"""What the tracer remembers of a frame that has not ended."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from types import CodeType
+
+from hotplug.instruments.tracing.records import Call, Node, Spot
+
+
+class Running:
+    """One frame of a traced call. A hidden frame has no node, and lends its callees `parent`."""
+
+    __slots__ = (
+        *("at", "c_began", "c_node", "call", "code", "depth", "is_root", "line", "lines"),
+        *("node", "parent", "since", "since_line", "spans"),
+    )
+
+    def __init__(self, call: Call, code: CodeType, node: Node | None, depth: int) -> None:
+        self.call, self.code, self.node, self.depth = call, code, node, depth
+        self.parent = node
+        """Where its callees go; `None` if they are left out."""
+        self.is_root = node is call.root
+        self.at: int | None = None
+        self.lines: dict[int, list[float]] | None = None
+        self.line: list[float] | None = None
+        self.c_node: Node | None = None
+        self.since: float | None = None
+        self.since_line = self.c_began = 0.0
+        self.spans: tuple[tuple[Node, float], ...] = ()
+        """For each span that it has open: the `parent` from before, and when the span began."""
+
+    @property
+    def calls_plugins(self) -> bool:
+        """Whether its callees are the implementations of a traced hook point."""
+        return self.depth == 0 and self.call.root.kind == "hook point"
+
+    def attach(self, key: object, node: Node) -> Node | None:
+        """Add a callee to the tree, if there is room."""
+        if self.call.room <= 0 or self.parent is None:
+            self.call.is_cut = True
+            return None
+        self.call.room -= 1
+        self.parent.children[key] = node
+        return node
+
+    def open_span(self, name: str, at: int | None) -> None:
+        if (outer := self.parent) is not None:
+            key = ("span", name, at)
+            node = outer.children.get(key) or self.attach(key, Node("span", Spot(name), at))
+            self.spans += ((outer, perf_counter()),)
+            self.parent = node or outer
+
+    def close_span(self) -> None:
+        if self.spans:
+            (outer, began), self.spans = self.spans[-1], self.spans[:-1]
+            if self.parent is not None and self.parent is not outer:
+                self.parent.count += 1
+                self.parent.seconds += perf_counter() - began
+            self.parent = outer
+
+    def stop_clock(self, now: float) -> None:
+        if self.node is not None and self.since is not None:
+            self.node.seconds += now - self.since
+            if self.line is not None:
+                self.line[1] += now - self.since_line
+        self.since = None

@@ -1,0 +1,227 @@
+"""From `module:qualname` or a hook point's name to functions. Runs none of the program's code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from hotplug.base.origin import origin_of
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.base.reports import is_machinery
+from hotplug.hooks import front
+from hotplug.hooks.patching import original_code
+from hotplug.host.engine import Engine
+
+MOST_TARGETS = 100
+_MOST_WRAPPINGS = 20
+_LOCALS = ".<locals>."
+_MISSING = object()
+
+
+@dataclass(eq=False)
+class Target:
+    name: str
+    code: CodeType
+    function: FunctionType
+    """The function that has the code or, for a nested function, the one that defines it."""
+    is_nested: bool = False
+
+
+class Pattern:
+    def __init__(self, text: str, engine: Engine) -> None:
+        self.text, self._engine = text, engine
+        self._module, colon, self._qualname = text.partition(":")
+        self.is_hook = not colon
+        if not self._module or (colon and not self._qualname) or ":" in self._qualname:
+            raise UsageError(
+                f"cannot trace {text!r}: write module:qualname, as in shop.pricing:total or "
+                "'shop.*:Cart.*', or the name of a hook point"
+            )
+
+    def require(self) -> list[Target]:
+        """What matches now, or an error that says why that will not do."""
+        found = self.find()
+        if len(found) > MOST_TARGETS:
+            some = ", ".join(target.name for target in found[:3])
+            raise UsageError(
+                f"{self.text!r} matches more than {MOST_TARGETS} functions ({some}, ...); "
+                "narrow the pattern, or use `hotplug profile` to see where the time goes"
+            )
+        if not found:
+            raise HotplugError(self._why_none())
+        return found
+
+    def find(self, modules: Mapping[str, object] | None = None) -> list[Target]:
+        """Matches among `modules`, or all that are loaded. Stops once there are too many."""
+        found: dict[int, Target] = {}
+        for target in self._hooks() if self.is_hook else self._functions(modules):
+            found.setdefault(id(target.code), target)
+            if len(found) > MOST_TARGETS:
+                break
+        return list(found.values())
+
+    def _hook_names(self) -> list[str]:
+        specs = self._engine.registry.current.specs
+        return [n for n, spec in specs.items() if spec.module and not n.startswith("hotplug_")]
+
+    def _hooks(self) -> Iterator[Target]:
+        for name in self._hook_names():
+            if fnmatchcase(name, self.text):
+                for function in self._engine.registry.fronts_of(name):
+                    yield Target(name, original_code(function), function)
+
+    def _functions(self, modules: Mapping[str, object] | None) -> Iterator[Target]:
+        outer, is_nested, _ = self._qualname.partition(_LOCALS)
+        for name, namespace in self._modules(sys.modules if modules is None else modules):
+            if _is_glob(outer):
+                members = _members(namespace, namespace.get("__name__"))
+                chosen = [(path, value) for path, value in members if fnmatchcase(path, outer)]
+            else:
+                chosen = [(outer, _look_up(namespace, outer))]
+            for path, value in chosen:
+                for function in functions_in(value, path.rpartition(".")[2]):
+                    target = Target(f"{name}:{path}", original_code(function), function)
+                    if _may_trace(function):
+                        yield from self._nested(name, target) if is_nested else [target]
+
+    def _nested(self, module: str, outer: Target) -> Iterator[Target]:
+        for code in outer.code.co_consts:
+            if isinstance(code, CodeType):
+                inner = Target(f"{module}:{code.co_qualname}", code, outer.function, True)
+                wanted = self._qualname.partition(_LOCALS)[2]
+                if fnmatchcase(code.co_qualname.partition(_LOCALS)[2], wanted):
+                    yield inner
+                yield from self._nested(module, inner)
+
+    def _modules(self, modules: Mapping[str, object]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for name, module in list(modules.items()):
+            if issubclass(type(module), ModuleType):
+                namespace = _namespace(module)
+                names = [n for n in self._names(name, namespace) if fnmatchcase(n, self._module)]
+                if names:
+                    yield names[0], namespace
+
+    def _names(self, name: str, namespace: dict[str, Any]) -> list[str]:
+        """A plugin also goes by its own name, and the main script by that of its file."""
+        if name == "__main__" and isinstance(file := namespace.get("__file__"), str):
+            stem = os.path.splitext(os.path.basename(file))[0]
+            return [getattr(namespace.get("__spec__"), "name", stem), name]
+        return [name.removeprefix(f"{self._engine.ledger.prefix}."), name]
+
+    def _why_none(self) -> str:
+        if self.is_hook:
+            known = sorted(self._hook_names())
+            listing = f"; the hook points are {', '.join(known[:12])}" if known else ""
+            advice = did_you_mean(self.text, known) or f"{listing}; write a function as module:name"
+            return f"no hook point matches {self.text!r}{advice}"
+        namespaces = [namespace for _, namespace in self._modules(sys.modules)]
+        if not namespaces:
+            known = [self._names(name, {})[0] for name in list(sys.modules)]
+            advice = did_you_mean(self._module, known) or "; trace it once it has been imported"
+            return f"the program has imported no module that matches {self._module!r}{advice}"
+        value = _look_up(namespaces[0], self._qualname)
+        if issubclass(type(value), type):
+            return f"{self.text} is a class; name a method, or all of them: '{self.text}.*'"
+        if functions_in(value):
+            return f"{self.text} is part of hotplug, which does not trace itself"
+        if value is not _MISSING:
+            kind = "written in C" if callable(value) else f"of type {type(value).__name__}"
+            return f"{self.text} is {kind}, not a Python function; trace a function that uses it"
+        known = [path for each in namespaces for path, _ in _members(each, each.get("__name__"))]
+        advice = did_you_mean(self._qualname, known) or f"; '{self._module}:*' matches them all"
+        return f"no function in {self._module} matches {self._qualname!r}{advice}"
+
+
+def functions_in(value: Any, name: str = "") -> list[FunctionType]:
+    """The functions that the user wrote, under descriptors and decorators."""
+    for _ in range(_MOST_WRAPPINGS):
+        if type(value) is property:
+            return [f for part in (value.fget, value.fset, value.fdel) for f in functions_in(part)]
+        if type(value) is FunctionType and is_front(original_code(value)):
+            break
+        inner = wrapped_by(value) or _enclosed(value, name)
+        if inner is None:
+            break
+        value = inner
+    return [value] if type(value) is FunctionType else []
+
+
+def wrapped_by(value: Any) -> Any:
+    """What a callable hands its calls to, if that can be told from outside."""
+    kind = type(value)
+    if kind is FunctionType:
+        return vars(value).get("__wrapped__")
+    if kind in (MethodType, staticmethod, classmethod):
+        return value.__func__
+    if kind in (functools.partial, functools.partialmethod, functools.cached_property):
+        return value.func
+    if issubclass(kind, type) or not callable(value):
+        return None
+    inner = _namespace(value).get("__wrapped__")
+    call = inspect.getattr_static(kind, "__call__", None)
+    return inner if inner is not None else call if type(call) is FunctionType else None
+
+
+def is_front(code: CodeType) -> bool:
+    """Whether this is the code of a hook point."""
+    return code.co_filename == front.FILENAME
+
+
+def _enclosed(value: object, name: str) -> FunctionType | None:
+    """The function inside a decorator that does not use `functools.wraps`."""
+    if type(value) is FunctionType and value.__name__ != name:
+        for cell in value.__closure__ or ():
+            try:
+                inner = cell.cell_contents
+            except ValueError:
+                continue
+            if type(inner) is FunctionType and inner.__name__ == name:
+                return inner
+    return None
+
+
+def _may_trace(function: FunctionType) -> bool:
+    code = original_code(function)
+    is_ours = is_machinery(code.co_filename) and not origin_of(function.__globals__)
+    return is_front(code) or not is_ours
+
+
+def _is_glob(text: str) -> bool:
+    return any(character in text for character in "*?[")
+
+
+def _namespace(value: object) -> dict[str, Any]:
+    """Its `__dict__`, without waking a lazy module or a proxy."""
+    try:
+        namespace = object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return namespace if type(namespace) is dict else {}
+
+
+def _look_up(namespace: dict[str, Any], qualname: str) -> object:
+    first, *rest = qualname.split(".")
+    value = namespace.get(first, _MISSING)
+    for part in rest:
+        value = inspect.getattr_static(value, part, _MISSING)
+    return value
+
+
+def _members(
+    namespace: Mapping[str, Any], module: object, prefix: str = ""
+) -> Iterator[tuple[str, object]]:
+    """The functions and methods that a module defines, leaving out what it imports."""
+    for name, value in list(namespace.items()):
+        path = f"{prefix}{name}"
+        if issubclass(type(value), type):
+            if vars(value).get("__module__") == module and value.__qualname__ == path:
+                yield from _members(vars(value), module, f"{path}.")
+        elif any(function.__module__ == module for function in functions_in(value, str(name))):
+            yield path, value

@@ -1,0 +1,69 @@
+"""Gives the memory that the process holds but does not use back to the system."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import mmap
+import os
+import subprocess
+import sys
+from typing import Any
+
+
+def resident_bytes() -> int | None:
+    try:
+        if sys.platform == "linux":
+            with open("/proc/self/statm", "rb") as stream:
+                return int(stream.read().split()[1]) * mmap.PAGESIZE
+        command = ["ps", "-o", "rss=", "-p", str(os.getpid())]
+        return int(subprocess.run(command, capture_output=True, timeout=5).stdout) * 1024
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+def trim() -> dict[str, Any]:
+    before = resident_bytes()
+    collected = gc.collect()
+    device = _empty_torch_cache()
+    is_trimmed = _trim_allocator()
+    after = resident_bytes()
+    return {
+        "rss_before": before,
+        "rss_after": after,
+        "freed_bytes": None if before is None or after is None else max(before - after, 0),
+        "collected": collected,
+        "allocator": is_trimmed,
+        "torch_bytes": device,
+    }
+
+
+def _trim_allocator() -> bool:
+    """glibc and macOS can be asked to. musl gives memory back by itself."""
+    library = ctypes.CDLL(None)
+    if hasattr(library, "malloc_trim"):
+        library.malloc_trim(ctypes.c_size_t(0))
+    elif hasattr(library, "malloc_zone_pressure_relief"):
+        library.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
+    else:
+        return False
+    return True
+
+
+def _empty_torch_cache() -> int | None:
+    """The bytes of device memory given back, or `None` without torch. Wakes no device."""
+    torch = sys.modules.get("torch")
+    if not hasattr(torch, "cuda"):
+        return None
+    freed = 0
+    for name in ("cuda", "xpu"):
+        kind: Any = getattr(torch, name, None)
+        if hasattr(kind, "is_initialized") and kind.is_initialized():
+            freed += _reserved(kind)
+            kind.empty_cache()
+            freed -= _reserved(kind)
+    return max(freed, 0)
+
+
+def _reserved(kind: Any) -> int:
+    return sum(kind.memory_reserved(device) for device in range(kind.device_count()))

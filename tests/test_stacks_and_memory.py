@@ -1,0 +1,152 @@
+"""The instruments `stacks` and `memory`, attached from Python."""
+
+import asyncio
+import sys
+import threading
+import tracemalloc
+import types
+import zlib
+
+import pytest
+
+import hotplug
+from hotplug.base.problems import HotplugError
+from hotplug.instruments import memory
+
+from support import answering, hammering, saying, wait_until
+
+LEAK = "import json\nKEPT = []"
+
+
+def functions(stacked):
+    return [frame["function"].rpartition(".")[2] for frame in stacked["frames"]]
+
+
+def test_a_thread_in_a_retired_generation_shows_the_source_as_loaded(host, greet):
+    host.write("a.py", answering("name.wait()"))
+    release = threading.Event()
+    thread = threading.Thread(target=greet, args=(release,), name="stuck")
+    thread.start()
+
+    def stuck():
+        (found,) = [t for t in host.attach("stacks").result["threads"] if t["name"] == "stuck"]
+        return found["frames"]
+
+    try:
+        wait_until(stuck)
+        host.write("a.py", saying("two"))
+        frame = stuck()[0]
+    finally:
+        release.set()
+        thread.join()
+    assert (frame["plugin"], frame["generation"], frame["line"]) == ("a", 1, 5)
+    assert frame["text"] == "return name.wait()"
+
+
+def test_tasks_show_what_they_await_with_spans(host):
+    async def inner():
+        await asyncio.sleep(600)
+        yield
+
+    async def outer():
+        with hotplug.span("waiting"):
+            async for _ in inner():
+                pass
+
+    def look():
+        return {task["name"]: task for task in host.attach("stacks").result["tasks"]}
+
+    async def main():
+        asyncio.current_task().set_name("looker")
+        task = asyncio.create_task(outer(), name="sleeper")
+        await asyncio.sleep(0)
+        found = look()
+        task.cancel()
+        return found
+
+    tasks = asyncio.run(main())
+    assert functions(tasks["sleeper"]) == ["outer", "waiting", "inner", "sleep"]
+    assert functions(tasks["looker"])[:2] == ["main", "look"]
+    assert (tasks["sleeper"]["state"], tasks["looker"]["state"]) == ("waiting", "running")
+
+
+def growth_during(host, action, **options):
+    with host.attach("memory", duration=600, **options) as watch:
+        action()
+    return watch.result["growth"]
+
+
+def test_growth_is_charged_to_the_plugin_line_that_called_the_library(host, greet):
+    host.write("leak.py", answering("KEPT.append(json.dumps('x' * 100_000))", LEAK))
+    host.write("tidy.py", answering("len(bytes(1_000_000))"))
+    growth = growth_during(host, lambda: [greet() for _ in range(20)])
+    worst, line = growth["plugins"][0], growth["lines"][0]
+    assert worst["plugin"] == line["plugin"] == "leak"
+    assert 2_000_000 < line["bytes"] <= worst["bytes"] <= growth["bytes"] < 2_500_000
+    assert line["text"].startswith("return KEPT.append(")
+    assert not tracemalloc.is_tracing()
+
+
+def test_a_reload_meanwhile_is_noted(host, greet):
+    source = answering("KEPT.append(bytes(500_000))", LEAK)
+    host.write("leak.py", source)
+    growth = growth_during(host, lambda: (host.write("leak.py", source + "\n"), greet()))
+    assert growth["lines"][0]["plugin"] == "leak"
+    assert "leak reloaded meanwhile" in growth["notes"][0]
+
+
+def test_the_programs_own_tracemalloc_is_left_running(host):
+    tracemalloc.start()
+    try:
+        kept = [bytes(5_000_000)]
+        growth = growth_during(host, lambda: kept.append(bytes(1_000_000)))
+        assert tracemalloc.is_tracing()
+    finally:
+        tracemalloc.stop()
+    assert 1_000_000 <= growth["lines"][0]["bytes"] < 1_100_000
+
+
+def test_it_ends_early_before_its_bookkeeping_grows_large(host, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_BOOKKEEPING", 100_000)
+    watch = host.attach("memory", duration=600, frames=1)
+    kept = [object() for _ in range(20_000)]
+    assert watch.wait(60)
+    assert "ended early" in watch.result["growth"]["notes"][0]
+    assert watch.result["growth"]["lines"][0]["blocks"] >= min(len(kept), 1000)
+
+
+def test_a_second_watch_is_told_why_not(host):
+    with host.attach("memory"), pytest.raises(HotplugError, match="only one tracemalloc"):
+        host.attach("memory")
+
+
+def test_threads_that_allocate_without_the_gil_survive_the_end(host):
+    packed = zlib.compress(bytes(100_000))
+    with hammering(lambda: len(zlib.decompress(packed)), threads=3) as seen:
+        for _ in range(10):
+            host.attach("memory", duration=0.01).wait()
+    assert seen == {"100000"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts on glibc's allocator")
+def test_trim_gives_back_what_the_allocator_held(host):
+    blocks = [b"x" * (20_000 + number % 2) for number in range(5000)]
+    kept = blocks[::100]
+    del blocks
+    result = host.attach("memory", growth=False, trim=True).result
+    assert result["growth"] is None
+    assert result["trim"]["freed_bytes"] > 50_000_000
+    assert len(kept) == 50
+
+
+def test_trim_empties_torchs_cache_only_on_a_device_in_use(host, monkeypatch):
+    reserved = [3000, 1000]
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        memory_reserved=lambda device: reserved[0],
+        empty_cache=lambda: reserved.pop(0),
+    )
+    idle = types.SimpleNamespace(is_initialized=lambda: False)
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, xpu=idle))
+    assert host.attach("memory", growth=False, trim=True).result["trim"]["torch_bytes"] == 2000
