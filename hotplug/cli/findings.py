@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from hotplug.base.log import short_path
 from hotplug.cli import output
 from hotplug.instruments import formats, summary
-from hotplug.instruments.formats.html import shown_path
+from hotplug.instruments.formats.naming import shown_path
 from hotplug.instruments.profiles import Profile, merged
 
 _ROWS = 8
@@ -51,7 +50,7 @@ def deliver(order: Order, results: dict[int, Any], *, stderr: bool = False) -> N
         return
     (_show_profile if profiles else _show_results)(console, facts)
     for file in files:
-        console.print(output.text(f"wrote {short_path(str(file))}"), soft_wrap=True)
+        console.print(output.text(f"wrote {shown_path(str(file))}"), soft_wrap=True)
 
 
 def _facts(profile: Profile) -> dict[str, Any]:

@@ -167,7 +167,7 @@ def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
     order = _order(flags)
     program = Program(words, flags)
     formats.prepare(order.folder)
-    return lambda: program.run(Recording(program.host, order).begin)
+    return Recording(program, order).run
 
 
 @click.command()

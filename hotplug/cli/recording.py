@@ -8,15 +8,17 @@ import os
 import threading
 from typing import Any
 
-from hotplug.api.host import Host
 from hotplug.base import threads
 from hotplug.base.problems import HotplugError
 from hotplug.cli import findings, output
+from hotplug.cli.asking import Worker
 from hotplug.cli.attached import Attached
 from hotplug.cli.findings import Order
 from hotplug.cli.main import fail
+from hotplug.cli.running import Program
 from hotplug.control import client
 from hotplug.host import exits
+from hotplug.instruments.attaching import Attachment
 
 _GLANCE = 0.05
 """How often the runtime folder is looked at for new workers."""
@@ -24,15 +26,25 @@ _WRITING = 60.0
 
 
 class Recording:
-    def __init__(self, host: Host, order: Order) -> None:
-        self._host, self._order, self._pid = host, order, os.getpid()
+    def __init__(self, program: Program, order: Order) -> None:
+        self._program, self._host = program, program.host
+        self._order, self._pid = order, os.getpid()
+        self._attachment: Attachment | None = None
         self._options = {"duration": math.inf} | order.options
         self._ending = threading.Event()
         self._finishing = threading.Lock()
         self._workers: Attached | None = None
         self._follower: threading.Thread | None = None
 
-    def begin(self) -> None:
+    def run(self) -> None:
+        try:
+            self._program.run(self._begin)
+        except KeyboardInterrupt:
+            # Not at exit: an `exec` there, as in an import, makes Python forget to end by SIGINT.
+            self._finish()
+            raise
+
+    def _begin(self) -> None:
         """Just before the program's first line."""
         first = {"load": True} if self._order.instrument == "torch" else {}
         self._options = first | self._options
@@ -42,11 +54,12 @@ class Recording:
             fail(error)
         if self._host.settings.control and self._host.settings.workers:
             self._follower = threads.spawn("recorder", self._follow_workers)
-        exits.register(self.finish, _WRITING)
+        exits.register(self._finish, _WRITING)
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """However the process ends. A failure here leaves the program's exit code alone."""
-        if os.getpid() != self._pid or not self._finishing.acquire(blocking=False):
+        is_ours = os.getpid() == self._pid
+        if not (self._attachment and is_ours and self._finishing.acquire(blocking=False)):
             return
         self._ending.set()
         try:
@@ -59,6 +72,7 @@ class Recording:
             output.note(error)
 
     def _follow_workers(self) -> None:
+        assert self._attachment is not None
         name, seen = self._order.instrument, {self._pid}
         with Attached(client.Program([]), name, self._options) as self._workers:
             while not self._ending.is_set() and self._attachment.is_attached:
@@ -71,7 +85,7 @@ class Recording:
             while not self._workers.is_over:
                 self._workers.items(_GLANCE)
 
-    def _family(self) -> list[Any]:
+    def _family(self) -> list[Worker]:
         with contextlib.suppress(HotplugError, OSError):
             for program in client.programs():
                 if any(worker.pid == self._pid for worker in program.workers):

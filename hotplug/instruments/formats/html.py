@@ -5,16 +5,15 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import os
 import time
 from importlib import resources
 from typing import Any
 
-from hotplug.base.log import plain, short_path
+from hotplug.base.log import plain
 from hotplug.instruments import summary
-from hotplug.instruments.formats.naming import track_names
+from hotplug.instruments.formats.naming import shown_path, track_names
 from hotplug.instruments.profiles import Frame, Profile
-from hotplug.instruments.walking import in_stdlib, is_library
+from hotplug.instruments.walking import is_library
 
 _HOT_LINES = 12
 
@@ -25,11 +24,6 @@ def render(profile: Profile) -> bytes:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     parts = {"digest": digest, "style": style, "script": script, "data": data}
     return page.format_map(parts).encode()
-
-
-def shown_path(file: str) -> str:
-    """A path without the part that leads to the current folder, or to an environment."""
-    return in_stdlib(file) or short_path(file.rpartition(f"-packages{os.sep}")[2])
 
 
 def _asset(name: str) -> str:

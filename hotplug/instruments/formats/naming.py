@@ -2,10 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 
 from hotplug.instruments.profiles import Frame, Profile, Track
+from hotplug.instruments.walking import in_stdlib
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return os.sep
+
+
+_HERE = os.path.join(_working_folder(), "")
+"""Where the user's shell is. A recorded program may move to another folder."""
+
+
+def shown_path(file: str) -> str:
+    """A path without the part that leads to the current folder, or to an environment."""
+    short = in_stdlib(file) or file.rpartition(f"-packages{os.sep}")[2]
+    return short.removeprefix(_HERE) if os.sep != _HERE else short
 
 
 def function_names(profile: Profile) -> Callable[[Frame], str]:

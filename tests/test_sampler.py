@@ -1,0 +1,258 @@
+"""The instrument `profile` and `hotplug.span`, from Python."""
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import queue
+import random
+import socket
+import sys
+import threading
+import time
+
+import pytest
+from profiling import BURNER, paths, running, share, spin
+
+import hotplug
+from hotplug.instruments import lines, profiles, spans, summary
+
+from support import plugin, wait_until
+
+
+def sampled(host, enough, **options):
+    """The first profile that `enough` accepts, each longer than the last. For loaded machines."""
+    for seconds in (0.3, 1, 3, 6):
+        profile = host.attach("profile", duration=seconds, **{"rate": 300} | options).result
+        with contextlib.suppress(ZeroDivisionError):
+            if enough(profile):
+                return profile
+    pytest.fail(f"no profile was as expected; the last had {sorted(paths(profile))}")
+
+
+def has(profile, *functions):
+    """Whether some stack has these functions, each the direct caller of the next."""
+    wanted = "/".join(functions)
+    names = (["", *(name.rpartition(".")[2] for name in path), ""] for path in paths(profile))
+    return any(f"/{wanted}/" in "/".join(path) for path in names)
+
+
+def test_python_before_a_system_call_is_not_blamed_on_that_call(host):
+    with contextlib.ExitStack() as stack:
+        sender, receiver = map(stack.enter_context, socket.socketpair())
+
+        def request():
+            spin(100_000)
+            sender.send(b"x")
+            receiver.recv(1)
+
+        with running(request):
+            sampled(host, lambda p: p.samples > 50 and share(p, "spin", of="request") > 0.7)
+
+
+def test_wall_mode_counts_waiting_and_cpu_mode_does_not(host):
+    def nap():
+        time.sleep(0.02)
+
+    def step():
+        spin(300_000)
+        nap()
+
+    with running(step):
+        sampled(host, lambda p: share(p, "nap", of="step") > 0.3)
+        sampled(host, lambda p: share(p, "spin", of="step") > 0.9, mode="cpu")
+
+
+def test_idle_threads_and_hotplugs_own_are_left_out(host):
+    jobs, lock = queue.Queue(), threading.Lock()
+    lock.acquire()
+    idlers = [threading.Thread(target=jobs.get, name="idler") for _ in range(20)]
+    idlers.append(threading.Thread(target=lambda: lock.acquire(), name="idler"))
+    for thread in idlers:
+        thread.start()
+    try:
+        with running(spin):
+            profile = sampled(host, lambda p: {t.name for t in p.tracks} == {"worker"})
+            whole = sampled(host, lambda p: len(p.tracks) > 21, idle=True)
+    finally:
+        lock.release()
+        for _ in idlers:
+            jobs.put(None)
+    assert "idle threads" in profile.notes[0]
+    assert not [track for track in whole.tracks if track.name.startswith("hotplug")]
+
+
+def test_waiting_inside_a_hook_call_is_never_idle(host, greet, probe):
+    probe.done = threading.Event()
+    source = "import probe, hotplug\n@hotplug.hookimpl\ndef greet(): probe.done.wait()"
+    host.write("slow.py", source)
+    with running(spin), running(greet, "caller"):
+        try:
+            sampled(host, lambda p: summary.by_plugin(p).get(("slow", 1), 0) > 0.3 * p.seconds)
+        finally:
+            probe.done.set()
+
+
+def test_a_background_job_counts_for_its_plugin(host):
+    job = "import hotplug\n@hotplug.background\ndef job(stop):\n  while not stop.is_set(): 2**999"
+    host.write("job.py", job)
+    sampled(host, lambda p: ("job", 1) in summary.by_plugin(p))
+
+
+def test_a_reload_shows_both_generations_with_their_own_source_and_keeps_neither(host, greet):
+    def across_a_reload():
+        host.write("hot.py", BURNER.format(mark="first"))
+        with running(greet), host.attach("profile", rate=500, duration=60) as attachment:
+            time.sleep(0.3)
+            host.write("hot.py", BURNER.format(mark="second"))
+            number = plugin(host, "hot").generation
+            wait_until(lambda: gc.collect() >= 0 and plugin(host, "hot").lingering == 0)
+            time.sleep(0.3)
+        hot = [line for line in summary.hottest_lines(attachment.result) if line.frame.line == 5]
+        seen = {line.frame.generation: line.text.rpartition("# ")[2] for line in hot}
+        return seen == {number - 1: "first", number: "second"} and attachment.result
+
+    profile = wait_until(across_a_reload)
+    assert has(profile, "loop", "greet"), "hotplug's frames between the two are hidden"
+
+
+def test_stacks_are_of_one_moment(host):
+    def before():
+        spin(30)
+
+    def inside():
+        spin(30)
+
+    def step():
+        before()
+        with hotplug.span("region"):
+            inside()
+
+    with running(step):
+        profile = sampled(host, lambda p: p.samples > 400, rate=2000)
+    tails = {tuple(name.rpartition(".")[2] for name in path[1:]) for path in paths(profile)}
+    ours = {tail for tail in tails if "spin" in tail}
+    assert ours == {("step", "before", "spin"), ("step", "region", "inside", "spin")}
+
+
+def test_coroutines_appear_under_each_other_with_their_spans(host):
+    @hotplug.span("decorated")
+    async def fetch():
+        await asyncio.sleep(0)
+        spin(100_000)
+
+    async def handler(name):
+        with hotplug.span(name):
+            await fetch()
+
+    async def both():
+        await asyncio.gather(handler("a"), handler("b"))
+
+    def serve():
+        asyncio.run(both())
+
+    def is_readable(profile):
+        return all(has(profile, "serve", "handler", n, "decorated", "fetch") for n in "ab")
+
+    with running(serve):
+        assert not has(sampled(host, is_readable), "a", "b")
+
+
+def test_a_span_opened_before_attaching_or_by_a_context_manager_is_seen(host):
+    @contextlib.contextmanager
+    def phase():
+        with hotplug.span("managed"):
+            yield
+
+    def epoch():
+        with contextlib.ExitStack() as stack, phase():
+            stack.enter_context(hotplug.span("stacked"))
+            while not done.is_set():
+                spin()
+
+    done = threading.Event()
+    with running(epoch):
+        try:
+            sampled(host, lambda p: has(p, "epoch", "managed", "stacked", "spin"))
+        finally:
+            done.set()
+    assert not spans.OPEN
+
+
+def test_span_as_a_decorator_keeps_each_kind_of_function():
+    @hotplug.span("s")
+    def numbers(start: int = 1):
+        """Docs."""
+        return (yield start)
+
+    @hotplug.span("s")
+    async def stream():
+        try:
+            yield (yield 1)
+        except KeyError:
+            yield "caught"
+
+    async def drive():
+        items = stream()
+        seen = [await anext(items), await items.asend(2), await items.athrow(KeyError())]
+        return seen + [item async for item in items]
+
+    assert inspect.isgeneratorfunction(numbers) and inspect.isasyncgenfunction(stream)
+    assert (str(inspect.signature(numbers)), numbers.__doc__) == ("(start: int = 1)", "Docs.")
+    assert list(numbers(4)) == [4] and asyncio.run(drive()) == [1, 2, "caught"]
+    with pytest.raises(ZeroDivisionError):
+        hotplug.span("s")(lambda: 1 / 0)()
+    assert not spans.OPEN
+    with pytest.raises(hotplug.UsageError, match="needs a name"):
+        hotplug.span(numbers)
+
+
+def test_nothing_is_left_after_detaching(host):
+    def state():
+        return sys.getswitchinterval(), sys.gettrace(), gc.isenabled(), random.getstate()
+
+    before = state()
+    with running(spin), running(spin):
+        for mode in ("wall", "cpu") * 5:
+            with host.attach("profile", mode=mode), host.attach("profile", rate=1000):
+                time.sleep(0.01)
+    assert state() == before
+    wait_until(lambda: not [t for t in threading.enumerate() if "instrument" in t.name])
+
+
+def test_memory_is_bounded(host, monkeypatch):
+    monkeypatch.setattr(profiles, "MOST_STACKS", 300)
+    monkeypatch.setattr(profiles, "MOST_SLICES", 10)
+    depths = random.Random(1)
+
+    def descend(depth):
+        return spin() if depth == 0 else descend(depth - 1) if depth % 2 else descend(depth - 1)
+
+    with running(lambda: descend(depths.randrange(600))):
+        profile = sampled(host, lambda p: len(p.notes) >= 3)
+    assert len(profile.nodes) <= 300 and sum(len(t.slices) for t in profile.tracks) <= 10
+    assert max(map(len, paths(profile))) <= 256
+
+
+def test_the_lines_of_a_thread_that_already_runs_can_be_followed():
+    """What `--using torch` is built on, here without torch, so on every version of Python."""
+
+    def forever():
+        while not done:
+            count[0] += 1
+
+    done, count, seen = [], [0], set()
+    follower = lines.Lines(lambda frame: frame and seen.add((frame.f_code, frame.f_lineno)))
+    with running(forever):
+        wait_until(lambda: count[0])
+        follower.start()
+        try:
+            wait_until(lambda: (forever.__code__, forever.__code__.co_firstlineno + 2) in seen)
+        finally:
+            follower.stop()
+            reached = count[0]
+            wait_until(lambda: count[0] > reached + 2)
+            seen.clear()
+            wait_until(lambda: count[0] > reached + 100_000)
+            done.append(True)
+    assert not seen and threading.gettrace() is None
