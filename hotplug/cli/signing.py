@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 
 import click
 
 from hotplug.base import log
 from hotplug.base.problems import UsageError
+from hotplug.cli import asking, output
 from hotplug.host import settings
 from hotplug.sources.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.publishing import publish
@@ -22,7 +22,7 @@ from hotplug.sources.publishing import publish
     metavar="KEY",
     help="A private SSH key, or the public key of one that ssh-agent holds.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@asking.json_option
 @click.argument("folder", required=False, metavar="[DIR]")
 def sign(key: str, as_json: bool, folder: str | None) -> None:
     """Write SHA256SUMS and SHA256SUMS.sig in DIR, for hosts that run with --allowed-signers.
@@ -39,10 +39,10 @@ def sign(key: str, as_json: bool, folder: str | None) -> None:
     files = publish(folder, key)
     manifest, signature = (os.path.join(folder, name) for name in (MANIFEST, SIGNATURE))
     if as_json:
-        click.echo(json.dumps({"manifest": manifest, "signature": signature, "files": files}))
+        output.print_json({"manifest": manifest, "signature": signature, "files": files})
     else:
         count = f"{len(files):,} file{'' if len(files) == 1 else 's'}"
-        click.echo(log.plain(f"signed {count}: wrote {manifest} and {signature}"))
+        output.echo(f"signed {count}: wrote {manifest} and {signature}")
 
 
 def _plugins_folder() -> str:

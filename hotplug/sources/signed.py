@@ -149,7 +149,8 @@ class SignedFolder(Folder):
             for name, unit in self._accepted.units.items()
         }
         for name, item in self._items.items():
-            if name not in units and name[0] != "_" and item.listing.files:
+            has_source = item.entry.as_files or item.listing.holders
+            if has_source and name not in units and name[0] != "_":
                 units[name] = Unit(name, True, self._shown(name, item), "", problem=problem)
         if look.first or any(unit.is_plugin for unit in units.values()):
             self.problem = problem  # the start, or the plugins, will report it

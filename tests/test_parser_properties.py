@@ -1,0 +1,49 @@
+"""The four parsers that read outside bytes either accept them or refuse them in their own way."""
+
+import os
+import runpy
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hotplug.sources import manifest
+
+from support import ROOT
+
+PARSERS = runpy.run_path(str(ROOT / "fuzz/parsers.py"))["PARSERS"]
+
+
+@st.composite
+def damaged(draw, parser):
+    data = draw(st.sampled_from(parser.samples))
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data)))
+        piece = draw(st.sampled_from(parser.words) | st.binary(max_size=3))
+        data = data[:start] + piece + data[start + draw(st.integers(0, 6)) :]
+    return data
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_damaged_input_is_accepted_or_refused(name):
+    parser, outcomes = PARSERS[name], set()
+    assert all(map(parser.check, parser.samples))
+
+    @settings(max_examples=300)
+    @given(damaged(parser))
+    def check(data):
+        outcomes.add(parser.check(data))
+
+    check()
+    assert outcomes == {True, False}
+
+
+NAMES = st.binary(min_size=1, max_size=6).filter(
+    lambda name: name not in (b".", b"..") and not set(name) & set(b"/\0")
+)
+PATHS = st.lists(NAMES, min_size=1, max_size=3).map(b"/".join).map(os.fsdecode)
+
+
+@given(st.dictionaries(PATHS, st.binary(min_size=32, max_size=32).map(bytes.hex), max_size=4))
+def test_any_file_name_survives_a_manifest(sums):
+    assert manifest.parse(manifest.render(sums)) == sums
