@@ -110,6 +110,8 @@ def _show_tuning(result: Tuning, detailed: bool) -> None:
         output.echo("\ndropped:")
         for line in _dropped_lines(result.dropped, detailed):
             output.echo(f"  {line}")
+    if any(each.reason.startswith("answered differently") for each in result.dropped):
+        output.echo("To allow a difference, such as in rounding, give the hook point same=.")
 
 
 def _dropped_lines(dropped: list[Dropped], detailed: bool) -> Iterator[str]:

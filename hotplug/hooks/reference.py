@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import hashlib
-import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -31,13 +30,12 @@ def digest(function: Callable[..., Any]) -> str:
 
 def _from_source(code: CodeType, namespace: dict[str, Any]) -> str | None:
     origin = origin_of(namespace)
-    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, SystemError):
         data = origin.sources.get(code.co_filename) if origin else None
         if data is None:
             with open(code.co_filename, "rb") as file:
                 data = file.read()
-        with warnings.catch_warnings(action="ignore"):  # the import has given them already
-            module = ast.parse(data)
+        module = ast.parse(data, code.co_filename)
         for node in ast.walk(module):
             if isinstance(node, _Function) and _first_line(node) == code.co_firstlineno:
                 return "\n".join(map(ast.dump, _with_what_it_uses(node, module)))

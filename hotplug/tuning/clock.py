@@ -42,6 +42,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         _wait_for_gpu()
+        self._opened = time.perf_counter()
         self._queued, self._switches = _queued(), _switches()
         self._process, self._thread = time.process_time(), time.thread_time()
         self._wall = time.perf_counter()
@@ -53,7 +54,9 @@ class Stopwatch:
         if not thread:
             return wall  # a CPU clock that moves in coarse ticks
         gil = (_switches() - self._switches) * _GIL_WAIT if process - thread > 20e-6 else 0.0
-        return min(wall, max(thread, wall - gil - (_queued() - self._queued)))
+        waits = gil + _queued() - self._queued
+        outside = time.perf_counter() - self._opened - wall  # reading the counters waits too
+        return min(wall, max(thread, wall - max(0.0, waits - outside)))
 
 
 def _switches() -> int:

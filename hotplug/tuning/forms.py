@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
+_DEEPEST = 8
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def stored(value: Any) -> Any:
+def stored(value: Any, depth: int = 0) -> Any:
     """Tuples of strings, numbers and `None`: hashable, and the same after a trip through JSON."""
     if value is None or type(value) in (bool, int, str):
         return value
@@ -20,18 +21,19 @@ def stored(value: Any) -> Any:
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else repr(float(value))
-    if isinstance(value, tuple | list):
-        return tuple(map(stored, value))
-    if isinstance(value, set | frozenset):
-        return tuple(sorted(map(stored, value), key=repr))
-    if isinstance(value, Mapping):
-        return tuple(map(stored, value.items()))
+    if isinstance(value, tuple | list | set | frozenset | Mapping) and depth < _DEEPEST:
+        items = value.items() if isinstance(value, Mapping) else value
+        parts = [stored(item, depth + 1) for item in items]
+        return tuple(sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts)
     if type(value).__module__.startswith("numpy") and not callable(value):
         item = value.item() if hasattr(value, "item") and value.shape == () else None
         return stored(item) if type(item) in (bool, int, float, str) else str(value)
     if callable(value) and hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or ''}.{value.__qualname__}".lstrip(".")
-    return repr(value)
+    try:
+        return repr(value)
+    except Exception:
+        return object.__repr__(value)
 
 
 def stored_config(config: Config) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def sources(member: Member) -> dict[str, str]:
 
 
 def has_sources(member: Member, wanted: dict[str, str]) -> bool:
-    """A unit that it looks up by name while it runs may not have been imported yet."""
+    """An installed package may not yet have run the module that imports one of these."""
     known = sources(member)
     units = member.scope.units if isinstance(member, Generation) else {}
     later = {name: units[name].sha256 for name in wanted if name in units}

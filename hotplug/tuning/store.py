@@ -32,6 +32,8 @@ class Store:
         self._follower: threading.Thread | None = None
 
     def plan(self, spec: Spec, strategies: Sequence[Impl]) -> routing.Plan:
+        if not any(entry.hook == spec.name for entry in self.entries()):
+            return routing.Plan({})
         runs: dict[int, routing.Run] = {}
         winners = {}
         for workload, winner in self.winners(spec, candidates(strategies)).items():
@@ -89,7 +91,8 @@ class Store:
             self._read()
             self._start_following()
         specs = self._registry.current.specs
-        if names := [name for name, spec in specs.items() if spec.workload]:
+        names = [name for name, spec in specs.items() if spec.workload]
+        if names and not self._stopped.is_set():
             self._registry.regenerate(*names)
 
     def stop(self) -> None:

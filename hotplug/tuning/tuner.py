@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hotplug.base import log
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.hooks import codegen
+from hotplug.hooks.commit import Commit
 from hotplug.hooks.order import call_order
 from hotplug.hooks.spec import Spec
 from hotplug.host.engine import Engine
@@ -86,7 +87,7 @@ class Tuner:
         self.unsaved: list[Entry] = []
         """The winners, if the cache could not take them."""
         self._hung: list[Candidate] = []
-        self._field()  # so that no inputs are gathered for a race with nobody in it
+        self._field(self._registry.current)  # refuses now, before any input is gathered
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -126,7 +127,8 @@ class Tuner:
         finally:
             self.inputs.close()
             del watches[name]
-            self._registry.regenerate(name)
+            if not self._router.stopped.is_set():
+                self._registry.regenerate(name)
 
     def race(
         self,
@@ -138,7 +140,7 @@ class Tuner:
         commit = self._registry.current  # its tokens hold back the clean-ups of what is raced
         if commit.specs[self.spec.name] is not self.spec:
             self._follow_redeclaration()
-        field, found = self._field(), []
+        field, found = self._field(commit), []
         incumbents = self._router.store.winners(self.spec, field)
         runner = Runner(lambda: is_cancelled() or self._router.stopped.is_set())
         self.result.notes += self.inputs.problems
@@ -209,7 +211,7 @@ class Tuner:
         if found and (problem := self._router.store.save(found)):
             self.unsaved = found
             self.result.notes.append(problem)
-        live = [REFERENCE, *self._strategies()]
+        live = [REFERENCE, *self._strategies(self._registry.current)]
         for name in sorted({e.strategy for e in found if not any(c.won(e) for c in live)}):
             self.result.notes.append(
                 f"{name} changed during the race, so it is not used; tune again"
@@ -221,12 +223,12 @@ class Tuner:
             raise HotplugError(f"{latest.name} changed while its inputs were taken; tune again")
         self.spec = latest
 
-    def _strategies(self) -> list[Candidate]:
-        impls = call_order(self._registry.current.members, self.spec.name)
+    def _strategies(self, commit: Commit) -> list[Candidate]:
+        impls = call_order(commit.members, self.spec.name)
         return candidates([impl for impl in impls if not impl.wraps])
 
-    def _field(self) -> list[Candidate]:
-        if found := self._strategies():
+    def _field(self, commit: Commit) -> list[Candidate]:
+        if found := self._strategies(commit):
             return [REFERENCE, *found]
         raise HotplugError(
             f"no plugin implements {self.spec.name}, so the reference has nothing to race; "
