@@ -39,7 +39,7 @@ def test_a_thread_in_a_retired_generation_shows_the_source_as_loaded(host, greet
     finally:
         release.set()
         thread.join()
-    assert (frame["plugin"], frame["generation"], frame["line"]) == ("a", 1, 5)
+    assert (frame["plugin"], frame["generation"], frame["line"]) == ("a", 1, 4)
     assert frame["text"] == "return name.wait()"
 
 

@@ -131,7 +131,7 @@ def test_the_hottest_line(host, greet):
     host.write("hot.py", answering("sum(n * n for n in range(200_000))"))
     with hammering(greet), host.attach("top", every=0.3, duration=60) as top:
         line = next(snapshot["lines"][0] for snapshot in top if snapshot["lines"])
-    assert (line["plugin"], line["line"]) == ("hot", 5)
+    assert (line["plugin"], line["line"]) == ("hot", 4)
     assert line["text"].startswith("return sum(")
 
 

@@ -356,6 +356,37 @@ def test_a_plugin_function_is_traced_from_the_first_call_of_each_generation(host
     assert rows == [(number + 1, str(number)) for number in range(1, 6)]
 
 
+def test_a_plugin_can_be_named_while_it_reloads(host, greet, probe):
+    host.write("a.py", saying("one"))
+    probe.release = threading.Event()
+    host.write(
+        "a.py", saying("two", "import probe; probe.note(1); probe.release.wait()"), sync=False
+    )
+    reloading = threading.Thread(target=host.sync)
+    reloading.start()
+    try:
+        wait_until(lambda: probe.seen)
+        calls = traced(
+            host, "a:greet", lambda: (greet(), probe.release.set(), reloading.join(), greet())
+        )
+    finally:
+        probe.release.set()
+    assert [call["generation"] for call in calls] == [1, 2]
+
+
+def test_200_cycles_with_busy_threads_and_reloads(host, greet, shop):
+    host.write("a.py", saying("same"))
+    before, targets = interpreter_settings(), ["shop:*", "greet", "a:greet"]
+    with hammering(lambda: (shop.survive(), greet()), threads=2) as seen:
+        for cycle in range(200):
+            with host.attach("trace", target=targets[cycle % 3], args=True, lines=True):
+                if cycle % 10 == 0:
+                    host.write("a.py", saying("same", f"# {cycle}"))
+    assert seen == {"(2, ['same'])"}
+    assert interpreter_settings(shop.survive.__code__, greet.__code__) == before
+    wait_until(lambda: plugin(host, "a").lingering == 0)
+
+
 def test_a_trace_keeps_no_retired_generation(host, greet, probe):
     host.write("a.py", saying("one") + "import probe; probe.note(greet)")
     first = weakref.ref(probe.seen.pop())

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 from hotplug.instruments.interface import Instrument
 from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.snapshots import Snapshot
 from hotplug.instruments.walking import MOST_DEPTH, Walker
 
 MOST_TASKS = 10_000
@@ -24,9 +25,10 @@ class Stacks(Instrument):
 
     def result(self) -> Json:
         profile = Profile()
-        walker, tasks = Walker(profile), _tasks()
-        threads = list(_threads(walker))
-        described = [_task(walker, task) for task in tasks[:MOST_TASKS]]
+        walker, tasks, snapshot = Walker(profile), _tasks(), Snapshot()
+        threads = list(_threads(walker, snapshot))
+        running = {frame: ident for ident in snapshot.tops for frame, _ in snapshot.walk(ident)}
+        described = [_task(walker, task, snapshot, running) for task in tasks[:MOST_TASKS]]
         described.sort(key=lambda task: (len(task["name"]), task["name"]))
         for each in (*threads, *described):
             walker.stack(each["frames"])
@@ -36,23 +38,18 @@ class Stacks(Instrument):
         return {"threads": threads, "tasks": described, "more_tasks": len(tasks) - len(described)}
 
 
-def _threads(walker: Walker) -> Iterator[Json]:
+def _threads(walker: Walker, snapshot: Snapshot) -> Iterator[Json]:
     known = dict(vars(threading)["_active"])
-    frames = sys._current_frames()
-    try:
-        for ident in sorted(frames, key=lambda each: each != threading.main_thread().ident):
-            thread, stack = known.get(ident), _shown(walker, frames[ident])
-            name = thread.name if thread else f"thread {ident}"
-            is_own = name.startswith("hotplug-") and not any(frame.plugin for frame in stack)
-            yield {
-                "name": name,
-                "id": thread.native_id if thread else None,
-                "daemon": thread.daemon if thread else None,
-                "own": is_own,
-                "frames": stack,
-            }
-    finally:
-        frames.clear()  # it holds this very frame
+    for ident in sorted(snapshot.tops, key=lambda each: each != threading.main_thread().ident):
+        thread, stack = known.get(ident), _shown(walker, snapshot.walk(ident), snapshot)
+        name = thread.name if thread else f"thread {ident}"
+        yield {
+            "name": name,
+            "id": thread.native_id if thread else None,
+            "daemon": thread.daemon if thread else None,
+            "own": name.startswith("hotplug-") and not any(frame.plugin for frame in stack),
+            "frames": stack,
+        }
 
 
 def _tasks() -> list[Any]:
@@ -70,24 +67,17 @@ def _tasks() -> list[Any]:
     return [task for task in found if task is not None and not task.done()]
 
 
-def _task(walker: Walker, task: Any) -> Json:
+def _task(walker: Walker, task: Any, snapshot: Snapshot, running: dict[FrameType, int]) -> Json:
+    """A task that is running has the top of a thread's stack. `running` says whose."""
     coroutine = task.get_coro()
-    running = _running_stack(walker, getattr(coroutine, "cr_frame", None))
-    frames = running or [each for frame in _awaiting(coroutine) for each in _shown(walker, frame)]
-    return {"name": task.get_name(), "state": "running" if running else "waiting", "frames": frames}
-
-
-def _running_stack(walker: Walker, first: FrameType | None) -> list[Frame]:
-    """A task that is running has the top of some thread's stack."""
-    if first is None or (below := first.f_back) is None:
-        return []
-    for top in list(sys._current_frames().values()):
-        frame: FrameType | None = top
-        while frame is not None and frame is not first:
-            frame = frame.f_back
-        if frame is not None:
-            return _shown(walker, top)[len(_shown(walker, below)) :]
-    return []
+    first = getattr(coroutine, "cr_frame", None)
+    if first in running:
+        walk = list(snapshot.walk(running[first]))
+        walk = walk[: [frame for frame, _ in walk].index(first) + 1]
+    else:
+        walk = [(frame, frame.f_lasti) for frame in _awaiting(coroutine)][::-1]
+    state = "running" if first in running else "waiting"
+    return {"name": task.get_name(), "state": state, "frames": _shown(walker, walk, snapshot)}
 
 
 def _awaiting(step: object) -> Iterator[FrameType]:
@@ -100,13 +90,16 @@ def _awaiting(step: object) -> Iterator[FrameType]:
         link = next((link for link in _LINKS if hasattr(type(step), link[0])), None)
         if link is None:
             return
-        if isinstance(frame := getattr(step, link[0]), FrameType) and frame.f_back is None:
+        if isinstance(frame := getattr(step, link[0]), FrameType):
             yield frame
         step = getattr(step, link[1], None)
 
 
-def _shown(walker: Walker, frame: FrameType) -> list[Frame]:
-    return [each for each in walker.frames(frame)[0] if not each.function.startswith("<around ")]
+def _shown(
+    walker: Walker, walk: Iterable[tuple[FrameType, int]], snapshot: Snapshot
+) -> list[Frame]:
+    frames = walker.frames(walk, snapshot.spans)[0]
+    return [each for each in frames if not each.function.startswith("<around ")]
 
 
 def _frame(profile: Profile, frame: Frame) -> Json:

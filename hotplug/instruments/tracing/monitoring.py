@@ -124,7 +124,10 @@ class Monitor:
             running = self._calls.start(frame)
             if running is None:
                 self._let_go(code)
-            elif running.node is not None and id(code) not in self._foreseen:
+                return
+            if running.is_root:
+                self._listen_for_errors()
+            if running.node is not None and id(code) not in self._foreseen:
                 self._foreseen.add(id(code))
                 self._foresee(frame)
         except Exception as error:
@@ -136,17 +139,25 @@ class Monitor:
             self._calls.finish(running.call, "returned", value)
 
     def _on_unwind(self, code: CodeType, offset: int, error: BaseException) -> None:
-        """Before 3.15 every frame in the process that raises comes here, so it is kept short."""
-        if id(code) in self._followed:
-            try:
+        try:
+            if not self._calls.running:
+                self._listen_for_errors()
+            elif id(code) in self._followed:
                 frame = sys._getframe(1)
                 running = self._calls.running.get(id(frame))
                 if running is not None and running.code is code:
                     self._calls.end(frame, running, not isinstance(error, GeneratorExit))
                     if running.is_root:
                         self._calls.finish(running.call, "raised", error)
-            except Exception as fault:
-                self._calls.fail(fault)
+        except Exception as fault:
+            self._calls.fail(fault)
+
+    def _listen_for_errors(self) -> None:
+        """Before 3.15 PY_UNWIND is for all code, so it has a callback only while that is needed."""
+        with self._lock:
+            if not self._is_closed:
+                callback = self._on_unwind if self._calls.running else None
+                monitoring.register_callback(self._tool, monitoring.events.PY_UNWIND, callback)
 
     def _on_call(
         self, frame: FrameType, running: Running, offset: int, callee: object, first: object

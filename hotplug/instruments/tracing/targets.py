@@ -79,7 +79,7 @@ class Pattern:
 
     def _functions(self, modules: Mapping[str, object] | None) -> Iterator[Target]:
         outer, is_nested, _ = self._qualname.partition(_LOCALS)
-        for name, namespace in self._modules(sys.modules if modules is None else modules):
+        for name, namespace in self._modules(self._loaded() if modules is None else modules):
             if _is_glob(outer):
                 members = _members(namespace, namespace.get("__name__"))
                 chosen = [(path, value) for path, value in members if fnmatchcase(path, outer)]
@@ -99,6 +99,14 @@ class Pattern:
                 if fnmatchcase(code.co_qualname.partition(_LOCALS)[2], wanted):
                     yield inner
                 yield from self._nested(module, inner)
+
+    def _loaded(self) -> dict[str, object]:
+        """While a plugin reloads, `sys.modules` has only a stand-in for the live generation."""
+        modules: dict[str, object] = dict(sys.modules)
+        with self._engine.ledger.lock:
+            for record in self._engine.ledger.records.values():
+                modules.update(record.live.modules if record.live else {})
+        return modules
 
     def _modules(self, modules: Mapping[str, object]) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, module in list(modules.items()):
@@ -121,7 +129,7 @@ class Pattern:
             listing = f"; the hook points are {', '.join(known[:12])}" if known else ""
             advice = did_you_mean(self.text, known) or f"{listing}; write a function as module:name"
             return f"no hook point matches {self.text!r}{advice}"
-        namespaces = [namespace for _, namespace in self._modules(sys.modules)]
+        namespaces = [namespace for _, namespace in self._modules(self._loaded())]
         if not namespaces:
             known = [self._names(name, {})[0] for name in list(sys.modules)]
             advice = did_you_mean(self._module, known) or "; trace it once it has been imported"
