@@ -3,7 +3,10 @@
 import copy
 import functools
 import gc
+import importlib
 import itertools
+import json
+import shutil
 import sys
 import threading
 import types
@@ -16,7 +19,17 @@ from hypothesis import strategies as st
 
 import hotplug
 
-from support import answering, declare_greet, hammering, plugin, states, stays, wait_until, write
+from support import (
+    answering,
+    declare_greet,
+    hammering,
+    plugin,
+    run,
+    states,
+    stays,
+    wait_until,
+    write,
+)
 
 hookspec, hookimpl = pluggy.HookspecMarker("shop"), pluggy.HookimplMarker("shop")
 HEAD = "import hotplug, pluggy, probe\nhookimpl = pluggy.HookimplMarker('shop')\n"
@@ -379,6 +392,71 @@ def test_a_project_that_never_appears_is_warned_of_once(make_host, manager, logg
     assert "did you mean 'shop'?" in logged[0]
 
 
+def test_a_plugin_for_a_project_that_is_not_adopted_gets_a_hint(make_host, logged):
+    make_host().start().write("a.py", impl(1))
+    assert "a: label is marked for the pluggy project 'shop'" in logged[0]
+    assert "--adopt shop" in logged[0]
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays out the package `shop-extra` as an installer does, in a folder on `sys.path`."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+
+    def lay_out(version, source):
+        for old in site.glob("*.dist-info"):
+            shutil.rmtree(old)
+        info = site / f"shop_extra-{version}.dist-info"
+        write(site / "shop_extra.py", source)
+        write(info / "METADATA", f"Metadata-Version: 2.1\nName: shop-extra\nVersion: {version}\n")
+        write(info / "entry_points.txt", "[shop]\nextra = shop_extra\n")
+        write(info / "INSTALLER", "pip\n")
+        write(info / "RECORD", f"shop_extra.py,,\n{info.name}/INSTALLER,,\n{info.name}/RECORD,,\n")
+        importlib.invalidate_caches()
+
+    yield lay_out
+    sys.modules.pop("shop_extra", None)
+
+
+def test_a_package_installed_later_joins_once_and_is_upgraded(make_host, manager, install, probe):
+    def versions():
+        return [(d.project_name, d.version) for _, d in manager.list_plugin_distinfo()]
+
+    probe.name = lambda: "own"
+    wrapper = "@hotplug.around('probe:name')\ndef wrapper(call): return call() + '!'\n"
+    host = make_host(adopt="shop", group="shop").start()
+    install("1.0", impl(1) + wrapper)
+    host.sync()
+    assert manager.load_setuptools_entrypoints("shop") == 0
+    assert (manager.hook.label(item=0), probe.name()) == ([1, "own"], "own!")
+    install("2.0", impl(22))
+    assert versions() == [("shop-extra", "1.0")]
+    host.sync()
+    assert (manager.hook.label(item=0), probe.name()) == ([22, "own"], "own")
+    assert versions() == [("shop-extra", "2.0")]
+
+
+@pytest.mark.parametrize("how", ["entry point", "by hand", "after the start"])
+def test_a_package_that_the_program_loaded_is_not_doubled(make_host, manager, install, how):
+    install("1.0", impl(1))
+    if how == "by hand":
+        manager.register(importlib.import_module("shop_extra"), "another name")
+    elif how == "entry point":
+        manager.load_setuptools_entrypoints("shop")
+    importlib.import_module("shop_extra")
+    host = make_host(adopt="shop", group="shop").start()
+    if how == "after the start":
+        assert manager.load_setuptools_entrypoints("shop") == 1
+    assert (manager.hook.label(item=0), len(manager.get_plugins())) == ([1, "own"], 2)
+    assert (states(host), plugin(host, "extra").uncalled) == ({"extra": "live"}, [])
+    install("2.0", impl(22))
+    host.sync()
+    assert plugin(host, "extra").problem.reason == "restart-needed"
+    assert manager.hook.label(item=0) == [1, "own"]
+
+
 WORKERS = """
     import multiprocessing, os, sys, time
     import pluggy
@@ -424,3 +502,36 @@ def test_workers_follow_each_save(tmp_path, launch, method, target):
     app.prints("worker [2] own2")
     (tmp_path / "plugins/a.py").unlink()
     app.prints("worker [] own")
+
+
+def test_check_top_profile_and_trace_cover_both(tmp_path, launch):
+    def hotplug_says(*arguments):
+        return run(*arguments, cwd=tmp_path)
+
+    def save(hook, target):
+        wrapper = f"hotplug.around('app:{target}')(lambda call: call() + '!')\n"
+        source = impl("sum(range(500_000)) and 1", hook).replace(", probe", "")
+        write(tmp_path / "plugins/busy.py", source + wrapper)
+
+    write(tmp_path / "app.py", WORKERS)
+    for hook, target, advice in [
+        ("lable(item)", "name", "did you mean 'label'?"),
+        ("label(itme)", "name", "did you mean 'item'?"),
+        ("label(item)", "nmae", "did you mean 'app:name'?"),
+        ("label(item)", "name", ""),
+    ]:
+        save(hook, target)
+        checked = hotplug_says("check", "--adopt", "shop", "app:work")
+        assert checked.returncode == bool(advice)
+        assert advice in checked.stdout + checked.stderr
+
+    app = launch("serve", "--adopt", "shop", "app:work")
+    app.prints("worker [1] own!")
+    snapshot = json.loads(hotplug_says("top", "-d", 1, "--json").stdout.splitlines()[0])
+    rows = {(row["hook"], row["plugin"]) for row in snapshot["hooks"] if row["calls"]}
+    assert rows == {("label", "busy"), ("app:name", "busy")}
+    assert "busy generation 1" in hotplug_says("profile", "-d", 1).stdout
+    assert "app:name" in hotplug_says("trace", "app:name", "-n", 1).stdout
+    printed = len(app.out)
+    wait_until(lambda: len(app.out) > printed + 2)
+    assert set(app.out) == {"worker [1] own!"}

@@ -60,6 +60,7 @@ class Adoption(Outpost):
         self._wanted: set[str] = set()
         self._stand_ins: WeakValueDictionary[tuple[str, str], StandIn] = WeakValueDictionary()
         self._shown: list[StandIn] = []
+        self._is_tidy = True
         self._layers: list[patching.Layer] = []
 
     def begin(self, project: str) -> None:
@@ -138,14 +139,20 @@ class Adoption(Outpost):
     def prepare(self, sites: Sites) -> None:
         guests = _guests(sites.members)
         self._wanted = {name for guest in guests for name in guest.impls}
+        for hook in map(self.hook, self._wanted):
+            sites[hook] = hook.entry(sites)
         for guest in guests:
             guest.stand_in.__show__(guest.plugin)
             guest.replayed.clear()
         for managed in self.managers():
             managed.take_over(self._wanted)
         self._shown += [guest.stand_in for guest in guests]
+        self._is_tidy = False
 
     def tidy(self) -> None:
+        if self._is_tidy:
+            return
+        self._is_tidy = True
         live = {guest.stand_in for guest in _guests(self.registry.sites.members)}
         for stand_in in set(self._shown) - live:
             stand_in.__show__(None)
@@ -195,6 +202,7 @@ class Adoption(Outpost):
             "add_hookspecs": self._change,
             "register": self._change,
             "check_pending": self._change,
+            "load_setuptools_entrypoints": self._discover,
             "get_hookcallers": self._hookcallers,
             "subset_hook_caller": self._subset,
             "list_plugin_distinfo": functools.partial(self._packages, pluggy_parts.facade),
@@ -216,6 +224,15 @@ class Adoption(Outpost):
         finally:
             managed.registering.discard(thread)
             self._changed(managed)
+
+    def _discover(self, call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+        managed, thread = self._ours(manager), threading.get_ident()
+        threads = set() if managed is None else managed.discovering
+        threads.add(thread)
+        try:
+            return call(manager, *args, **kwargs)
+        finally:
+            threads.discard(thread)
 
     def _hookcallers(self, call: Call, manager: Any, plugin: object) -> Any:
         """A plugin that was listed a moment ago and has gone since has no hooks, not `None`."""

@@ -54,6 +54,8 @@ class Guest:
             for impl in each
         }
         self.is_installed = False
+        self.is_fixed = False
+        """Installed, and never to be reloaded, so the program may as well load it itself."""
         self.distribution: Any = None
         self.called: set[Impl] = set()
         self.replayed: dict[object, int] = {}

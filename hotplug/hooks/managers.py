@@ -38,6 +38,8 @@ class Managed(MutableMapping[str, object]):
         """The hooks that have been taken over."""
         self.registering: set[int] = set()
         """Threads on which pluggy is validating. It sees only the program's own plugins there."""
+        self.discovering: set[int] = set()
+        """Threads on which it is loading entry points. It passes over those that it sees."""
         self._dropped: WeakSet[Guest] = WeakSet()
         self._edition = 0
         pluggy_parts.set_names(manager, self)
@@ -111,7 +113,9 @@ class Managed(MutableMapping[str, object]):
     def guests(self) -> list[Guest]:
         if self.is_hiding():
             return []
-        return [guest for guest in self._adoption.guests() if self.admits(guest)]
+        guests = [guest for guest in self._adoption.guests() if self.admits(guest)]
+        is_discovering = threading.get_ident() in self.discovering
+        return [guest for guest in guests if not (is_discovering and guest.is_fixed)]
 
     def copy(self) -> dict[str, object]:
         return self.own | {guest.name: guest.stand_in for guest in reversed(self.guests())}

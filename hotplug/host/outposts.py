@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
@@ -46,8 +47,25 @@ def collect(
         guest = registry.outpost(Adoption).receive(generation, plugin, module, is_borrowed)
         if guest and entry:
             guest.is_installed = True
+            guest.is_fixed = any(each.unit.fixed for each in generation.links.values())
             guest.distribution = distribution_of(settings.group or "", generation.name)
         generation.guest = guest
+    if not (generation.impls or generation.wrappers or generation.guest):
+        _warn_if_not_adopted(generation, plugin)
+
+
+def _warn_if_not_adopted(generation: Generation, plugin: object) -> None:
+    """A plugin that answers nothing may have been written for the program's own pluggy hooks."""
+    for name, value in list(vars(plugin).items()) if type(plugin) is ModuleType else ():
+        for mark, options in vars(value).items() if type(value) is FunctionType else ():
+            is_mark = mark.endswith("_impl") and isinstance(options, dict) and "tryfirst" in options
+            if is_mark and mark != "hotplug_impl" and value.__module__ == vars(plugin)["__name__"]:
+                project = mark.removesuffix("_impl")
+                log.warning(
+                    f"{generation.label}: {name} is marked for the pluggy project {project!r}, "
+                    f"which is not adopted, so nothing calls it; start with --adopt {project}"
+                )
+                return
 
 
 class Outposts:
