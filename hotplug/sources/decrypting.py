@@ -48,7 +48,8 @@ class Decryptor:
 class Assembly:
     """Makes the unit of one name, and makes it again only when a file or a key has changed."""
 
-    _made_of: object = None
+    _stored: object = None
+    _keys: object = None
     _unit: Unit | None = None
 
     def unit(
@@ -60,13 +61,13 @@ class Assembly:
         decryptors: Mapping[str, Decryptor],
     ) -> Unit:
         """`stored` has each file's bytes as on disk, and `sealed` the encrypted ones' suffixes."""
-        made_of = (stored, sealed, [decryptors[suffix] for suffix in sealed.values()])
-        if self._unit is None or made_of != self._made_of:
+        keys = {file: (s, decryptors[s]) for file, s in sealed.items()} if sealed else None
+        if self._unit is None or stored != self._stored or keys != self._keys:
             files = as_modules(stored, shown, sealed)
             problem = _misnamed(name, shown)
             unit = Unit(name, name[0] != "_", files[""].path, digest(files), files, problem)
             self._unit = _decrypted(unit, decryptors) if sealed else unit
-            self._made_of = made_of
+        self._stored, self._keys = stored, keys
         return self._unit
 
 

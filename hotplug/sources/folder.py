@@ -216,8 +216,8 @@ class Folder:
 
     def _visit(self, name: str, look: Look, grace: float) -> Unit | float | None:
         """The unit, `None` if there is none, or when to look again."""
-        item, is_plugin = self._items[name], not name.startswith("_")
-        shown = os.path.join(self.path, name)
+        item, is_plugin = self._items[name], name[0] != "_"
+        shown = f"{self.path}{os.sep}{name}"
         try:
             listing = self._relist(name, item)
             shown = self._shown(name, item)
@@ -233,7 +233,7 @@ class Folder:
                 return look.now + GRACE
             message = f"cannot read it ({error.strerror}); check its permissions and its folder's"
             return Unit(name, is_plugin, shown, "", problem=Problem("exception", message, shown))
-        return self._assemble(name, item.tree.settled)
+        return item.assembly.unit(name, shown, item.tree.settled, listing.sealed, self._decryptors)
 
     def _relist(self, name: str, item: _Item) -> Listing:
         path, shown = f"{self._real}{os.sep}{name}", f"{self.path}{os.sep}{name}"
@@ -245,24 +245,21 @@ class Folder:
 
     def _shown(self, name: str, item: _Item) -> str:
         """The unit's file or folder, as the user knows it."""
-        ending = f".py.{item.listing.sealed.get('', '')}" if "" in item.listing.files else ""
-        return f"{self.path}{os.sep}{name}{ending.rstrip('.')}"
+        if "" not in item.listing.files:
+            return f"{self.path}{os.sep}{name}"
+        path, sealed = f"{self.path}{os.sep}{name}.py", item.listing.sealed
+        return f"{path}.{sealed['']}" if sealed else path
 
     def _distrust(self, item: _Item) -> Problem | None:
         if self._trust.allow_world_writable or self._exposed:
             return self._exposed
-        if (exposed := item.tree.exposed()) is not None:
+        if (exposed := item.tree.exposed) is not None:
             return permissions.refusal(item.listing.files[exposed], "file").problem
         try:
             permissions.check_listing(item.listing)
         except Refusal as refusal:
             return refusal.problem
         return None
-
-    def _assemble(self, name: str, stored: dict[str, bytes]) -> Unit:
-        item = self._items[name]
-        shown, sealed = self._shown(name, item), item.listing.sealed
-        return item.assembly.unit(name, shown, stored, sealed, self._decryptors)
 
     def _pair_renames(self, updates: dict[str, Unit | None], look: Look) -> None:
         """Keep a plugin from being live under two names while its old one waits out its grace."""

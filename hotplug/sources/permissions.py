@@ -45,7 +45,8 @@ def check_folders(paths: Iterable[str], unless: int = 0) -> None:
 
 def check_listing(listing: Listing) -> None:
     """Check the folders in which someone could add or replace one of a unit's files."""
-    check_folders(listing.holders)
+    if listing.holders:
+        check_folders(listing.holders)
     if listing.links:
         check_folders({os.path.dirname(path) for path in listing.files.values()})
         # In a sticky folder such as /tmp, only its owner can replace a link or a subfolder.

@@ -115,6 +115,11 @@ class SignedFolder(Folder):
             raise permissions.refusal(real, "file")
         return found
 
+    def _assemble(self, name: str, stored: dict[str, bytes]) -> Unit:
+        item = self._items[name]
+        shown, sealed = self._shown(name, item), item.listing.sealed
+        return item.assembly.unit(name, shown, stored, sealed, self._decryptors)
+
     def _accept(self, found: _Accepted) -> None:
         last, units = self._accepted, {}
         if found.proof is None:

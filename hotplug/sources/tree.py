@@ -27,6 +27,8 @@ class Tree:
     def __init__(self) -> None:
         self.settled: dict[str, bytes] = {}
         """The last whole state of the files, by relative path."""
+        self.exposed: str | None = None
+        """One of the settled files that every user can write to, if there is one."""
         self.missing_since: float | None = None
         self._readings: dict[str, Reading] = {}
         self._open: dict[str, _Open] = {}
@@ -57,13 +59,14 @@ class Tree:
             if look.now < self._candidate[1]:
                 return self._candidate[1]
         self.settled, self._candidate, self.missing_since = current, None, None
-        self._readings = {name: r for name, r in self._readings.items() if name in current}
+        if len(self._readings) != len(current):
+            self._readings = {name: self._readings[name] for name in current}
+        self.exposed = None
+        for name, known in self._readings.items():
+            if known.exposed:
+                self.exposed = name
         self._open.clear()
         return None
-
-    def exposed(self) -> str | None:
-        """One of the settled files that every user can write to, if there is one."""
-        return next((name for name, found in self._readings.items() if found.exposed), None)
 
     def _has_lost(self, current: dict[str, bytes]) -> bool:
         return any(
