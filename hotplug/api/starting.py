@@ -39,7 +39,7 @@ def _start_worker(engine: Engine, post: Post, parcel: spawning.Parcel) -> None:
     post.warns = parcel.parent is not None
     post.inherited = orders.summary(parcel.orders.disabled, parcel.orders.rollbacks)
     engine.lives.is_first_process, engine.lives.runs_jobs = False, parcel.runs_jobs
-    lent = orders.adopt(engine.ledger, parcel.orders)
+    lent = orders.adopt(engine, parcel.orders)
     engine.start()
     orders.take_back(engine, lent)
     post.open()

@@ -10,8 +10,10 @@ import _thread
 import contextvars
 import sys
 import threading
+import time
 from _queue import SimpleQueue
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, cast
 
 from hotplug.base import log
@@ -51,6 +53,11 @@ def event() -> threading.Event:
     return cast(threading.Event, _NativeEvent()) if _is_green() else threading.Event()
 
 
+def sleep(seconds: float) -> None:
+    """For our own threads, on each of which gevent's `time.sleep` would set up an event loop."""
+    _unpatched("sleep", time)(seconds)
+
+
 def native_lock() -> _thread.LockType:
     """A lock that blocks the whole thread, whatever gevent has patched."""
     lock: _thread.LockType = _unpatched("allocate_lock")()
@@ -64,12 +71,14 @@ def native_ident() -> int:
 
 
 def _is_green() -> bool:
-    return _unpatched("start_new_thread") is not _thread.start_new_thread
+    """Whether gevent has patched the process, or may at any moment, as in a server's new worker."""
+    return "gevent.monkey" in sys.modules
 
 
-def _unpatched(name: str) -> Any:
+def _unpatched(name: str, module: ModuleType = _thread) -> Any:
+    now = getattr(module, name)  # read first: gevent saves the original before it replaces it
     saved = getattr(sys.modules.get("gevent.monkey"), "saved", {})
-    return saved.get("_thread", {}).get(name) or getattr(_thread, name)
+    return saved.get(module.__name__, {}).get(name, now)
 
 
 class _NativeEvent:
@@ -97,7 +106,7 @@ class _NativeEvent:
 
 
 class _BesideGevent(threading.Thread):
-    """The greenlet that gevent makes of a thread, alone on a real thread."""
+    """A real thread, where `Thread.start` would make a greenlet."""
 
     def start(self) -> None:
         self._running = native_lock()
@@ -106,10 +115,10 @@ class _BesideGevent(threading.Thread):
 
     def _carry(self) -> None:
         try:
-            super().start()
-            super().join()
-            sys.modules["gevent"].get_hub().destroy(destroy_loop=True)
+            threading.current_thread().name = self.name
+            self.run()
         finally:
+            vars(threading)["_active"].pop(threading.get_ident(), None)
             self._running.release()
 
     def join(self, timeout: float | None = None) -> None:

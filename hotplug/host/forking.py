@@ -76,10 +76,9 @@ def resume(engine: Engine) -> None:
                 _parents.extend(values)
                 own.add(record.name)
         lent = orders.lend_last_good(ledger, ledger.affected(own))
-    if own:
-        put_off = engine.changes.withdraw()  # the fork must not wait for what the parent dropped
-        engine.load_now(own)
-        engine.changes.inherit(put_off)
+    put_off = engine.changes.withdraw()  # the fork must not wait for what the parent dropped
+    engine.load_now(own)
+    engine.changes.inherit(put_off)
     orders.take_back(engine, lent)
     engine.lookout.rescan_soon()
     engine.follow()

@@ -29,14 +29,19 @@ def of(ledger: Ledger) -> Orders:
         )
 
 
-def adopt(ledger: Ledger, orders: Orders) -> dict[str, Rollback]:
+def adopt(engine: Engine, orders: Orders) -> dict[str, Rollback]:
     """Before the first load. The result is for `take_back`, after it."""
+    ledger = engine.ledger
     with ledger.lock:
         ledger.disabled |= orders.disabled
         ledger.rollbacks |= orders.rollbacks
         for name, good in orders.good.items():
             ledger.record(good[-1][name]).good = list(good)
-        return _lend(ledger, orders.stale)
+        lent = _lend(ledger, orders.stale)
+        pinned = {name for rollback in ledger.rollbacks.values() for name in rollback.units}
+        ledger.reconsider(pinned)
+        engine.changes.queue(pinned)
+        return lent
 
 
 def lend_last_good(ledger: Ledger, names: Iterable[str]) -> dict[str, Rollback]:
