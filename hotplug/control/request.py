@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hotplug.base import reports, threads
 from hotplug.base.problems import HotplugError, UsageError
@@ -40,7 +40,7 @@ class Request:
             value = float(value)
         elif type(value) is not kind:
             raise UsageError(f"the request's {name!r} must be of type {kind.__name__}")
-        return value  # type: ignore[no-any-return]
+        return cast(T, value)
 
     def send(self, data: object) -> bool:
         """Stream one message to the client. False if it has gone."""

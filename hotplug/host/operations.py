@@ -17,6 +17,9 @@ def reload(engine: Engine, name: str | None) -> bool:
         engine.sync(set())
         with ledger.lock:
             faults = [(r.fault.problem, r.live) for r in ledger.records.values() if r.fault]
+        refusals = (folder.problem for folder in engine.catalog.folders)
+        if any(problem and problem.reason != "requirement" for problem in refusals):
+            return False  # a release that does not verify, say
         return all(problem.reason == "requirement" and not live for problem, live in faults)
     is_new = name not in ledger.disk
     expect_plugin(engine, name)
@@ -71,6 +74,13 @@ def disable(engine: Engine, name: str) -> None:
 def enable(engine: Engine, name: str) -> bool:
     if name not in engine.ledger.disabled:
         expect_plugin(engine, name)
+    elif pinned := engine.ledger.rollbacks.get(name):
+        try:
+            engine.catalog.check_again(pinned.units.values())
+        except HotplugError:  # its signer has been removed since, so what is on disk wins
+            with engine.ledger.lock:
+                engine.ledger.rollbacks.pop(name, None)
+                engine.changes.queue(engine.ledger.reconsider(pinned.units))
     _apply(engine, lambda: _switch(engine.ledger, name, on=True))
     return _problem(engine.ledger, name) is None
 
