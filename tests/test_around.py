@@ -287,6 +287,20 @@ def test_a_hook_point_can_be_wrapped_and_declared_again(host, shop):
     assert shop.greet() == []
 
 
+def test_a_function_can_change_its_kind_beneath_a_layer():
+    def own():
+        return "plain"
+
+    async def other():
+        return "awaited"
+
+    layer = patching.add_layer(own, lambda inner: inner)
+    patching.set_code(own, other.__code__)
+    assert asyncio.run(own()) == "awaited"
+    layer.remove()
+    assert own.__code__ is other.__code__
+
+
 def test_wrappers_and_hooks_swap_in_one_commit(host, shop, greet):
     def version(number):
         return answering(number) + wrapping("shop:name", f"return {number}")

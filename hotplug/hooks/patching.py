@@ -28,6 +28,7 @@ import inspect
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -123,7 +124,9 @@ def original_code(function: FunctionType) -> CodeType:
 
 def set_code(function: FunctionType, code: CodeType) -> None:
     """Give a function other code of its own, beneath any layers."""
-    with _lock:
+    with _lock, contextlib.ExitStack() as stack:
+        if (code.co_flags ^ function.__code__.co_flags) & KINDS:  # Python 3.13 warns of this
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
         if table := _tables.get(function):
             table.rebase(code)
         else:
