@@ -10,8 +10,8 @@ from hotplug.hooks.pinning import pinned
 if TYPE_CHECKING:
     from hotplug.api.default import start
     from hotplug.api.host import Host
-    from hotplug.hooks.around import around
     from hotplug.hooks.variants import variants
+    from hotplug.hooks.wrapping.around import around
     from hotplug.host.announcer import Event
     from hotplug.host.status import HostStatus, PluginStatus
     from hotplug.instruments.attaching import Attachment
@@ -48,7 +48,7 @@ _IMPORTED_ON_USE = {
     "Instrument": "instruments.interface",
     "Session": "instruments.interface",
     "Recorder": "tuning.recorder",
-    "around": "hooks.around",
+    "around": "hooks.wrapping.around",
     "span": "instruments.spans",
     "variants": "hooks.variants",
     "background": "loading.api",

@@ -1,4 +1,4 @@
-"""Fails if pluggy changes a private part that `hotplug/hooks/pluggy_parts.py` relies on."""
+"""Fails if pluggy changes a private part that `hooks/adopting/pluggy_parts.py` relies on."""
 
 import inspect
 import re
@@ -6,11 +6,11 @@ import re
 import pluggy
 import pytest
 
-from hotplug.hooks import pluggy_parts
+from hotplug.hooks.adopting import pluggy_parts
 
 from support import ROOT
 
-ADVICE = f"pluggy {pluggy.__version__} has changed; bring hotplug/hooks/pluggy_parts.py in line"
+ADVICE = f"pluggy {pluggy.__version__} has changed; bring hooks/adopting/pluggy_parts.py in line"
 CALLER, MANAGER = pluggy.HookCaller, pluggy.PluginManager
 
 

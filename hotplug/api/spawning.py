@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hotplug.api import forks
 from hotplug.base import log
 from hotplug.control.post import Post
-from hotplug.hooks.arrivals import Imports
 from hotplug.hooks.declare import hookpoint
+from hotplug.hooks.wrapping.arrivals import Imports
 from hotplug.host import orders
 from hotplug.host.engine import Engine
 from hotplug.host.settings import Settings

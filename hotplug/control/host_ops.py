@@ -106,7 +106,7 @@ def _adopted(engine: Engine) -> dict[str, Any]:
     project = engine.settings.adopt
     if not project:
         return {}
-    from hotplug.hooks.adoption import Adoption
+    from hotplug.hooks.adopting.outpost import Adoption
 
     managers = [each.manager for each in engine.registry.outpost(Adoption).managers()]
     return {

@@ -11,11 +11,11 @@ from hotplug.base.problems import Problem
 from hotplug.hooks.params import innermost
 
 if TYPE_CHECKING:
-    from hotplug.hooks.around import Wrapper
-    from hotplug.hooks.guests import Guest
+    from hotplug.hooks.adopting.guests import Guest
     from hotplug.hooks.impls import Impl
     from hotplug.hooks.registry import Registry
     from hotplug.hooks.spec import Slot, Spec
+    from hotplug.hooks.wrapping.around import Wrapper
 
 
 class Token:

@@ -17,7 +17,7 @@ from hotplug.host.ledger import Ledger
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
-    from hotplug.hooks.adoption import Adoption
+    from hotplug.hooks.adopting.outpost import Adoption
     from hotplug.host.engine import Engine
 
 _LOOK_EVERY = 0.25
@@ -32,16 +32,16 @@ def collect(
 ) -> None:
     """Find a plugin's wrappers, and its implementations for the adopted project."""
     registry, settings, entry = ledger.registry, ledger.settings, generation.unit.entry
-    if around := sys.modules.get("hotplug.hooks.around"):  # no plugin has used it otherwise
+    if around := sys.modules.get("hotplug.hooks.wrapping.around"):  # else no plugin has used it
         if getattr(around, "has_marked", False):
             generation.wrappers += around.find_wrappers(generation, plugin, is_borrowed)
         if generation.wrappers:
-            from hotplug.hooks.wrapping import Wrapping
+            from hotplug.hooks.wrapping.outpost import Wrapping
 
             registry.outpost(Wrapping)
     if settings.adopt:
-        from hotplug.hooks.adoption import Adoption
-        from hotplug.hooks.guests import distribution_of
+        from hotplug.hooks.adopting.guests import distribution_of
+        from hotplug.hooks.adopting.outpost import Adoption
 
         module = entry.partition(":")[0] if entry else generation.root
         guest = registry.outpost(Adoption).receive(generation, plugin, module, is_borrowed)
@@ -78,7 +78,7 @@ class Outposts:
         self._changed_at = 0.0
         self._watcher: object = None
         if project := engine.settings.adopt:
-            from hotplug.hooks.adoption import Adoption
+            from hotplug.hooks.adopting.outpost import Adoption
 
             self._adoption = self._registry.outpost(Adoption)
             self._adoption.on_change = self._note_change

@@ -155,7 +155,7 @@ def mismatch_fault(generation: Generation, problem: Problem) -> Fault:
         specs = map(registry.current.specs.get, names)
         found: list[object] = [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
         if targets:
-            from hotplug.hooks.targets import state
+            from hotplug.hooks.wrapping.targets import state
 
             found += map(state, targets)
         return found

@@ -148,8 +148,8 @@ def _of_plugin(
 
 def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
     """A target in a module that is nowhere to be found counts as unmatched too."""
-    from hotplug.hooks import targets
-    from hotplug.hooks.wrapping import Wrapping
+    from hotplug.hooks.wrapping import targets
+    from hotplug.hooks.wrapping.outpost import Wrapping
 
     bound = generation.registry.outpost(Wrapping).bound
     names = sorted({wrapper.hook for wrapper in generation.wrappers})

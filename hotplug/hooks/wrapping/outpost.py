@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from hotplug.base.origin import origin_of
 from hotplug.base.problems import Problem
-from hotplug.hooks import arrivals, patching, targets
-from hotplug.hooks.around import Wrapper
-from hotplug.hooks.isolation import isolated
+from hotplug.hooks import patching
 from hotplug.hooks.member import Member
 from hotplug.hooks.sites import Outpost, Sites, blame
+from hotplug.hooks.wrapping import arrivals, targets
+from hotplug.hooks.wrapping.around import Wrapper
+from hotplug.hooks.wrapping.isolation import isolated
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry

@@ -16,13 +16,13 @@ import pluggy
 
 from hotplug.base.problems import Problem, did_you_mean
 from hotplug.base.reports import summary
-from hotplug.hooks import pluggy_parts
-from hotplug.hooks.guests import Guest
+from hotplug.hooks.adopting import pluggy_parts
+from hotplug.hooks.adopting.guests import Guest
 from hotplug.hooks.impls import Impl
 from hotplug.hooks.sites import blame
 
 if TYPE_CHECKING:
-    from hotplug.hooks.adoption import Adoption, Answer
+    from hotplug.hooks.adopting.outpost import Adoption, Answer
 
 
 class Managed(MutableMapping[str, object]):

@@ -14,10 +14,11 @@ from weakref import WeakSet, WeakValueDictionary
 import pluggy
 
 from hotplug.base.problems import Problem, UsageError
-from hotplug.hooks import patching, pluggy_parts
-from hotplug.hooks.guests import Guest, StandIn
+from hotplug.hooks import patching
+from hotplug.hooks.adopting import pluggy_parts
+from hotplug.hooks.adopting.guests import Guest, StandIn
+from hotplug.hooks.adopting.managers import Managed
 from hotplug.hooks.impls import Impl, find_impls
-from hotplug.hooks.managers import Managed
 from hotplug.hooks.member import Member
 from hotplug.hooks.sites import Outpost, Sites
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pluggy
 
-from hotplug.hooks import pluggy_parts
+from hotplug.hooks.adopting import pluggy_parts
 from hotplug.hooks.impls import Impl
 
 
