@@ -3,6 +3,7 @@
 Each instrument gets a process of its own, so that a crash is a result.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -24,6 +25,7 @@ MOST_GROWTH = 20
 
 def held():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # what is free but kept by glibc is no leak
     with open("/proc/self/statm") as stream:
         resident = int(stream.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
     state = sys.getswitchinterval(), repr(threading.gettrace()), len(os.listdir("/proc/self/fd"))

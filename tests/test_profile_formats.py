@@ -15,7 +15,8 @@ from profiling import known_profile
 from hotplug import HotplugError
 from hotplug.instruments import formats
 from hotplug.instruments.formats import chrome
-from hotplug.instruments.profiles import Frame, Profile, from_wire, merged
+from hotplug.instruments.profiles import ROOT, Frame, Profile, from_wire, merged
+from hotplug.instruments.timelines import Event, Layout
 
 from support import run
 
@@ -126,3 +127,19 @@ def test_merge_names_a_bad_file_and_leaves_the_output_alone(tmp_path, content, m
     done = run("merge", "bad.json", "-o", "all.json", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "all.json").read_text()) == (1, "earlier")
     assert "bad.json" in done.stderr and message in done.stderr
+
+
+def test_operators_get_their_own_time_and_kernels_go_under_their_launchers():
+    profile = Profile("operator")
+    line = profile.push(ROOT, Frame("step", "train.py", 7))
+    layout = Layout(profile, lambda event: line)
+    on_cpu = [Event(1, 5, "linear", 1, id=1), Event(2, 3, "mm", 1, id=2), Event(6, 8, "ne", 1)]
+    layout.add(profile.track(1, "cpu"), on_cpu)
+    layout.add(profile.track(2, "gpu"), [Event(4, 14, "kernel", 7, "GPU 0", id=2)])
+    found = {"/".join(f.function for f in frames): s for _, frames, s in profile.stacks()}
+    assert found == {
+        "step/linear": 3,
+        "step/linear/mm": 1,
+        "step/ne": 2,
+        "step/linear/mm/kernel": 10,
+    }

@@ -101,3 +101,17 @@ def test_threads_that_already_run_are_seen_in_cycle_after_cycle(tmp_path):
     seen, is_restored, refusal = done.stdout.splitlines()
     assert (seen, is_restored) == ("['aten::add at a + a', 'aten::ne at a != a']", "True")
     assert "torch has one profiler" in refusal
+
+
+def test_a_data_loaders_forked_workers_carry_on_under_record(tmp_path):
+    script = """
+        import torch
+        loader = torch.utils.data.DataLoader(
+            torch.arange(40), batch_size=4, num_workers=1, multiprocessing_context="fork"
+        )
+        print(sum(int(batch.sum()) for batch in loader))
+    """
+    write(tmp_path / "job.py", script)
+    done = run("record", "--using", "torch", "-f", "collapsed", "job.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "780\n"), done.stderr
+    assert stacks_with(tmp_path, "job.py:5);aten::sum")

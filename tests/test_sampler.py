@@ -226,7 +226,7 @@ def test_memory_is_bounded(host, monkeypatch):
     depths = random.Random(1)
 
     def descend(depth):
-        return spin() if depth == 0 else descend(depth - 1) if depth % 2 else descend(depth - 1)
+        return spin() if depth == 0 else descend(depth - 1)
 
     with running(lambda: descend(depths.randrange(600))):
         profile = sampled(host, lambda p: len(p.notes) >= 3)

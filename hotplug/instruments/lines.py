@@ -19,6 +19,8 @@ from hotplug.base.problems import HotplugError
 from hotplug.instruments.snapshots import Snapshot, at_once
 from hotplug.instruments.walking import is_library
 
+_GENERATED = ("<hotplug", "<string>")
+
 OnLine = Callable[[FrameType | None], object]
 """Gets the user's frame that runs from now on, or `None` if the thread has left the last."""
 
@@ -32,7 +34,7 @@ class _Follower:
         file = frame.f_code.co_filename
         if (is_own := self._own_files.get(file)) is None:
             is_marked = MARK in frame.f_globals or frame.f_globals.get("__name__") == "__main__"
-            is_own = not file.startswith("<hotplug") and (is_marked or not is_library(file))
+            is_own = not file.startswith(_GENERATED) and (is_marked or not is_library(file))
             self._own_files[file] = is_own
         return is_own
 

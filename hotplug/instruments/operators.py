@@ -16,20 +16,22 @@ import threading
 import time
 from collections import defaultdict
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from hotplug.base.problems import HotplugError
-from hotplug.instruments import spans
+from hotplug.instruments import spans, timelines
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.lines import Lines
 from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
 from hotplug.instruments.snapshots import Snapshot, walk_own
+from hotplug.instruments.timelines import Event
 from hotplug.instruments.walking import Walker
 
 MOST_MARKS = 100_000
 MOST_GROWTH = 512 << 20
 """Bytes by which the process may grow. torch has no limit of its own on what it records."""
 _MARK = "hotplug line "
+_EDGE = "hotplug edge"
 _SHORTEST = 2e-6
 """A line that takes less time has called no operator."""
 _QUIET = 0.05
@@ -46,18 +48,6 @@ class _Thread:
         self.marks: dict[tuple[Frame, ...], str] = {}
 
 
-class _Event(NamedTuple):
-    start: float
-    end: float
-    name: str
-    thread: int
-    device: str
-    """Empty for the CPU."""
-    id: int
-    """Of an operator; for work on a device, that of the operator which launched it."""
-    forward_thread: int
-
-
 class Operators(Instrument):
     """load: import torch if the program has not yet."""
 
@@ -72,6 +62,7 @@ class Operators(Instrument):
         self._threads: dict[int, _Thread] = {}
         self._marked: dict[str, tuple[_Thread, tuple[Frame, ...]]] = {}
         self._marks = 0
+        self._marks_of: dict[int, list[Event]] = defaultdict(list)
         self._profiler: Any = None
         self._lines: Lines | None = None
 
@@ -79,14 +70,15 @@ class Operators(Instrument):
         self._session, self._torch = session, _import_torch(self._may_load)
         self._start_profiler()
         self._memory = _resident()
-        self._lines = Lines(session.guard(self._on_line))
+        self._lines = Lines(self._on_line)
+        self._lines.start()
         tops = Snapshot().tops
         for thread in threading.enumerate():
-            if not thread.name.startswith("hotplug-") and thread.ident:
-                state = self._threads[thread.ident] = _Thread(thread.name, thread.native_id or 0)
-                state.frame = self._lines.nearest(tops.get(thread.ident))
-                state.line = state.frame.f_lineno if state.frame else 0
-        self._lines.start()
+            if frame := self._lines.nearest(tops.get(thread.ident or 0)):
+                state = _Thread(thread.name, thread.native_id or 0)
+                state.frame, state.line = frame, frame.f_lineno
+                self._threads.setdefault(thread.ident or 0, state)
+        self._mark_edge()
 
     def tick(self) -> None:
         if self._marks > MOST_MARKS or _resident() - self._memory > MOST_GROWTH:
@@ -96,6 +88,7 @@ class Operators(Instrument):
     def stop(self) -> None:
         try:
             if self._lines:
+                self._mark_edge()
                 self._lines.stop()
         finally:
             self._unfinished = {t: self._stack_of(t) for t in list(self._threads.values())}
@@ -104,39 +97,45 @@ class Operators(Instrument):
             self._stop_profiler()
 
     def after_fork(self) -> None:
-        """torch's profiler is left alone: the thread that could stop it did not come along."""
+        """The thread that could stop torch's profiler did not come along, so it only pauses."""
         if self._lines:
             self._lines.stop()
+        if self._profiler is not None:
+            cpu = self._torch.profiler.ProfilerActivity.CPU
+            self._profiler.toggle_collection_dynamic(False, [cpu])
 
     def result(self) -> Profile:
-        events, self._profiler = self._events(), None
-        marks: dict[int, list[_Event]] = defaultdict(list)
-        rest: dict[tuple[str, int], list[_Event]] = defaultdict(list)
-        for event in sorted(
-            events, key=lambda event: (bool(event.device), event.start, -event.end)
-        ):
-            if not event.name.startswith(_MARK):
+        results, self._profiler = self._profiler.kineto_results, None
+        events = timelines.read(results, self._profile.started, self._profile.duration + _QUIET)
+        edges = [event.start for event in events if event.name == _EDGE]
+        rest: dict[tuple[str, int], list[Event]] = defaultdict(list)
+        for event in events:
+            if event.name in self._marked:
+                self._marks_of[event.thread].append(event)
+            elif edges[0] < event.start < edges[-1] and not event.name.startswith(_MARK):
                 rest[event.device, event.thread].append(event)
-            elif event.name in self._marked and not event.device:
-                marks[event.thread].append(event)
-        launchers: dict[int, int] = {}
+        layout = timelines.Layout(self._profile, self._line_of)
         for (device, number), own in rest.items():
-            thread = self._marked[marks[number][-1].name][0] if marks[number] else None
-            if thread and not device:
-                track = self._profile.track(thread.native_id, thread.name)
-            else:
-                name = f"{device} stream {number}" if device else f"torch thread {number}"
-                track = self._profile.track(number, name)
-            self._lay_out(track, own, marks, launchers)
+            layout.add(self._track(device, number), own)
         self._walker.gather_sources()
         if not rest:
             self._profile.note("no torch operator ran in that time")
         return self._profile
 
+    def _track(self, device: str, number: int) -> Track:
+        if device or not self._marks_of[number]:
+            name = f"{device} stream {number}" if device else f"torch thread {number}"
+            return self._profile.track(number, name)
+        thread = self._marked[self._marks_of[number][-1].name][0]
+        return self._profile.track(thread.native_id, thread.name)
+
     def _start_profiler(self) -> None:
         torch = self._torch
         if getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
-            raise HotplugError("the program is using torch's profiler itself; wait until it ends")
+            raise HotplugError(
+                "torch's profiler is in use: by the program itself, or by the process that this "
+                "one was forked from; try again when it has ended"
+            )
         try:
             config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
             self._mark = torch._C._profiler._RecordFunctionFast
@@ -147,9 +146,9 @@ class Operators(Instrument):
             ) from None
         # ROCm builds answer to the same name. A program that is only starting has yet to use it.
         will_use = self._may_load and torch.cuda.device_count() > 0
-        self._has_device = torch.cuda.is_initialized() or will_use
+        has_device = torch.cuda.is_initialized() or will_use
         profiler = torch.autograd.profiler.profile(
-            use_device="cuda" if self._has_device else None,
+            use_device="cuda" if has_device else None,
             use_kineto=True,
             experimental_config=config,
         )
@@ -160,12 +159,26 @@ class Operators(Instrument):
         if self._profiler is not None:
             self._profile.duration = time.time() - self._profile.started
             kinds = self._torch.profiler.ProfilerActivity
-            self._profiler.toggle_collection_dynamic(False, [kinds.CPU, kinds.CUDA])
+            # All three, because torch warns when some go on without the others.
+            self._profiler.toggle_collection_dynamic(False, [kinds.CPU, kinds.CUDA, kinds.XPU])
             time.sleep(_QUIET)
             self._profiler.__exit__(None, None, None)
 
+    def _mark_edge(self) -> None:
+        """Only between the two edges are lines followed, and so operators counted."""
+        with self._mark(_EDGE):
+            pass
+
     def _on_line(self, frame: FrameType | None) -> None:
-        """On the program's threads."""
+        """On the program's threads. Not through `guard`, which would go quiet before the edge."""
+        try:
+            self._end_line(frame)
+        except RecursionError:
+            pass  # the program's own, a moment early
+        except Exception as error:
+            self._session.fail(error)
+
+    def _end_line(self, frame: FrameType | None) -> None:
         now, thread = time.perf_counter(), self._threads.get(threading.get_ident())
         if thread is None or (
             thread.frame is None and thread.native_id != threading.get_native_id()
@@ -191,77 +204,15 @@ class Operators(Instrument):
                 break
         return tuple(frames)
 
-    def _events(self) -> list[_Event]:
-        origin, found = round(self._profile.started * 1e9), []
-        for raw in self._profiler.kineto_results.events():
-            start, end = (raw.start_ns() - origin) / 1e9, (raw.end_ns() - origin) / 1e9
-            if not 0 <= start <= end <= self._profile.duration + _QUIET:
-                continue  # it was under way at one end
-            if raw.device_type().name == "CPU":
-                where = raw.start_thread_id(), "", raw.correlation_id(), raw.fwd_thread_id()
-                if raw.linked_correlation_id() == 0:  # else a call of the device's driver
-                    found.append(_Event(start, end, raw.name(), *where))
-            elif not raw.is_user_annotation():
-                device = f"GPU {raw.device_index()}"
-                where = raw.device_resource_id(), device, raw.linked_correlation_id(), 0
-                found.append(_Event(start, end, raw.name(), *where))
-        return found
-
-    def _line_of(self, event: _Event, marks: dict[int, list[_Event]]) -> int:
+    def _line_of(self, event: Event) -> int:
         """A thread that runs no Python, as a device's backward pass, works for the forward one."""
-        own = marks[event.thread] or marks[event.forward_thread]
+        own = self._marks_of[event.thread] or self._marks_of[event.forward_thread]
         if not own:
             return ROOT
         index = bisect.bisect_left(own, event.start, key=lambda mark: mark.start)
         thread, stack = self._marked[own[min(index, len(own) - 1)].name]
         frames = stack if index < len(own) else self._unfinished.get(thread, ())
         return self._walker.stack([f for f in frames if not _is_inside_torch(f)])
-
-    def _lay_out(
-        self,
-        track: Track,
-        events: list[_Event],
-        marks: dict[int, list[_Event]],
-        launchers: dict[int, int],
-    ) -> None:
-        """Turn one thread's nested events into the time that each spent outside the others."""
-        profile, at, between = self._profile, 0.0, ROOT
-        opened: list[tuple[float, int]] = []
-
-        def advance(until: float) -> None:
-            nonlocal at
-            while opened:
-                end, stack = opened[-1]
-                seconds = min(end, until) - at
-                profile.count(track, stack, seconds)
-                profile.place(track, stack, at, seconds)
-                at = max(at, min(end, until))
-                if end > until:
-                    return
-                opened.pop()
-
-        for event in events:
-            advance(event.start)
-            if opened:
-                caller = opened[-1][1]
-            else:
-                caller = (
-                    launchers.get(event.id, ROOT) if event.device else self._line_of(event, marks)
-                )
-                profile.place(track, _shared(profile, between, caller), at, event.start - at)
-                at, between = event.start, caller
-            stack = profile.push(caller, Frame(event.name, kind="operator"))
-            opened.append((min(event.end, opened[-1][0]) if opened else event.end, stack))
-            if self._has_device and not event.device:
-                launchers[event.id] = stack
-        advance(float("inf"))
-
-
-def _shared(profile: Profile, one: int, other: int) -> int:
-    """The part that two stacks begin with. A stack's number is above that of its caller."""
-    while one != other:
-        one, other = profile.nodes[max(one, other)][0], min(one, other)
-    return one
 
 
 def _is_inside_torch(frame: Frame) -> bool:

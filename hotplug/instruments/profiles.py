@@ -99,6 +99,7 @@ class Profile:
         end = sum(track.slices[-1][:2]) if track.slices else 0.0
         self.count(track, stack, seconds)
         self.place(track, stack, end, seconds)
+        self.duration = max(self.duration, end + seconds)
 
     def stacks(self) -> Iterator[tuple[Track, tuple[Frame, ...], float]]:
         """Each thread's stacks, outermost frame first, with their seconds."""

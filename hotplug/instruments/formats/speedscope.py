@@ -7,7 +7,7 @@ import json
 import math
 from typing import Any
 
-import hotplug
+from hotplug.base.version import VERSION
 from hotplug.instruments.formats.naming import function_names, track_names
 from hotplug.instruments.profiles import Profile, Track
 
@@ -39,7 +39,7 @@ def render(profile: Profile) -> bytes:
     tracks = sorted(profile.tracks, key=lambda track: -sum(track.totals.values()))
     document = {
         "$schema": "https://www.speedscope.app/file-format-schema.json",
-        "exporter": f"hotplug@{hotplug.__version__}",
+        "exporter": f"hotplug@{VERSION}",
         "name": f"{profile.mode} time",
         "shared": {"frames": frames},
         "profiles": [sampled(track) for track in tracks or [Track(0, 0, "no samples")]],
