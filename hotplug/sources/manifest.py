@@ -20,6 +20,10 @@ class Malformed(ValueError):
         self.line = line
 
 
+def too_large(name: str) -> str:
+    return f"{name} is past the limit of 8 MiB; move data files out of the folder, and sign again"
+
+
 def parse(data: bytes) -> dict[str, str]:
     """Each file's SHA-256, by its path inside the folder. Raises `Malformed`."""
     sums: dict[str, str] = {}

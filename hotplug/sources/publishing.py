@@ -10,6 +10,7 @@ from hotplug.base import log
 from hotplug.base.problems import HotplugError
 from hotplug.sources import listing, manifest, release, signatures
 from hotplug.sources.manifest import MANIFEST, SIGNATURE
+from hotplug.sources.reading import MOST_BYTES
 
 _LEFT_OVER = ("~", ".pyc", ".swp", ".swo")
 
@@ -18,9 +19,11 @@ def publish(folder: str, key: str) -> list[str]:
     """Write the manifest and its signature, and return the paths that they cover."""
     try:
         sums = _checksums(folder, key)
+        if len(text := manifest.render(sums)) > MOST_BYTES:
+            raise HotplugError(manifest.too_large(MANIFEST))
         with tempfile.TemporaryDirectory(prefix=".hotplug-sign-", dir=folder) as staging:
             with open(os.path.join(staging, MANIFEST), "wb") as file:
-                file.write(manifest.render(sums))
+                file.write(text)
             signatures.sign(file.name, key)
             for name in (MANIFEST, SIGNATURE):
                 os.replace(os.path.join(staging, name), os.path.join(folder, name))

@@ -30,7 +30,8 @@ def read_signers(trust: Trust) -> bytes:
     assert trust.allowed_signers is not None
     path = trust.allowed_signers
     try:
-        found, why = reading.read(path, path), "there is no such file"
+        found = reading.read(path, path)
+        why = "it is not a regular file" if os.path.exists(path) else "there is no such file"
     except OSError as error:
         found, why = None, error.strerror or str(error)
     if found is None:
@@ -73,7 +74,11 @@ class Verifier:
     def proof(self, real: str) -> Proof:
         def read(name: str) -> bytes:
             path = os.path.join(self._shown, name)
-            if found := reading.read(os.path.join(real, name), path):
+            try:
+                found = reading.read(os.path.join(real, name), path)
+            except Refusal:
+                raise Refusal(Problem("too-large", manifest.too_large(name), path)) from None
+            if found:
                 return found.data
             message = f"{name} is missing; copy the whole release, or make one with `hotplug sign`"
             raise untrusted(message, path)
@@ -102,7 +107,7 @@ class Verifier:
             except manifest.Malformed as error:
                 message = f"{MANIFEST}, line {error.line}: {error}; make it with `hotplug sign`"
                 raise untrusted(message, os.path.join(self._shown, MANIFEST), error.line) from None
-            self._sums.clear()
+            self._sums = {p: known for p, known in self._sums.items() if p in self._parsed[1]}
         return self._parsed[1]
 
     def compare(
@@ -118,7 +123,7 @@ class Verifier:
             # Source that was not read is missing, even if it is back by now: or else moving a
             # plugin away for a moment would take it out of a release that still verifies.
             is_source = listing.is_loaded(path, listed, suffixes)
-            if not is_source and (checksum := self._checksum(os.path.join(real, path))):
+            if not is_source and (checksum := self._checksum(real, path)):
                 found[path] = checksum
         if found == listed:
             return
@@ -134,16 +139,17 @@ class Verifier:
         advice = "make the folder match the release, or sign it again with `hotplug sign`"
         raise untrusted(f"{causes}; {advice}", os.path.join(self._shown, first))
 
-    def _checksum(self, path: str) -> str | None:
+    def _checksum(self, real: str, path: str) -> str | None:
+        """A data file may be huge, so it is read again only if it has been touched."""
         try:
-            status = os.stat(path)
+            status = os.stat(full := os.path.join(real, path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         known = self._sums.get(path)
         if known and known[0] == reading.signature(status):
             return known[1]
         is_reliable = reading.is_reliable(status, time.time())
-        checksum = file_checksum(path)
+        checksum = file_checksum(full)
         if checksum and is_reliable:
             self._sums[path] = (reading.signature(status), checksum)
         return checksum

@@ -9,12 +9,11 @@ import subprocess
 
 from hotplug.base import log
 from hotplug.base.problems import HotplugError
+from hotplug.sources import piping
 from hotplug.sources.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.unit import Proof
 
 NAMESPACE = "hotplug"
-_MOST_BYTES = 16 * 1024
-"""What fits in a pipe everywhere. A real signature has under 4 KiB."""
 _TIMEOUT = 20
 _GOOD = re.compile(rf'^Good "{NAMESPACE}" signature for (.+)$', re.MULTILINE)
 _AGAIN = "sign the release again with `hotplug sign`"
@@ -28,6 +27,8 @@ _CAUSES = {
     "not yet valid": "the signing key is not yet valid ({said}); sign with a current key",
     "not permitted": f"{{signers}} does not allow the signing key in the namespace '{NAMESPACE}'; "
     "add that to the key's `namespaces=`",
+    "No user exists": "ssh-keygen does not run for a user who is not in /etc/passwd ({said}); "
+    "add the user to the image",
     "sshsig_armor": _DAMAGED,
     "sshsig_get_pubkey": _DAMAGED,
     "parse signature": _DAMAGED,
@@ -54,15 +55,12 @@ def program() -> str:
 
 def verify(proof: Proof, signers: str) -> str:
     """Return who signed, and with which key. Raises `Unverified`."""
-    if len(proof.signature) > _MOST_BYTES:
-        raise Unverified(_DAMAGED)
     answer = _run(["find-principals", "-f", signers], proof.signature, b"")
     for principal in answer.stdout.splitlines():
         options = ["verify", "-f", signers, "-n", NAMESPACE, "-I", os.fsdecode(principal)]
         answer = _run(options, proof.signature, proof.manifest)
-        # The exit code is not enough: it reads as 0 in a program that reaps or ignores children.
         good = _GOOD.search(answer.stdout.decode(errors="replace"))
-        if good and answer.returncode == 0:
+        if good and not answer.failed:
             return good[1]
     raise Unverified(_explain(answer.stderr.decode(errors="replace"), signers))
 
@@ -77,25 +75,12 @@ def sign(path: str, key: str) -> None:
         )
 
 
-def _run(options: list[str], signature: bytes, data: bytes) -> subprocess.CompletedProcess[bytes]:
+def _run(options: list[str], signature: bytes, data: bytes) -> piping.Answer:
     """The signature goes through a pipe: nobody can swap that, and it needs no writable disk."""
+    command = [program(), "-Y", *options, "-s", "/dev/fd/3"]
     try:
-        reader, writer = os.pipe()
-        try:
-            with open(writer, "wb") as pipe:
-                os.set_blocking(writer, False)
-                pipe.write(signature)
-            return subprocess.run(
-                [program(), "-Y", *options, "-s", f"/dev/fd/{reader}"],
-                input=data,
-                capture_output=True,
-                pass_fds=[reader],
-                timeout=_TIMEOUT,
-                check=False,
-            )
-        finally:
-            os.close(reader)
-    except subprocess.TimeoutExpired:
+        return piping.run(command, {0: data, 3: signature}, _TIMEOUT)
+    except TimeoutError:
         raise Unverified(f"ssh-keygen gave no answer in {_TIMEOUT} s; try again") from None
     except OSError as error:
         raise Unverified(f"cannot run ssh-keygen ({error.strerror}); try again") from None

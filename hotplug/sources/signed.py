@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
-from hotplug.sources import permissions, reading, release
+from hotplug.sources import fence, permissions, reading, release
 from hotplug.sources.folder import Folder
 from hotplug.sources.listing import Listing
 from hotplug.sources.manifest import MANIFEST, SIGNATURE
@@ -24,7 +24,7 @@ _COPYING = 0.5
 """Seconds for which a release must stay wrong in the same way before that is reported."""
 
 
-class _Accepted(NamedTuple):
+class Accepted(NamedTuple):
     units: dict[str, Unit]
     proof: Proof | None = None
     signers: bytes = b""
@@ -34,14 +34,18 @@ class _Accepted(NamedTuple):
 class SignedFolder(Folder):
     def __init__(self, path: str, trust: Trust) -> None:
         super().__init__(path, trust)
+        fence.put_round(self.path)
         self.refusal: Problem | None = None
         """Why the release on disk is not taken."""
+        self.accepted = Accepted({})
+        """The last release that passed, here or in the process that spawned this one."""
         self._verifier = release.Verifier(trust, self.path)
-        self._accepted = _Accepted({})
         self._signers = b""
         self._listed: dict[str, str] = {}
         self._readings: dict[str, Reading] = {}
         self._doubt: tuple[Problem, float] | None = None
+        self._is_deferred = False
+        """Whether a refusal waits for the next scan, so that an inherited release loads first."""
 
     def note(self, path: str) -> bool:
         inside = path.removeprefix(f"{self._real}{os.sep}")
@@ -56,6 +60,7 @@ class SignedFolder(Folder):
 
     def _take(self, look: Look, grace: float, fault: Problem | None) -> set[str]:
         self.unsettled.clear()
+        self.moved, self._is_deferred = self.moved or self._is_deferred, False
         for name in [name for name, item in self._items.items() if not item.is_there]:
             self._count -= len(self._items.pop(name).listing.files)
         try:
@@ -70,16 +75,16 @@ class SignedFolder(Folder):
             return self._refuse(Problem("untrusted", message, path), look)
         self.moved |= self.refusal is not None  # time alone can mend a release, with no event
         self.problem = self.refusal = self._doubt = None
-        return self._show(self._accepted.units)
+        return self._show(self.accepted.units)
 
-    def _verify(self, look: Look, fault: Problem | None) -> _Accepted:
+    def _verify(self, look: Look, fault: Problem | None) -> Accepted:
         assert self._real is not None
         self._signers = b""
         self._signers = signers = release.read_signers(self._trust)
         if fault:
             raise Refusal(fault)
         stored, checksums = self._read_sources()
-        last = self._accepted
+        last = self.accepted
         if not (checksums or last.proof or os.path.lexists(os.path.join(self._real, MANIFEST))):
             return last  # the first release has yet to arrive
         proof = self._verifier.proof(self._real)
@@ -88,7 +93,7 @@ class SignedFolder(Folder):
         self._listed = self._verifier.listed(proof)
         self._verifier.compare(self._real, self._listed, checksums, self._decryptors)
         units = {name: self._assemble(name, files) for name, files in stored.items() if files}
-        return _Accepted(units, proof, signers, signer)
+        return Accepted(units, proof, signers, signer)
 
     def _read_sources(self) -> tuple[dict[str, dict[str, bytes]], dict[str, str]]:
         """Each unit's files, and each file's SHA-256 by its path in the manifest."""
@@ -120,8 +125,8 @@ class SignedFolder(Folder):
         shown, sealed = self._shown(name, item), item.listing.sealed
         return item.assembly.unit(name, shown, stored, sealed, self._decryptors)
 
-    def _accept(self, found: _Accepted) -> None:
-        last, units = self._accepted, {}
+    def _accept(self, found: Accepted) -> None:
+        last, units = self.accepted, {}
         if found.proof is None:
             return
         for name, unit in found.units.items():
@@ -137,21 +142,24 @@ class SignedFolder(Folder):
                 self.renamed[name] = old
         if found.proof != last.proof or self.refusal:
             log.info(f"{log.short_path(self.path)}: release verified, signed by {found.signer}")
-        self._accepted = found._replace(units=units)
+        self.accepted = found._replace(units=units)
 
     def _refuse(self, cause: Problem, look: Look) -> set[str]:
         """Plugins are given the problem, so their generations serve on and no new one loads."""
         problem = cause._replace(message=f"the release is refused: {cause.message}")
         if self._doubt is None or self._doubt[0] != problem:
             self._doubt = (problem, look.now + _COPYING)
+        if look.first and self.accepted.proof:
+            self._is_deferred = True
+            return self._show(self.accepted.units)
         if not look.asked and look.now < self._doubt[1] and problem != self.refusal:
             self.unsettled[MANIFEST] = self._doubt[1]
             return set()
         # Serving code may still import a helper of its release, unless that is in doubt as well.
-        helpers_stand = self._signers == self._accepted.signers
+        helpers_stand = self._signers == self.accepted.signers
         units = {
             name: unit if helpers_stand and not unit.is_plugin else unit._replace(problem=problem)
-            for name, unit in self._accepted.units.items()
+            for name, unit in self.accepted.units.items()
         }
         for name, item in self._items.items():
             has_source = item.entry.as_files or item.listing.holders

@@ -6,12 +6,20 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotplug.base import log
+from hotplug.base.origin import Secret
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.sources import age
 from hotplug.sources.decrypting import Decryptor
+
+
+class Identity(NamedTuple):
+    read: Secret
+    """What the identity file last had."""
+    decryptor: Decryptor | None
+    """It has that key or one from `update_key`. `None` if the program has its own for age."""
 
 
 class Trust:
@@ -68,6 +76,16 @@ class Trust:
             age.identities(self._identity_read)
         except age.Undecrypted as error:
             raise HotplugError(f"{log.short_path(self.identity)}: {error}") from None
+
+    def identity_in_use(self) -> Identity:
+        decryptor = self._decryptors[age.SUFFIX]
+        is_ours = decryptor.func is age.decrypt
+        return Identity(Secret(self._identity_read), decryptor if is_ours else None)
+
+    def use_identity(self, identity: Identity) -> None:
+        self._identity_read = bytes(identity.read)
+        if identity.decryptor:
+            self._decryptors[age.SUFFIX] = identity.decryptor
 
     def _take_identity(self, contents: bytes) -> None:
         if contents and contents != self._identity_read:
