@@ -32,6 +32,7 @@ import warnings
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
+from weakref import WeakSet
 
 KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PREFIX = "<around "
@@ -70,6 +71,7 @@ while True:
 
 _lock = threading.RLock()
 _tables: dict[FunctionType, _Table] = {}
+_likenesses: WeakSet[FunctionType] = WeakSet()
 
 
 class Layer:
@@ -120,6 +122,12 @@ def original_code(function: FunctionType) -> CodeType:
     with _lock:
         table = _tables.get(function)
         return table.original if table else function.__code__
+
+
+def decorated(function: FunctionType) -> Any:
+    """What the program itself has put in the function's `__wrapped__`, or `None`."""
+    inside = vars(function).get("__wrapped__")
+    return None if type(inside) is FunctionType and inside in _likenesses else inside
 
 
 def set_code(function: FunctionType, code: CodeType) -> None:
