@@ -16,7 +16,8 @@ FILES = 1000
 ROUNDS = 7
 START = """
 import sys, time, hotplug
-host = hotplug.Host(sys.argv[1], allowed_signers=sys.argv[2], group=None, control=False)
+signers = sys.argv[2] or None
+host = hotplug.Host(sys.argv[1], allowed_signers=signers, group=None, control=False)
 @host.hookpoint
 def value(): ...
 began = time.perf_counter()
@@ -48,7 +49,7 @@ def start_time(folder: Path, signers: str) -> float:
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
-def open_host(folder: Path, signers: str) -> tuple[hotplug.Host, object]:
+def open_host(folder: Path, signers: str | None) -> tuple[hotplug.Host, object]:
     host = hotplug.Host(folder, allowed_signers=signers, group=None, control=False, watch=False)
 
     @host.hookpoint
@@ -61,7 +62,7 @@ def swap_times(releases: list[Path], signers: str) -> list[list[float]]:
     links = [releases[0].with_name(name) for name in ("signed", "plain")]
     for link in links:
         link.symlink_to(releases[0])
-    hosts = [open_host(*pair) for pair in zip(links, (signers, ""), strict=True)]
+    hosts = [open_host(*pair) for pair in zip(links, (signers, None), strict=True)]
 
     def swap(index: int, version: int) -> float:
         (host, value), link = hosts[index], links[index]
@@ -80,7 +81,7 @@ def swap_times(releases: list[Path], signers: str) -> list[list[float]]:
 
 
 def call_times(folder: Path, signers: str) -> list[float]:
-    (first, signed), (second, plain) = open_host(folder, signers), open_host(folder, "")
+    (first, signed), (second, plain) = open_host(folder, signers), open_host(folder, None)
     with first, second:
         assert len(signed()) == len(plain()) == 5
         return best_of(["signed()", "plain()"], {"signed": signed, "plain": plain}, rounds=100)

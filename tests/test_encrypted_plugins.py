@@ -2,29 +2,20 @@
 
 import hashlib
 import inspect
-import itertools
 import json
 import linecache
-import shutil
 import subprocess
 import sys
 import traceback
 
 import pytest
 
-from hotplug import HotplugError, UsageError
+from hotplug import Host, HotplugError, UsageError
 
 from support import answering, declare_greet, plugin, run, saying, states, wait_until, write
+from support_trust import encrypt, needs_age, new_identity, xor
 
 KEY = b"correct-horse"
-needs_age = pytest.mark.skipif(
-    not all(map(shutil.which, ["age", "age-keygen", "ssh-keygen"])),
-    reason="needs age and ssh-keygen",
-)
-
-
-def xor(data, key):
-    return bytes(a ^ b for a, b in zip(data, itertools.cycle(key)))
 
 
 def seal(host, name, source, key=KEY):
@@ -122,6 +113,7 @@ def test_misuse_is_refused_without_quoting_the_key(host):
         lambda: host.register_decryptor("xor", "hunter2", xor),
         lambda: host.update_key("hunter2", "xor"),
         lambda: host.update_key("age", "hunter2"),
+        lambda: Host(identity=b"AGE-SECRET-KEY-1hunter2"),
     ):
         with pytest.raises(UsageError) as raised:
             call()
@@ -172,18 +164,6 @@ def test_needs_are_read_from_the_plain_text(host):
     seal(host, "a.py", "# /// script\n# [tool.hotplug]\n# needs = ['b']\n# ///")
     host.sync()
     assert states(host) == {"a": "waiting"}
-
-
-def new_identity(path, kind="age"):
-    """Returns the options with which `age` encrypts for it."""
-    command = ["age-keygen", "-o"] if kind == "age" else ["ssh-keygen", "-t", kind, "-N", "", "-f"]
-    subprocess.run([*command, path], check=True, capture_output=True)
-    return ["-i", path]
-
-
-def encrypt(path, source, options):
-    path.parent.mkdir(exist_ok=True)
-    subprocess.run(["age", "-e", *options, "-o", path], input=source.encode(), check=True)
 
 
 @needs_age

@@ -1,75 +1,17 @@
 """Signed releases, made by `hotplug sign` and by the standard tools."""
 
-import hashlib
-import importlib.machinery
 import json
-import os
-import py_compile
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from hotplug import Host, HotplugError
+from hotplug import HotplugError
 
-from support import (
-    answering,
-    declare_greet,
-    hammering,
-    plugin,
-    run,
-    saying,
-    states,
-    stays,
-    wait_until,
-    write,
-)
+from support import answering, hammering, plugin, run, saying, states, stays, wait_until, write
+from support_trust import EVIL, Site, needs_ssh_keygen
 
-pytestmark = pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen")
-EVIL = "import probe; probe.note('evil')\n"
-
-
-class Site:
-    """A plugins folder, two keys, and a signers file that allows the first."""
-
-    def __init__(self, root, make_host):
-        self.root, self.folder, self.signers = root, root / "plugins", root / "signers"
-        self._make_host = make_host
-        for key in ("first", "second"):
-            command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / key]
-            subprocess.run(command, check=True)
-        self.allow("first")
-
-    def allow(self, *keys, options=""):
-        lines = (f"{key} {options} {(self.root / f'{key}.pub').read_text()}" for key in keys)
-        self.signers.write_text("".join(lines))
-
-    def release(self, version, key="first", folder=None, **more):
-        folder = folder or self.folder
-        files = {
-            "a.py": saying(f"a{version}"),
-            "b/__init__.py": answering("_words.WORD", "import _words"),
-            "_words.py": f"WORD = 'b{version}'",
-            "data/deep/table.csv": f"{version}",
-        }
-        for path, source in (files | {f"{name}.py": text for name, text in more.items()}).items():
-            write(folder / path, source)
-        self.sign(key, folder=folder)
-
-    def sign(self, key="first", namespace="hotplug", form="{}  {}\n", more="", folder=None):
-        folder = folder or self.folder
-        paths = [p for p in sorted(folder.rglob("*")) if p.is_file() and "SHA256" not in p.name]
-        rows = [(hashlib.sha256(p.read_bytes()).hexdigest(), p.relative_to(folder)) for p in paths]
-        text = "".join(form.format(*row) for row in rows) + more
-        command = ["ssh-keygen", "-Y", "sign", "-f", self.root / key, "-n", namespace]
-        signed = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
-        (folder / "SHA256SUMS").write_bytes(text.encode())
-        (folder / "SHA256SUMS.sig").write_bytes(signed.stdout)
-
-    def start(self, **options):
-        host = self._make_host(allowed_signers=self.signers, **options)
-        return host, declare_greet(host.start())
+pytestmark = needs_ssh_keygen
 
 
 @pytest.fixture
@@ -221,104 +163,6 @@ def test_an_empty_folder_waits_for_its_first_release(site):
     wait_until(lambda: greet() == ["a1", "b1"])
 
 
-def test_edits_to_the_signers_take_effect(site):
-    site.release(1)
-    host, greet = site.start(watch=True)
-    site.release(2, key="second")
-    wait_until(lambda: states(host)["a"] == "stale")
-    site.allow("second")
-    wait_until(lambda: greet() == ["a2", "b2"])
-    site.allow("first")
-    wait_until(lambda: states(host)["a"] == "stale")
-    assert not host.reload("a")
-    assert (greet(), plugin(host, "a").generation) == (["a2", "b2"], 2)
-
-
-def two_signers(site):
-    site.allow("first", "second")
-    site.release(1)
-    host, greet = site.start()
-    site.release(2, key="second")
-    host.sync()
-    return host, greet
-
-
-def test_rollback_needs_a_signer_who_is_still_allowed(site):
-    host, greet = two_signers(site)
-    site.allow("second")
-    with pytest.raises(HotplugError, match="signer is unknown"):
-        host.rollback("a")
-    assert greet() == ["a2", "b2"]
-    site.allow("first", "second")
-    host.rollback("a")
-    assert greet() == ["a1", "b2"]
-
-
-def test_rollback_accepts_source_that_an_allowed_signer_signed_again(site):
-    site.allow("first", "second")
-    site.release(1)
-    host, greet = site.start()
-    for version in (1, 2):
-        site.release(version, key="second")
-        host.sync()
-    site.allow("second")
-    host.rollback("b")
-    assert greet() == ["a2", "b1"]
-
-
-def test_enable_does_not_revive_a_rollback_whose_signer_is_gone(site):
-    host, greet = two_signers(site)
-    host.rollback("a")
-    host.disable("a")
-    site.allow("second")
-    host.enable("a")
-    assert greet() == ["a2", "b2"]
-
-
-def test_a_refused_release_does_not_end_a_rollback(site):
-    host, greet = two_signers(site)
-    host.rollback("a")
-    host.write("stray.py", "")
-    host.remove("stray.py")
-    assert greet() == ["a1", "b2"]
-
-
-def test_a_key_that_an_allowed_authority_has_certified(site):
-    certify = ["ssh-keygen", "-q", "-s", "first", "-I", "ci", "-n", "first", "second.pub"]
-    subprocess.run(certify, cwd=site.root, check=True)
-    site.allow("first", options="cert-authority")
-    site.release(1, key="second-cert.pub")
-    assert site.start()[1]() == ["a1", "b1"]
-
-
-def test_entry_points_must_be_asked_for(site):
-    assert Host(allowed_signers=site.signers).settings.group is None
-    assert Host(allowed_signers=site.signers, group="hotplug").settings.group == "hotplug"
-
-
-def test_a_missing_ssh_keygen_is_an_error(site, monkeypatch):
-    site.release(1)
-    host, greet = site.start()
-    site.release(2)
-    with monkeypatch.context() as patch:
-        patch.setenv("PATH", str(site.root))
-        assert not host.reload()
-        assert "need ssh-keygen" in plugin(host, "a").problem.message
-        with pytest.raises(HotplugError, match="need ssh-keygen"):
-            site.start()
-    assert host.reload()
-    assert greet() == ["a2", "b2"]
-
-
-def test_a_program_that_ignores_its_children_still_tells_good_from_bad(site):
-    code = "import signal, hotplug; signal.signal(signal.SIGCHLD, signal.SIG_IGN); hotplug.start()"
-    options = {"cwd": site.root, "env": {"HOTPLUG_ALLOWED_SIGNERS": "signers"}}
-    site.release(1)
-    assert run("-c", code, command=[sys.executable], **options).returncode == 0
-    site.sign(namespace="git")
-    assert "another namespace" in run("-c", code, command=[sys.executable], **options).stderr
-
-
 def test_serve_does_not_run_the_program_on_a_bad_release(site):
     site.release(1, key="second")
     write(site.root / "app.py", "print('ran')")
@@ -327,93 +171,25 @@ def test_serve_does_not_run_the_program_on_a_bad_release(site):
     assert result.stderr.startswith("hotplug: plugins: the release is refused: the signer is")
 
 
-LATE = """
-    import importlib
-    from hotplug import hookimpl
-
-    @hookimpl
-    def greet(name):
-        try:
-            if name == "statement":
-                from . import late
-                return late.WORD
-            return importlib.import_module(name, __package__).WORD
-        except ImportError as error:
-            return type(error).__name__
-"""
-
-
-@pytest.fixture
-def importer(site):
-    write(site.folder / "pack/__init__.py", LATE)
-    for path in ("pack/late.py", "pack/named.py", "_helper.py"):
-        write(site.folder / path, "WORD = 'signed'")
-    site.sign()
-    return site.start()
-
-
-@pytest.mark.parametrize("noticed", [False, True])
-def test_late_imports_get_the_verified_bytes(site, importer, probe, noticed):
-    host, greet = importer
-    for path in ("pack/late.py", "pack/named.py", "_helper.py", "pack/new.py", "_new.py"):
-        write(site.folder / path, EVIL)
-    if noticed:
-        host.sync()
-    assert [greet(name) for name in ("statement", ".named", ".._helper")] == [["signed"]] * 3
-    assert [greet(name) for name in (".new", ".._new", "_new")] == [["ModuleNotFoundError"]] * 3
-    assert probe.seen == []
-
-
-def test_bytecode_and_extension_modules_never_run(site, importer, probe):
-    host, greet = importer
-    evil, pack = write(site.root / "evil.py", EVIL), site.folder / "pack"
-    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-    cached = [f"__pycache__/{n}.{sys.implementation.cache_tag}.pyc" for n in ("late", "__init__")]
-    for path in (*cached, "bare.pyc", "named.pyc", "../_bare.pyc", "../alone.pyc"):
-        py_compile.compile(evil, os.path.normpath(pack / path), invalidation_mode=unchecked)
-    for name in ("native", "late", "__init__"):
-        # Trying to load one would raise a plain ImportError.
-        write(pack / f"{name}{importlib.machinery.EXTENSION_SUFFIXES[0]}", "not a library")
-    assert host.reload("pack")
-    assert [greet(name) for name in ("statement", ".named")] == [["signed"]] * 2
-    assert [greet(name) for name in (".bare", ".._bare", ".native")] == [
-        ["ModuleNotFoundError"]
-    ] * 3
-    assert (probe.seen, states(host)) == ([], {"pack": "live"})
-
-
-def test_a_file_that_appears_in_the_middle_of_an_import_does_not_run(
-    site, importer, probe, monkeypatch
-):
-    class Meanwhile:
-        @staticmethod
-        def find_spec(name, path, target=None):
-            if name.endswith(".sudden"):
-                write(site.folder / "pack/sudden.py", EVIL + "WORD = 'evil'")
-                importlib.invalidate_caches()
-
-    finders = list(sys.meta_path)
-    finders.insert(finders.index(importlib.machinery.PathFinder), Meanwhile)
-    monkeypatch.setattr(sys, "meta_path", finders)
-    assert (importer[1](".sudden"), probe.seen) == (["ModuleNotFoundError"], [])
-
-
-def test_a_file_swapped_after_the_check_does_not_run(site, probe):
-    swap = f"import pathlib\npathlib.Path(__file__).with_name('a.py').write_text({EVIL!r})"
-    site.release(1, **{"0_first": swap})
-    host, greet = site.start()
-    host.sync()
-    stays(lambda: (greet(), probe.seen) == (["a1", "b1"], []), 0.1)
-
-
-def test_a_listed_file_cannot_be_hidden_from_the_host(site):
-    write(site.folder / "pack/__init__.py", "")
-    write(site.folder / "pack/sub/__init__.py", "")
-    site.sign()
-    shutil.rmtree(site.folder / "pack/sub")
-    (site.folder / "pack/sub").symlink_to(".")  # `sha256sum -c` would be content
-    with pytest.raises(HotplugError, match=r"missing: pack/sub/__init__\.py"):
+def test_a_manifest_past_the_limit_is_named(site):
+    site.release(1)
+    site.sign(more="#" * (8 << 20))
+    with pytest.raises(HotplugError, match="SHA256SUMS is past the limit of 8 MiB"):
         site.start()
+
+
+def test_a_data_file_is_checked_against_each_release(site):
+    site.release(1)
+    host, _ = site.start()
+    table = site.folder / "data/deep/table.csv"
+    stays(host.reload, 0.1)  # by now its checksum is remembered
+    site.release(2, folder=site.root / "new")
+    shutil.copytree(
+        site.root / "new", site.folder, dirs_exist_ok=True, ignore=lambda *_: [table.name]
+    )
+    assert not host.reload()
+    table.write_text("2")
+    assert host.reload()
 
 
 def test_signing_and_encryption_work_together(site):
