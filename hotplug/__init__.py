@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hotplug.base import version as _version
 from hotplug.base.problems import HotplugError, Problem, UsageError
 from hotplug.hooks.declare import hookpoint
 from hotplug.hooks.impls import hookimpl
@@ -16,26 +17,36 @@ if TYPE_CHECKING:
     from hotplug.host.status import HostStatus, PluginStatus
     from hotplug.instruments.attaching import Attachment
     from hotplug.instruments.interface import Instrument, Session
+    from hotplug.instruments.profiles import Frame, Profile
     from hotplug.instruments.spans import span
     from hotplug.loading.api import background, keep, on_unload, while_live
     from hotplug.tuning.recorder import Recorder
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 __all__ = [
+    "Attachment",
     "Event",
+    "Frame",
     "Host",
     "HostStatus",
     "HotplugError",
+    "Instrument",
     "PluginStatus",
     "Problem",
+    "Profile",
+    "Recorder",
+    "Session",
     "UsageError",
+    "around",
     "background",
     "hookimpl",
     "hookpoint",
     "keep",
     "on_unload",
     "pinned",
+    "span",
     "start",
+    "variants",
     "while_live",
 ]
 
@@ -47,6 +58,8 @@ _IMPORTED_ON_USE = {
     "Attachment": "instruments.attaching",
     "Instrument": "instruments.interface",
     "Session": "instruments.interface",
+    "Frame": "instruments.profiles",
+    "Profile": "instruments.profiles",
     "Recorder": "tuning.recorder",
     "around": "hooks.wrapping.around",
     "span": "instruments.spans",

@@ -197,7 +197,8 @@ def test_entry_points_share_their_package_and_keep_its_values(env):
         return {
             "acme/x/__init__.py": counter,
             "acme/x/a.py": answering(number),
-            "acme/x/b.py": f"import acme.x\nfrom hotplug import *\nLOADS = len(acme.x.STATE)\n{method}",
+            "acme/x/b.py": "import acme.x\nfrom hotplug import *\n"
+            f"LOADS = len(acme.x.STATE)\n{method}",
         }
 
     served = env.serve()
@@ -225,3 +226,13 @@ def test_the_example_package(env):
     served = env.serve()
     env.tool("pip", "install", source)
     served.prints("['Bonjour, world']")
+
+
+def test_a_package_that_the_program_imports_later_is_its_own_too(env):
+    env.install(package(1))
+    write(env.folder / "late.py", "import acme")
+    served = env.serve()
+    env.ask("__import__('late') and None")
+    env.install(package(2), 2)
+    assert env.plugins()["shiny"]["problem"]["reason"] == "restart-needed"
+    assert served.out == [result(1)]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from support import declare_greet, plugin, saying, states, write
+from support import declare_greet, hammering, plugin, saying, states, write
 
 TEXT = saying("café")
 
@@ -113,3 +113,17 @@ def test_too_many_files_are_refused_and_the_rest_works_on(make_host, logged, ins
     status = host.status()
     problem = status.plugin("pack").problem if inside else status.problems[0]
     assert problem.reason == "too-large"
+
+
+def test_a_file_moved_over_another_or_to_another_folder(host, greet, tmp_path, logged):
+    host.add_folder(write(tmp_path / "more" / "_keep.py", "x = 1").parent)
+    first = host.write("a.py", saying("a"))
+    second = host.write("b.py", saying("b"))
+    with hammering(greet) as seen:
+        first.replace(second)
+        host.sync()
+        second.replace(tmp_path / "more" / "b.py")
+        host.sync()
+    assert seen <= {"['a', 'b']", "['a']"}
+    assert plugin(host, "b").source == str(tmp_path / "more" / "b.py")
+    assert not [message for message in logged if "failed" in message]

@@ -236,3 +236,47 @@ def test_two_hosts_keep_apart(make_host):
         host.write("a.py", answering("__name__, _util.X", "import _util"))
     assert declare_greet(first)() == [("hotplug_plugins.a", 1)]
     assert declare_greet(second)() == [("hotplug_plugins_2.a", 2)]
+
+
+def test_every_plugin_that_looks_a_helper_up_by_name_follows_it(host, greet):
+    look_up = "importlib.import_module({}, __package__).X"
+    host.write("_util.py", "X = 1")
+    host.write("_other.py", "X = 1")
+    host.write("a.py", answering("X", "import importlib\nX = " + look_up.format("'._util'")))
+    host.write("b.py", answering(look_up.format("'._util'"), "import importlib"))
+    host.write("c.py", answering(look_up.format("'.' + '_other'"), "import importlib"))
+    assert greet() == [1, 1, 1]
+    for name in ("_util.py", "_other.py"):
+        host.write(name, "X = 2")
+    assert greet() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("statement", ["import _util", "from . import _util"])
+def test_deleting_a_helper_that_a_function_imports_keeps_it_serving(host, greet, statement):
+    host.write("_util.py", "X = 1")
+    host.write("a.py", answering("get()", f"def get():\n    {statement}\n    return _util.X"))
+    assert greet() == [1]
+    host.remove("_util.py")
+    assert (greet(), states(host)) == ([1], {"a": "stale"})
+
+
+def test_a_plugin_that_failed_in_anothers_way_round_a_cycle_is_retried(make_host):
+    host = make_host()
+    host.write("_x.py", "X = 1\nfrom ._y import Y")
+    host.write("_y.py", "from ._x import X\nY = 2")
+    host.write("a.py", "from . import _y")
+    host.write("b.py", "from . import _x")
+    host.start()
+    assert states(host)["a"] == "failed"
+    host.remove("a.py")
+    assert states(host) == {"b": "live"}
+
+
+def test_a_renamed_plugin_waits_while_its_old_name_is_imported(host, greet):
+    path = host.write("a.py", saying("a"))
+    host.write("user.py", "from . import a")
+    path.rename(path.with_name("b.py"))
+    host.sync()
+    assert (greet(), plugin(host, "b").problem.reason) == (["a"], "conflict")
+    host.write("user.py", "from . import b")
+    assert (greet(), states(host)) == (["a"], {"b": "live", "user": "live"})

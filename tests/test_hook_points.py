@@ -393,3 +393,29 @@ def test_a_call_has_two_frames_of_ours_and_none_of_pluggy(host, greet):
     depth = len(traceback.extract_stack())
     [stack] = greet()
     assert [frame.filename[:8] for frame in stack[depth:-1]] == ["<hotplug"] * 2
+
+
+def test_methods_of_two_classes_cannot_share_a_name(host):
+    class A:
+        @host.hookpoint
+        def save(self): ...
+
+    with pytest.raises(hotplug.UsageError, match=r"\.A \(.* and again in .*\.B \("):
+
+        class B:
+            @host.hookpoint
+            def save(self): ...
+
+
+def test_pinned_as_a_decorator(host, greet):
+    @hotplug.pinned()
+    async def awaited():
+        return plain(2)
+
+    @hotplug.pinned()
+    def plain(number):
+        host.write("p.py", saying(number))
+        return greet()
+
+    host.write("p.py", saying(0))
+    assert (plain(1), asyncio.run(awaited()), greet()) == ([0], [1], [2])

@@ -140,3 +140,14 @@ def test_what_type_checkers_see(tmp_path):
     arguments = ["--strict", "--cache-dir", tmp_path, ROOT / "tests" / "typing" / "usage.py"]
     done = run(*arguments, cwd=ROOT, command=[sys.executable, "-m", "mypy"])
     assert done.returncode == 0, done.stdout
+
+
+def test_a_subscriber_that_waits_for_a_loop_holds_up_no_other(host):
+    async def waiting(event): ...
+
+    heard = []
+    host.subscribe(waiting)
+    host.subscribe(heard.append)
+    host.write("a.py", saying(1))
+    host.write("a.py", saying(2))
+    assert [event.generation for event in heard] == [1, 2]

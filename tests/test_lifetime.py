@@ -365,3 +365,52 @@ def test_misuse_fails_the_load_with_advice(host, line, message):
 def test_outside_a_plugin():
     with pytest.raises(hotplug.UsageError, match="only in a plugin"):
         hotplug.keep("k", dict)
+
+
+def test_a_value_without_close_outlasts_a_pause_but_not_a_deletion(host, greet):
+    source = version(1, "RESULT = keep('k', object)")
+    host.write("p.py", source)
+    before = greet()
+    host.disable("p")
+    host.enable("p")
+    assert greet() == before
+    host.remove("p.py")
+    host.write("p.py", source)
+    assert greet() != before
+
+
+def test_a_renamed_plugins_job_waits_for_its_predecessor(host, seen):
+    path = host.write("p.py", version(1, JOB))
+    wait_until(lambda: seen)
+    path.rename(path.with_name("q.py"))
+    host.sync()
+    wait_until(lambda: len(seen) == 3)
+    assert seen == [("began", 1), ("ended", 1), ("began", 1)]
+
+
+def test_an_async_factory_may_import_from_its_own_package(host, greet):
+    factory = "async def make():\n    from . import settings\n    return settings.X\n"
+
+    async def main():
+        host.use_loop(asyncio.get_running_loop())
+        host.write("pack/settings.py", "X = 7", sync=False)
+        source = version(1, factory + "RESULT = keep('k', make)")
+        await asyncio.to_thread(host.write, "pack/__init__.py", source)
+
+    asyncio.run(main())
+    assert greet() == [7]
+
+
+def test_sync_on_the_loop_does_not_block_a_load_that_waits_for_it(host, greet, seen):
+    factory = "async def make():\n    note(1)\n    return await asyncio.sleep(0.3, 7)\n"
+
+    async def main():
+        host.use_loop(asyncio.get_running_loop())
+        source = version(1, factory + "RESULT = keep('k', make)")
+        saving = asyncio.create_task(asyncio.to_thread(host.write, "p.py", source))
+        await asyncio.to_thread(wait_until, lambda: seen)
+        host.sync()
+        await saving
+
+    asyncio.run(main())
+    assert greet() == [7]

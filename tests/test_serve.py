@@ -233,3 +233,9 @@ def test_the_served_process_imports_only_what_it_uses(tmp_path):
     heavy = ["asyncio", "rich", "importlib_metadata", "packaging", "hotplug.tuning"]
     done = serve(tmp_path, f"print([m for m in {heavy} if m in sys.modules])", "app.py")
     assert done.stdout == "[]\n"
+
+
+def test_a_scripts_first_call_has_the_plugins_that_import_from_it(tmp_path, hello):
+    write(hello, answering("RATE", "from app import RATE"))
+    write(tmp_path / "app.py", f"RATE = 3\n{DECLARE}\nprint(greet(1))")
+    assert run("serve", "app.py", cwd=tmp_path).stdout == "[3]\n"

@@ -29,7 +29,8 @@ LOAD = ledger.loaded(__name__)
 hotplug.on_unload(lambda: ledger.cleaned.update([LOAD]))
 {statements}
 def VERSIONS():
-    return {{(__name__.split(".")[1], {stamp})}}.union(*(m.VERSIONS() for m in [{", ".join(imports)}]))
+    others = (m.VERSIONS() for m in [{", ".join(imports)}])
+    return {{(__name__.split(".")[1], {stamp})}}.union(*others)
 @hotplug.hookimpl
 def value():
     return __name__.split(".")[1], VERSIONS()

@@ -102,11 +102,13 @@ class Host:
                     self.settings, self.hookpoint.registry, self._audience, self._trust
                 )
                 exits.register(self.finish, self.settings.drain_timeout)
+                earlier = set(threading.enumerate())
                 try:
                     starting.start(self, self._engine)
                 except BaseException:
                     self.stop()
                     raise
+                exits.watch_threads({t for t in threading.enumerate() if not t.daemon} - earlier)
         return self
 
     def stop(self) -> None:
@@ -231,7 +233,7 @@ class Host:
         engine, self._engine = self._engine, None
         if engine:
             self._stopping.append(engine)
-            engine.stop(at_exit=True)
+            engine.stop(at_exit=True, signalled=exits.is_terminating())
         self._finish_stopping()
 
     def _finish_stopping(self) -> None:

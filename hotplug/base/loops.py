@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 def running_loop() -> AbstractEventLoop | None:
@@ -22,6 +24,24 @@ def running_loop() -> AbstractEventLoop | None:
     return loop
 
 
+def last_loop() -> AbstractEventLoop:
+    """A loop for clean-ups. At exit Python's executors take no work, so it does that itself."""
+    import asyncio
+
+    class Last(asyncio.SelectorEventLoop):
+        def run_in_executor(self, executor: Any, func: Any, *args: *Ts) -> asyncio.Future[Any]:
+            with contextlib.suppress(RuntimeError):
+                return super().run_in_executor(executor, func, *args)
+            future = self.create_future()
+            try:
+                future.set_result(func(*args))
+            except Exception as error:
+                future.set_exception(error)
+            return future
+
+    return Last()
+
+
 class ProgramLoop:
     """The loop on which a host runs async plugin code. A closed loop counts as none."""
 
@@ -30,6 +50,8 @@ class ProgramLoop:
         self.on_change: Callable[[], None] = lambda: None
         self.blocked = False
         """True while the loop's own thread waits for the host, and so cannot run anything."""
+        self.waiters: set[int] = set()
+        """The threads that wait for a result from the loop."""
         self.driver: int | None = None
         """The thread of a first load, which may turn a loop that the program has not started."""
 
@@ -43,7 +65,7 @@ class ProgramLoop:
 
     def after_fork(self) -> None:
         """A forked child cannot run its parent's loop."""
-        self._loop, self.blocked = None, False
+        self._loop, self.blocked, self.waiters = None, False, set()
         if self.driver != threading.get_ident():
             self.driver = None
 
@@ -72,7 +94,11 @@ class ProgramLoop:
             return asyncio.run(_result(awaitable))
         if not loop.is_running():
             return loop.run_until_complete(awaitable)
-        result, error = asyncio.run_coroutine_threadsafe(_outcome(awaitable), loop).result()
+        self.waiters.add(me := threading.get_ident())
+        try:
+            result, error = asyncio.run_coroutine_threadsafe(_outcome(awaitable), loop).result()
+        finally:
+            self.waiters.discard(me)
         if error:
             raise error
         return result[0]

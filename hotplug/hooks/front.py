@@ -31,9 +31,9 @@ def outer(_hotplug_table):
 """
 
 
-def new_front(cell: CellType) -> FunctionType:
+def new_front(cell: CellType, is_async: bool) -> FunctionType:
     """A front that still has to be aimed."""
-    return FunctionType(_code((), False, "None"), {"__name__": __name__}, closure=(cell,))
+    return FunctionType(_code((), is_async, "None"), {"__name__": __name__}, closure=(cell,))
 
 
 def aim_at_table(front: FunctionType, spec: Spec, index: int) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from hotplug.hooks.commit import Commit, Entry
     from hotplug.hooks.registry import Registry
 
+F = TypeVar("F", bound=Callable[..., Any])
 _pin: ContextVar[dict[Registry, Commit] | None] = ContextVar("hotplug_pin", default=None)
 _registries: list[weakref.ref[Registry]] = []
 
@@ -28,9 +30,10 @@ class PinAwareTable:
         registry, pin = self._registry, _pin.get()
         commit = pin.get(registry, registry.current) if pin else registry.current
         try:
-            return commit.table[index]
+            entry: Entry = commit.table[index]
         except IndexError:
             return registry.late_entry(commit, index)
+        return entry
 
 
 def track(registry: Registry) -> None:
@@ -41,18 +44,32 @@ def is_pinned() -> bool:
     return bool(_pin.get())
 
 
-@contextlib.contextmanager
-def pinned() -> Iterator[None]:
+class pinned:
     """Make every hook call of this thread or task use one commit, until the block ends.
 
     Tasks started inside the block share its pin for as long as it lasts. Historic hook points
     always use the latest commit, because a newer generation must not miss their calls.
+    `@pinned()` pins each call of a function, plain or async.
     """
-    pin = {r: r.pin() for ref in tuple(_registries) if (r := ref())} | (_pin.get() or {})
-    previous = _pin.get()
-    _pin.set(pin)
-    try:
-        yield
-    finally:
-        pin.clear()  # copies of this context, in tasks that outlive the block, let go too
-        _pin.set(previous)
+
+    def __enter__(self) -> None:
+        self._previous = _pin.get()
+        fresh = {registry: registry.pin() for ref in tuple(_registries) if (registry := ref())}
+        self._commits = fresh | (self._previous or {})
+        _pin.set(self._commits)
+
+    def __exit__(self, *_: object) -> None:
+        self._commits.clear()  # copies of this context, in tasks that outlive the block, let go too
+        _pin.set(self._previous)
+
+    def __call__(self, function: F) -> F:
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with pinned():
+                return function(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with pinned():
+                return await function(*args, **kwargs)
+
+        wrapper = awaited if inspect.iscoroutinefunction(function) else plain
+        return cast(F, functools.update_wrapper(wrapper, function))

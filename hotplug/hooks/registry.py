@@ -28,6 +28,8 @@ from hotplug.hooks.sites import Outpost, Sites
 from hotplug.hooks.spec import Slot, Spec
 
 Members = Collection[Member]
+Gate = Callable[[Callable[..., Any], bool], Callable[..., Any]]
+"""Given a generated call and whether it is async, returns what to call in its place."""
 OutpostT = TypeVar("OutpostT", bound=Outpost)
 
 
@@ -78,7 +80,7 @@ class Registry:
                 if member.required:
                     raise UsageError(render(f"the required plugin {member.label} fails", problem))
             known = self._fronts.setdefault(spec.name, WeakSet())
-            front = next(iter(known), None) or fronts.new_front(self._cell)
+            front = next(iter(known), None) or fronts.new_front(self._cell, spec.is_async)
             if owner is not None:
                 owner.declared[spec.name] = spec
             known.add(front)
@@ -209,10 +211,11 @@ class Registry:
         with self._lock:
             return list(self._fronts.get(name, ()))
 
-    def let_drain(self) -> None:
+    def let_drain(self, gate: Gate | None) -> None:
         """Keep serving, but let only the calls that are already under way hold tokens."""
         with self._lock:
-            calls = [(call, None) for call, _ in self.current.table[FIRST_SLOT:]]
+            entries = zip(self._slots, self.current.table[FIRST_SLOT:], strict=True)
+            calls = [(gate(call, slot[2]) if gate else call, None) for slot, (call, _) in entries]
             table = [Sites(self.sites.members, self.taps, hold=False), *calls]
             self._publish(self.current._replace(table=table, tokens=None))
 
@@ -231,7 +234,7 @@ class Registry:
 
     def _declare_privately(self, spec: Spec, owner: Member) -> FunctionType:
         """Until its commit the front has no implementations, and a historic call is put off."""
-        front = fronts.new_front(self._cell)
+        front = fronts.new_front(self._cell, spec.is_async)
         alone = (commits.entry(spec, [], ProgramLoop())[0], None)
 
         def lookup(*arguments: object) -> Entry:
@@ -329,11 +332,14 @@ class Registry:
 
 
 def _conflict(spec: Spec, existing: Spec | None) -> str | None:
-    if existing is None or existing.module in (None, spec.module):
+    if existing is None or existing.module is None:
+        return None
+    classes = {existing.home, spec.home} - {spec.module}
+    if existing.module == spec.module and len(classes) < 2:
         return None
     return (
-        f"the hook point {spec.name!r} is declared in {existing.module} "
-        f"({log.short_path(existing.file)}:{existing.line}) and again in {spec.module} "
+        f"the hook point {spec.name!r} is declared in {existing.home} "
+        f"({log.short_path(existing.file)}:{existing.line}) and again in {spec.home} "
         f"({log.short_path(spec.file)}:{spec.line}); import the first, or pass another name="
     )
 

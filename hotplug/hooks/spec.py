@@ -37,6 +37,12 @@ class Spec(NamedTuple):
         return self.name, tuple(param.name for param in self.params), self.is_async
 
     @property
+    def home(self) -> str | None:
+        """The module that declared it, and for a method the class."""
+        outer = getattr(self.body, "__qualname__", "").rpartition(".")[0]
+        return self.module if not outer or outer.endswith("<locals>") else f"{self.module}.{outer}"
+
+    @property
     def signature(self) -> str:
         return f"{self.name}({declaration(self.params)})"
 

@@ -20,7 +20,8 @@ def as_loadable(ledger: Ledger, unit: Unit) -> Unit:
     module = sys.modules.get(unit.module or "")
     if module is None or unit.fixed:
         return unit
-    is_ours = origin_of(getattr(module, "__dict__", {})) is ledger.live(unit.name) is not None
+    live = ledger.live(unit.name)
+    is_ours = live and origin_of(getattr(module, "__dict__", {})) is live and not live.is_shared
     return unit if is_ours else unit._replace(fixed=True)
 
 

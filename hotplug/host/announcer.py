@@ -55,8 +55,7 @@ class Announcer:
     ) -> None:
         self._ledger, self._audience = ledger, audience
         self._chores, self._callbacks = chores, callbacks
-        self._undelivered: deque[tuple[Callable[[Event], object], Event]] = deque()
-        self._delivering = False
+        self._undelivered: dict[int, deque[Event]] = {}
 
     def announce(self, steps: list[Step], first: bool = False) -> None:
         troubled: dict[object, list[Step]] = {}
@@ -109,19 +108,18 @@ class Announcer:
         problem = shown_problem(step.fault, self._ledger)
         event = Event(kind, step.name, self._ledger.counts.get(step.name, 0), time.time(), problem)
         self._audience.history.append(event)
-        if subscribers := self._audience.subscribers:
-            self._undelivered.extend((subscriber, event) for subscriber in subscribers)
-            self._chores.add(self._deliver())
+        for subscriber in self._audience.subscribers:
+            self._chores.add(self._deliver(subscriber, event))
 
-    def _deliver(self) -> Chore:
-        """One callback at a time, in order."""
-        if self._delivering:
-            return
-        self._delivering = True
-        while self._undelivered:
-            subscriber, event = self._undelivered.popleft()
-            yield from self._callbacks.call(None, "a subscriber", subscriber, event)
-        self._delivering = False
+    def _deliver(self, subscriber: Callable[[Event], object], event: Event) -> Chore:
+        """Each subscriber gets one event at a time, in order, and holds up no other."""
+        queue = self._undelivered.setdefault(id(subscriber), deque())
+        queue.append(event)
+        if len(queue) == 1:
+            while queue:
+                yield from self._callbacks.call(None, "a subscriber", subscriber, queue[0])
+                queue.popleft()
+            del self._undelivered[id(subscriber)]
 
 
 def _is_waiting(step: Step) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import math
 import time
 from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import asyncio
 
 NO_LOOP = "is waiting for an event loop"
+_NOTHING = ("", math.inf)
 
 
 class Run:
@@ -110,6 +112,8 @@ class Callbacks:
         """Hands a job to another thread. While it is `None`, callbacks run on the stepping one."""
         self.pending: dict[Run, str] = {}
         """The runs that cannot begin yet, and why, for `status`."""
+        self.inline = _NOTHING
+        """What runs on the stepping thread, and since when."""
         self._chores = chores
 
     def wake(self) -> None:
@@ -125,7 +129,9 @@ class Callbacks:
         if self.submit:
             self.submit(functools.partial(run.execute, job))
         else:
+            self.inline = (run.title, time.monotonic())
             run.execute(job, interruptible=True)
+            self.inline = _NOTHING
         yield from self.sit_out(run)
         if inspect.isawaitable(run.value):
             return (yield from self._await(run, lambda: run.value))
@@ -154,5 +160,8 @@ class Callbacks:
                 task = Task(run.owner, run.what, self.wake)
                 task.start(loop, make)
                 yield from self.sit_out(task)
+                if task.began and task.over and task.was_cut_short:
+                    log.warning(f"{task.title} was cut short, as the program ended its event loop")
+                    return False
                 if task.began or not task.over:
                     return task.over and not task.failed

@@ -175,7 +175,7 @@ class Change:
             if found.is_plugin:
                 steps.append(Step(name, found, before.get(name), found.live, earlier, found.fault))
             if not found.live and name not in ledger.disk and name not in prepared.units:
-                del ledger.records[name]
+                ledger.forget(name)
         return steps
 
     def _end(self, joining: list[Generation], leaving: list[Generation]) -> None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
 import traceback
-from _queue import Empty, SimpleQueue
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+from collections.abc import Callable
+from typing import Protocol, TypeVar, cast
 
 from hotplug.base import garbage, log, reports, threads
-from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, did_you_mean
 from hotplug.hooks import pinning, sites
 from hotplug.hooks.member import Member
 from hotplug.hooks.registry import Registry
+from hotplug.host import driving, last_calls, slowness
 from hotplug.host.announcer import Announcer, Audience, Step
 from hotplug.host.callbacks import Callbacks
 from hotplug.host.change import Change
@@ -28,15 +26,11 @@ from hotplug.host.loader import Loader, Request
 from hotplug.host.outposts import Outposts
 from hotplug.host.settings import Settings
 from hotplug.host.settle import mismatch_fault
-from hotplug.loading import machinery
+from hotplug.loading import machinery, needs
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.lookout import Lookout
 from hotplug.sources.trust import Trust
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
-_SLOW_LOAD = 2.0
 _START_PATIENCE = 15.0
 """How long a start waits for files that are being written, and for an installer."""
 _DECLARING = 0.5
@@ -111,16 +105,30 @@ class Engine:
         self.registry.loop.driver = threading.get_ident()
         try:
             while change := self.changes.take():
-                with self._naming_slow_plugins(change), garbage.bulk_load(len(self.ledger.units)):
-                    self.changes.run(change, first=True)
-                self.changes.tend()
+                self._load(change)
             check()
             self._drive(until_idle=False)
         finally:
             self.registry.loop.driver = None
 
+    def _load(self, change: Change) -> None:
+        after = min(slowness.SLOW, self.settings.load_timeout)
+        remark = ": still loading after {:g} s; the start waits for it"
+        with (
+            slowness.naming(self.pool, lambda: change.prepared.current, remark, after),
+            garbage.bulk_load(len(self.ledger.units)),
+        ):
+            self.changes.run(change, first=True)
+        self.changes.tend()
+
+    def _drive(self, until_idle: bool) -> None:
+        if self.chores:
+            remark = " is still running after {:g} s"
+            with slowness.naming(self.pool, lambda: self.callbacks.inline, remark, slowness.SLOW):
+                driving.drive(self.chores, self.callbacks, until_idle)
+
     def follow(self) -> None:
-        """Start the threads. A host that does not follow changes starts them on its first `sync`."""
+        """Start the threads. A host that does not follow starts them on its first `sync`."""
         self.is_following = True
         self._start_threads()
 
@@ -146,7 +154,9 @@ class Engine:
         if on_loop:
             loop.blocked = True
         try:
-            self.loader.ask(Request(forced, on_loop)).done.wait()
+            done = self.loader.ask(Request(forced, on_loop)).done
+            while not done.wait(0.05 if on_loop else None) and not loop.waiters:
+                pass  # a load that already waits for this loop can only end after we return
         finally:
             if on_loop:
                 loop.blocked = False
@@ -163,7 +173,7 @@ class Engine:
         me = threading.get_ident()
         return self.registry.loop.driver == me or any(c.thread == me for c in self.changes.running)
 
-    def stop(self, at_exit: bool) -> None:
+    def stop(self, at_exit: bool, signalled: bool = False) -> None:
         """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""
         for service in reversed(list(self.services.values())):
             service.stop()
@@ -178,7 +188,8 @@ class Engine:
                 self.announcer.warn_unmatched(leaving)
             self.registry.on_declare = lambda rejected: None
             if at_exit:
-                self.registry.let_drain()
+                self.registry.let_drain(last_calls.held_back if signalled else None)
+                driving.cancel_calls(self.registry.loop)
             else:
                 self.registry.commit((), leaving)
                 self.registry.close_outposts()
@@ -216,26 +227,6 @@ class Engine:
             self.loader.scan(asked=True, first=True)
         self.lookout.relax()
 
-    @contextlib.contextmanager
-    def _naming_slow_plugins(self, change: Change) -> Iterator[None]:
-        done = threads.event()
-        slow = min(_SLOW_LOAD, self.settings.load_timeout)
-
-        def watch() -> None:
-            named = None
-            while not done.wait(slow / 4):
-                name, since = change.prepared.current
-                if name != named and time.monotonic() > since + slow:
-                    named = name
-                    _name_slow(name, change.thread, slow)
-
-        self.pool.open()
-        self.pool.submit(watch)
-        try:
-            yield
-        finally:
-            done.set()
-
     def _check_required(self) -> None:
         for name in self.settings.require:
             record = self.ledger.records.get(name)
@@ -248,34 +239,6 @@ class Engine:
             folders = ", ".join(log.short_path(folder.path) for folder in self.catalog.folders)
             advice = did_you_mean(name, plugins) or "; add it, or do not require it"
             raise HotplugError(f"{headline} is not in {folders} and not installed{advice}")
-
-    def _drive(self, until_idle: bool) -> None:
-        """Step the chores on this thread, and turn the program's loop if nobody else does."""
-        woken: SimpleQueue[None] = SimpleQueue()
-        self.chores.wake = lambda: woken.put(None)
-        program, temporary = self.registry.loop, None
-        try:
-            self.chores.step()
-            while self.chores if until_idle else self._may_turn_loop():
-                if program.get() is None and self.callbacks.pending:
-                    import asyncio
-
-                    program.use(temporary := asyncio.new_event_loop())
-                if self._may_turn_loop():
-                    _turn(program.get())
-                else:
-                    with contextlib.suppress(Empty):
-                        woken.get(timeout=0.05)
-                self.chores.step()
-        finally:
-            self.chores.wake = self.loader.wake
-            if temporary:
-                temporary.close()
-
-    def _may_turn_loop(self) -> bool:
-        loop = self.registry.loop.get()
-        is_idle = loop is not None and not loop.is_running() and running_loop() is None
-        return is_idle and self.chores.is_busy("loop")
 
     def _on_declare(self, rejected: list[Member]) -> None:
         """Runs on the thread that declared a hook point."""
@@ -292,6 +255,16 @@ class Engine:
         if is_first:
             self.chores.add(self._review_unmatched())
         self.loader.retry_soon()
+        self._wait_for_script_importers()
+
+    def _wait_for_script_importers(self) -> None:
+        """A script's next line may be its first call: load the plugins that waited for it."""
+        faults = [record.fault for record in list(self.ledger.records.values()) if record.fault]
+        retries = [fault.retry for fault in faults if isinstance(fault.retry, needs.Defined)]
+        is_due = any(retry.module == "__main__" and retry() for retry in retries)
+        if is_due and self.is_following and not threads.is_ours():
+            # Not for long: one of them may import a module that this thread is in the middle of.
+            self.loader.ask(Request(set(), on_loop=True)).done.wait(slowness.SLOW)
 
     def _review_unmatched(self) -> Chore:
         while not self.lives.stopping and time.monotonic() < (due := self._quiet_at()):
@@ -309,17 +282,3 @@ def is_inside_call() -> bool:
     """Whether this thread holds tokens, and so cannot wait for generations to drain."""
     frames = traceback.walk_stack(sys._getframe())
     return pinning.is_pinned() or any(sites.holds_tokens(f.f_code) for f, _ in frames)
-
-
-def _turn(loop: AbstractEventLoop | None) -> None:
-    if loop is not None:
-        with contextlib.suppress(RuntimeError):  # another thread has just started or closed it
-            loop.call_later(0.002, loop.stop)
-            loop.run_forever()
-
-
-def _name_slow(name: str, thread: int | None, seconds: float) -> None:
-    frame = sys._current_frames().get(thread or 0)
-    place = reports.culprit(reports.places(traceback.walk_stack(frame))[::-1]) if frame else None
-    where = "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""
-    log.warning(f"{name}: still loading after {seconds:g} s; the start waits for it{where}")

@@ -9,13 +9,13 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotplug.base import reports, threads
+from hotplug.base import threads
 from hotplug.base.loops import running_loop
+from hotplug.host import last_calls
 from hotplug.host.engine import is_inside_call
 
 _SPARE = 5.0
@@ -23,6 +23,7 @@ _BEFORE_QUEUES_CLOSE = 100
 _closers: dict[Callable[[], None], float] = {}
 """What to call, and the seconds that it may need."""
 _terminating: threading.Thread | None = None
+_signalled = False
 
 
 def register(close: Callable[[], None], seconds: float) -> None:
@@ -38,8 +39,8 @@ def register(close: Callable[[], None], seconds: float) -> None:
 
 
 def after_fork() -> None:
-    global _terminating
-    _terminating = None
+    global _terminating, _signalled
+    _terminating, _signalled = None, False
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 
@@ -68,29 +69,50 @@ def close_all() -> None:
         close()
 
 
+def is_terminating() -> bool:
+    return _signalled
+
+
+def watch_threads(born: set[threading.Thread]) -> None:
+    """Python joins threads before `atexit`, so it would wait for ever for one that a plugin
+    started in its first load and stops in a clean-up. Clean up when only such threads are left.
+    """
+
+    def others() -> list[threading.Thread]:
+        return [t for t in threading.enumerate() if t.is_alive() and not (t.daemon or t in born)]
+
+    def close_when_alone() -> None:
+        while any(thread.is_alive() for thread in born):
+            if not (running := others()):
+                close_all()
+                return
+            running[0].join(0.5)
+
+    if born:
+        threads.spawn("exit-watch", close_when_alone)
+
+
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    global _terminating
-    if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
-        return  # the program has its own handler, which calls the one before it
+    global _terminating, _signalled
+    if signal.getsignal(signal.SIGTERM) is not _on_sigterm and not _would_end(sys._getframe(1)):
+        return
+    _signalled = True
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     limit = min(max(_closers.values(), default=0) + _SPARE, threading.TIMEOUT_MAX / 2)
     threads.spawn("terminator", lambda: _die(after=limit))
-    # This thread must go on if a call has to return on it, if it runs the loop, or if it is in
-    # the middle of something that the clean-ups will need.
-    if is_inside_call() or running_loop() or _is_entangled(frame):
-        _terminating = threads.spawn("shutdown", _close_and_die)
-    else:
-        _close_and_die()
+    _terminating = threads.spawn("shutdown", _close_and_die)
+    # Stand still, as a dead program would. Not for long: this thread may hold a lock that a
+    # clean-up needs. And not at all if a call has to return on it, or if it runs the loop.
+    if not (is_inside_call() or running_loop()):
+        _terminating.join(last_calls.WAIT)
 
 
-def _is_entangled(frame: FrameType | None) -> bool:
-    for each, _ in traceback.walk_stack(frame) if frame else ():
-        module = each.f_globals.get("__name__", "")
-        if module.startswith("hotplug.cli"):
-            return False  # from here on it is only `hotplug serve` that started the program
-        if module.startswith("logging") or reports.is_machinery(each.f_code.co_filename):
-            return True
-    return False
+def _would_end(handler: FrameType) -> bool:
+    """The program's own handler has called the one before it, taking ours for another library's.
+
+    Had it found the default there, it would either have ended the process itself or carried on.
+    """
+    return not {"kill", "raise_signal", "exit", "_exit"}.isdisjoint(handler.f_code.co_names)
 
 
 def _close_and_die() -> None:

@@ -69,6 +69,8 @@ class Ledger:
         self.rollbacks: dict[str, Rollback] = {}
         self.units: Mapping[str, Unit] = {}
         """What should be live: the disk, as the operator overrules it. Replaced, never edited."""
+        self.former: dict[str, str] = {}
+        """The earlier name of each renamed plugin, for as long as that may still be live."""
         self.claimed: set[str] = set()
         """The names that running changes are dealing with."""
         self.fixed: dict[str, Unit] = {}
@@ -79,8 +81,14 @@ class Ledger:
     def record(self, unit: Unit) -> Record:
         if unit.name not in self.records:
             shelf = self._shelves.setdefault(unit.name, Shelf())
+            shelf.is_wanted = True
             self.records[unit.name] = Record(unit.name, unit.is_plugin, shelf)
         return self.records[unit.name]
+
+    def forget(self, name: str) -> None:
+        shelf = self.records.pop(name).shelf
+        if self._shelves.get(name) is shelf:  # or else a renamed successor has it
+            shelf.give_up()
 
     def shelves(self) -> list[Shelf]:
         return list(self._shelves.values())
@@ -96,6 +104,12 @@ class Ledger:
         for new, old in renames.items():
             if old in self._shelves and new not in self.records:
                 self._shelves[new] = self._shelves.pop(old)
+        former = self.former | {new: self.former.get(old, old) for new, old in renames.items()}
+        self.former = {
+            new: old
+            for new, old in former.items()
+            if new in self.disk and old in self.records and old not in self.disk
+        }
         names = set(changes)
         for name, (_, over) in list(self.rollbacks.items()):
             if any(not same(self.disk.get(each), unit) for each, unit in over.items()):

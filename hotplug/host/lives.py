@@ -9,6 +9,8 @@ plugins that import it, and leaves after them.
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 import time
 import weakref
 from collections.abc import Iterable
@@ -20,8 +22,10 @@ from hotplug.host.callbacks import Callbacks, Run
 from hotplug.host.chores import Chore, Chores, Wait
 from hotplug.host.lingering import Lingering
 from hotplug.loading.generation import Generation
+from hotplug.loading.lifetime import Shelf
 
 _TURN = 1.0
+_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 
 
 class _Life:
@@ -56,7 +60,9 @@ class Lives:
         self._chores, self._callbacks, self._drain_timeout = chores, callbacks, drain_timeout
         self._live: dict[Generation, _Life] = {}
         self._leaving: dict[str, list[_Life]] = {}
-        self._old_jobs: dict[str, list[Activity]] = {}
+        self._old_jobs: dict[Shelf, list[Activity]] = {}
+        """By shelf, which follows a plugin through a rename."""
+        self._collected = 0.0
         self._turn_taken = False
 
     def hand_over(self, joining: list[Generation], leaving: list[Generation]) -> None:
@@ -100,7 +106,8 @@ class Lives:
         tokens: dict[Generation, weakref.ref[object]],
     ) -> Chore:
         leavers = {
-            g: self._live.pop(g, None) or self._new_life(g) for g in _imported_first(leaving)[::-1]
+            g: self._live.pop(g) if g in self._live else self._new_life(g)
+            for g in _imported_first(leaving)[::-1]
         }
         for generation, life in leavers.items():
             life.leaving, life.token = True, tokens.get(generation)
@@ -149,7 +156,7 @@ class Lives:
 
     def _start_jobs(self, life: _Life) -> Chore:
         generation = life.generation
-        old = self._old_jobs.get(generation.name, [])
+        old = self._old_jobs.get(generation.lifetime.shelf, [])
         yield from self._callbacks.wait_for(
             Run(generation, "@background", self._callbacks.wake),
             "is waiting for its predecessor to end",
@@ -177,9 +184,9 @@ class Lives:
         name, lifetime = generation.name, generation.lifetime
         lifetime.on_request = functools.partial(self._request, life)
         if life.jobs:
-            self._old_jobs.setdefault(name, []).extend(life.jobs)
+            self._old_jobs.setdefault(lifetime.shelf, []).extend(life.jobs)
             for job in life.jobs:
-                self._chores.add(self._end_job(name, job))
+                self._chores.add(self._end_job(lifetime.shelf, job))
         yield Wait(lambda: not life.arriving and all(other.released for other in earlier))
         for hold in reversed(life.holds[life.inherited if self.stopping else 0 :]):
             yield from self._in_turn(hold.end())
@@ -202,17 +209,25 @@ class Lives:
             del self._leaving[name]
         self.lingering.add(generation)
 
-    def _end_job(self, name: str, job: Activity) -> Chore:
+    def _end_job(self, shelf: Shelf, job: Activity) -> Chore:
         yield from job.end()
         yield Wait(lambda: job.over or self.stopping)
-        self._old_jobs[name].remove(job)
-        if not self._old_jobs[name]:
-            del self._old_jobs[name]
+        self._old_jobs[shelf].remove(job)
+        if not self._old_jobs[shelf]:
+            del self._old_jobs[shelf]
 
     def _drain(self, life: _Life, deadline: float) -> Chore:
         def drained() -> bool:
             return life.drained and all(user.drained for user in life.users)
 
+        # Without the GIL, a token that another thread let go of last may wait for a collection.
+        pause = 0.02
+        while _FREE_THREADED and not drained() and (began := time.monotonic()) + pause < deadline:
+            yield Wait(drained, began + pause)
+            if not drained() and self._collected < began:
+                gc.collect()
+                self._collected = time.monotonic()
+            pause *= 2
         yield Wait(drained, deadline)
         generation = life.generation
         if not drained() and generation.lifetime.has_clean_ups:

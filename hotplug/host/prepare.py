@@ -41,6 +41,7 @@ class Preparation:
         """The unit that is being loaded, and since when."""
         self.in_the_way: set[str] = set()
         self._forced = forced
+        self._first_hit: dict[int, str] = {}
         self._outdated: dict[str, bool] = {}
         self._todo: deque[str] = deque()
         self._unbound: deque[Generation] = deque()
@@ -75,11 +76,15 @@ class Preparation:
     def blame(self, generation: Generation, error: BaseException) -> None:
         problem = reports.from_error(error)
         if early := needs.too_early(error):
-            module = "the program" if early[0] == "__main__" else early[0]
-            message = f"waiting for {module} to define {early[1]!r}"
+            module = "the program" if early.module == "__main__" else early.module
+            message = f"waiting for {module} to define {early.attribute!r}"
             problem = problem._replace(reason="requirement", message=message)
         problem = problem if problem.file else problem._replace(file=generation.unit.path)
-        self.faults[generation.name] = Fault(problem, watched(generation), needs.retry_after(error))
+        watches = watched(generation)
+        if generation.is_plugin and isinstance(error, ImportError | AttributeError):
+            # In an import cycle, it may be another plugin's way in that made a helper fail.
+            watches |= {self._first_hit.setdefault(id(error), generation.name)} - {generation.name}
+        self.faults[generation.name] = Fault(problem, watches, needs.retry_after(error))
 
     def is_outdated(self, name: str) -> bool:
         """Whether the live generation differs from what a fresh start would load."""

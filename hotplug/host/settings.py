@@ -62,7 +62,7 @@ def _seconds(value: Any, base: str) -> float:
     except (ValueError, OverflowError):
         number = math.nan
     if not number >= 0:
-        raise ValueError("a number of seconds, not negative")
+        raise ValueError("a number of seconds (0 or more)")
     return number
 
 

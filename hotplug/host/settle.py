@@ -63,7 +63,7 @@ class _Settlement:
 
     def _will_serve(self, name: str) -> bool:
         record = self.ledger.records.get(name)
-        stays = bool(record and record.serving) and name not in self.unloading
+        stays = bool(record and record.is_plugin and record.serving) and name not in self.unloading
         return stays or self._is_replaced(name)
 
     def _hold_required(self) -> None:
@@ -105,8 +105,17 @@ class _Settlement:
         failed = [n for n in (*generation.links, *caught) if n in self.faults and n in self.fresh]
         if failed:
             self._hold_back(generation.name, failed[0], watched(generation))
-        elif fault := self._unfit(generation):
+        elif fault := self._unfit(generation) or self._doubled(generation):
             self.faults[generation.name] = fault
+
+    def _doubled(self, generation: Generation) -> Fault | None:
+        """A renamed plugin is never live under both names."""
+        old = self.ledger.former.get(generation.name)
+        if not (old and generation.is_plugin and self._will_serve(old)):
+            return None
+        why = "is required" if old in self.ledger.settings.require else "is still imported"
+        message = f"it was renamed from {old}, which {why}; mend that, or rename it back"
+        return Fault(Problem("conflict", message, generation.unit.path), frozenset([old]))
 
     def _hold_imports(self) -> None:
         stayers = [

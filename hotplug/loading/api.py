@@ -17,6 +17,7 @@ from hotplug.hooks import front
 from hotplug.hooks.params import Kind, innermost, params_of
 from hotplug.loading.generation import Generation, running
 from hotplug.loading.lifetime import Job
+from hotplug.loading.locks import lent_to_the_loop
 from hotplug.loading.needs import Unmet
 
 T = TypeVar("T")
@@ -176,7 +177,8 @@ def _is_request(value: object) -> bool:
 def _await(generation: Generation, place: Place, key: str, awaitable: Any) -> Any:
     loop = generation.registry.loop
     if loop.is_usable():
-        return loop.run(awaitable)
+        with lent_to_the_loop():
+            return loop.run(awaitable)
     if inspect.iscoroutine(awaitable):
         awaitable.close()
     if generation.state != "loading" and running_loop() is not None:

@@ -68,6 +68,8 @@ class Generation(Member):
         self.plain_names: dict[str, bool] = {}
         self.failure: BaseException | None = None
         """What its top module raised in this load, which therefore does not run it again."""
+        self.is_shared = False
+        """Whether a module of the program has imported it, and so would keep it after a reload."""
         self.warned: set[str] = set()
         self.lifetime = Lifetime(shelf, lambda text: _mentions(sources, text))
         self.exposure = Exposure(self.modules, sources)

@@ -7,6 +7,7 @@ version that was on disk when its own generation loaded.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from types import CodeType
 
 from hotplug.loading import imports
 from hotplug.loading.compiling import imports_in
@@ -15,7 +16,9 @@ from hotplug.loading.generation import Generation
 
 def bind_imports(generation: Generation, previous: Callable[[str], Generation | None]) -> None:
     """Link what may be imported later, and run now what the previous generation had run."""
-    for name in sorted(set(_targets(generation))):
+    names = set(_targets(generation))
+    _check_none_is_lost(generation, previous(generation.name), names)
+    for name in sorted(names):
         unit = imports.unit_of(generation, name)
         if unit is None:
             continue
@@ -39,6 +42,16 @@ def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
             generation.links[unit].admit()
 
 
+def _check_none_is_lost(generation: Generation, old: Generation | None, names: set[str]) -> None:
+    """Deleting a helper that a function has been importing is a bad save like any other."""
+    if old is None or old.unit.sha256 != generation.unit.sha256:
+        return
+    for unit, used in list(old.links.items()):
+        is_gone = unit not in generation.scope.units and unit not in generation.missed
+        if is_gone and used.modules and not names.isdisjoint((unit, used.root)):
+            generation.scope.provide(unit)  # raises
+
+
 def _provide(generation: Generation, unit: str) -> Generation | None:
     try:
         target = generation.scope.provide(unit)
@@ -48,7 +61,7 @@ def _provide(generation: Generation, unit: str) -> Generation | None:
     if target.is_plugin and target.state == "loading":
         try:
             target.module(target.root)
-        except Exception:  # its problem; to this generation it is an import that will fail
+        except (Exception, SystemExit):  # its problem; here it is an import that will fail
             imports.note_miss(generation, unit, target)
             return None
     generation.links[unit] = target
@@ -72,6 +85,8 @@ def _targets(generation: Generation) -> Iterator[str]:
         if generation.unit.module and not has_run:
             continue
         package = module if file.is_package else module.rpartition(".")[0]
+        if b"import_module" in file.data:
+            yield from _named_helpers(generation, generation.code(module))
         for statement in imports_in(generation.code(module), top_level=not has_run):
             try:
                 name = imports.absolute_name(generation, statement, package)
@@ -82,3 +97,16 @@ def _targets(generation: Generation) -> Iterator[str]:
                 generation.wants.setdefault(top, generation.scope.units.get(top))
             yield name
             yield from (f"{name}.{child}" for child in statement.names)
+
+
+def _named_helpers(generation: Generation, code: CodeType) -> Iterator[str]:
+    """Helpers named in strings. A look-up that `sys.modules` answers would leave no other trace."""
+    prefix = f"{generation.scope.prefix}."
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _named_helpers(generation, constant)
+        elif isinstance(constant, str) and constant.startswith((".", prefix)):
+            unit = constant.removeprefix(prefix).lstrip(".").partition(".")[0]
+            if unit.startswith("_") and unit in generation.scope.units:
+                generation.by_name.add(unit)
+                yield prefix + unit

@@ -35,12 +35,18 @@ class Shelf:
         self.values: dict[str, Kept] = {}
         self.making: dict[str, tuple[Lifetime, int, threading.Event]] = {}
         self.live: Lifetime | None = None
+        self.is_wanted = True
+        """False once the plugin's source is gone, rather than disabled or waiting."""
 
     def hand_to(self, live: Lifetime | None) -> None:
         """Name the live generation, and forget what only failed loads had asked for."""
         with self.lock:
             self.live = live
             self.values = {key: kept for key, kept in self.values.items() if kept.holders}
+
+    def give_up(self) -> None:
+        self.is_wanted = False
+        self.hand_to(None)
 
     def after_fork(self, live: Container[Lifetime]) -> None:
         threads.free_after_fork(self.lock)
@@ -135,9 +141,10 @@ class Lifetime:
                     continue
                 close = kept.holders.pop(self)
                 self._bequeath(key, kept, close)
-                # What a failed load made and cannot close waits for the next try: a metric
-                # that is still registered could not be made a second time.
-                if not kept.holders and (close or self._was_live):
+                # What cannot be closed waits out a failed load or a pause: a metric that is
+                # still registered could not be made a second time.
+                is_pause = self.shelf.live is None and self.shelf.is_wanted
+                if not kept.holders and (close or (self._was_live and not is_pause)):
                     del self.shelf.values[key]
                     closing += [(key, close, kept.value)] if close else []
         return closing

@@ -58,8 +58,16 @@ def _import(
     # A statement passes a tuple or None. A list comes from C code, such as pickle's.
     if type(globals) is not dict or MARK not in globals or type(fromlist) is list:
         module: ModuleType = _ordinary(name, globals, locals, fromlist, level)
+        if locals is globals and globals and not level and type(fromlist) is not list:
+            _note_shared(sys.modules.get(name))
         return module
     return _from_generation(name, globals, fromlist, level)
+
+
+def _note_shared(module: ModuleType | None) -> None:
+    """The top level of one of the program's own modules has imported `module`."""
+    if type(module) is ModuleType and (owner := vars(module).get(MARK)):
+        owner.is_shared = True
 
 
 def _from_generation(
@@ -105,7 +113,8 @@ class _Finder:
         if owner is None:
             return None
         if not owner.has_module(name):
-            if PathFinder.find_spec(name, path):  # on disk, but not part of what was loaded
+            # What is on disk, or may be in a moment, but is no part of what was loaded.
+            if owner.unit.proofs is not None or PathFinder.find_spec(name, path):
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             return None
         file = owner.unit.files[name.removeprefix(owner.root)]

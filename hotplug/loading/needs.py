@@ -37,6 +37,16 @@ class FromOutside:
         return self._test()
 
 
+class Defined:
+    """A reason to retry: a module that was still running has come to define a name."""
+
+    def __init__(self, module: str, attribute: str) -> None:
+        self.module, self.attribute = module, attribute
+
+    def __call__(self) -> bool:
+        return self.attribute in getattr(sys.modules.get(self.module), "__dict__", ())
+
+
 def check(needs: Needs) -> None:
     """Raise `Unmet` unless the interpreter, packages and environment variables suit."""
     problem = _problem(needs)
@@ -138,13 +148,10 @@ def retry_after(error: BaseException) -> Callable[[], bool] | None:
         return error.retry
     if isinstance(error, ModuleNotFoundError) and (name := error.name):
         return None if _is_findable(name) else FromOutside(lambda: _is_findable(name))
-    if early := too_early(error):
-        module, attribute = early
-        return lambda: attribute in getattr(sys.modules.get(module), "__dict__", ())
-    return None
+    return too_early(error)
 
 
-def too_early(error: BaseException) -> tuple[str, str] | None:
+def too_early(error: BaseException) -> Defined | None:
     """The module and name, if a plugin wanted something that the program may yet define."""
     attribute = module = None
     if isinstance(error, AttributeError):
@@ -156,7 +163,7 @@ def too_early(error: BaseException) -> tuple[str, str] | None:
         return None
     name = vars(module).get("__name__", "")
     running = name == "__main__" or getattr(vars(module).get("__spec__"), "_initializing", False)
-    return (name, attribute) if running else None
+    return Defined(name, attribute) if running else None
 
 
 def _is_findable(name: str) -> bool:

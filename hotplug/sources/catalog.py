@@ -90,7 +90,10 @@ class Catalog:
         return renames
 
     def _unit(self, name: str) -> Unit | None:
-        found = [folder.units[name] for folder in self.folders if name in folder.units]
+        homes = [folder for folder in self.folders if name in folder.units]
+        if len(homes) > 1:  # a file that is moved is still in its first folder's grace
+            homes = [folder for folder in homes if not folder.is_gone(name)] or homes[:1]
+        found = [folder.units[name] for folder in homes]
         if len(found) < 2:
             return found[0] if found else self.entry_points.units.get(name)
         # Neither wins: picking one would let a dropped file silently replace another plugin.

@@ -266,16 +266,16 @@ class Folder:
         leaving = [
             name
             for name in self.unsettled
-            if self._items[name].tree.missing_since and self._is_gone(name)
+            if self._items[name].tree.missing_since and self.is_gone(name)
         ]
         leaving += [name for name, unit in updates.items() if unit is None]
-        arriving = [u for n, u in updates.items() if u and n not in self.units] if leaving else []
+        arriving = [unit for unit in updates.values() if unit] if leaving else []
         strangers = []
         for unit in arriving:
             old = next((n for n in leaving if self.units[n].sha256 == unit.sha256 != ""), None)
-            if old is None:
+            if old is None and unit.name not in self.units:
                 strangers.append(unit)
-            else:
+            elif old is not None:
                 leaving.remove(old)
                 updates[old], self.renamed[unit.name] = None, old
                 self.unsettled.pop(old, None)
@@ -286,7 +286,7 @@ class Folder:
                 del updates[unit.name]
                 self.unsettled[unit.name] = min(waits)
 
-    def _is_gone(self, name: str) -> bool:
+    def is_gone(self, name: str) -> bool:
         return name in self.units and not os.path.lexists(self.units[name].path)
 
     def _map(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import time
 
-from hotplug.base import log, switching
+from hotplug.base import log, switching, threads
 from hotplug.sources import watchers
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.reading import STILL
@@ -143,5 +143,5 @@ class Lookout:
 def _is_contended() -> bool:
     """Whether busy threads make each system call cost a whole switch interval."""
     started = time.monotonic()
-    time.sleep(0.0001)
+    threads.sleep(0.0001)
     return time.monotonic() - started > 0.002

@@ -1,0 +1,61 @@
+"""Steps the chores where there is no loader: on the thread that starts or stops a host."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from _queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from hotplug.base.loops import ProgramLoop, last_loop, running_loop
+from hotplug.hooks import sites
+from hotplug.host.callbacks import Callbacks
+from hotplug.host.chores import Chores
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+def drive(chores: Chores, callbacks: Callbacks, until_idle: bool) -> None:
+    """Also turns the program's loop, if nobody else does."""
+    woken: SimpleQueue[None] = SimpleQueue()
+    usual, chores.wake = chores.wake, lambda: woken.put(None)
+    program, temporary = callbacks.loop, None
+    try:
+        chores.step()
+        while chores if until_idle else _idle(program) and chores.is_busy("loop"):
+            if program.get() is None and callbacks.pending:
+                program.use(temporary := last_loop())
+            if loop := _idle(program):
+                with contextlib.suppress(RuntimeError):  # another thread has started or closed it
+                    loop.call_later(0.002, loop.stop)
+                    loop.run_forever()
+            else:
+                with contextlib.suppress(Empty):
+                    woken.get(timeout=0.05)
+            chores.step()
+    finally:
+        chores.wake = usual
+        if temporary:
+            temporary.close()
+
+
+def cancel_calls(program: ProgramLoop) -> None:
+    """At exit: a task that the program has left inside a hook call would never return."""
+    if loop := _idle(program):
+        for task in sys.modules["asyncio"].all_tasks(loop):
+            if _is_in_call(task.get_coro()):
+                task.cancel()
+
+
+def _idle(program: ProgramLoop) -> AbstractEventLoop | None:
+    loop = program.get()
+    return loop if loop is not None and not loop.is_running() and running_loop() is None else None
+
+
+def _is_in_call(coroutine: Any) -> bool:
+    while code := getattr(coroutine, "cr_code", None):
+        if sites.holds_tokens(code):
+            return True
+        coroutine = coroutine.cr_await
+    return False

@@ -1,0 +1,47 @@
+"""Holds back the hook calls that begin after SIGTERM, while the clean-ups run.
+
+Left to its default, the signal would have ended the process before those calls. They must neither
+reach a generation that has been cleaned up, nor get no answer, which would let a guard fail open.
+So they wait for the end, and raise if it is slow to come.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from hotplug.base import threads
+from hotplug.base.loops import running_loop
+from hotplug.base.problems import HotplugError
+from hotplug.hooks import sites
+
+WAIT = 2.0
+_ENDING = "the process is ending on SIGTERM, and its plugins are being cleaned up"
+
+
+def held_back(call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    def plain(*arguments: object) -> Any:
+        if _must_pass():
+            return call(*arguments)
+        if running_loop() is None:  # a loop has to go on, for the async clean-ups
+            time.sleep(WAIT)
+        raise HotplugError(_ENDING)
+
+    async def awaited(*arguments: object) -> Any:
+        if _must_pass() or running_loop() is None:
+            return await call(*arguments)
+        await sys.modules["asyncio"].sleep(WAIT)
+        raise HotplugError(_ENDING)
+
+    return awaited if is_async else plain
+
+
+def _must_pass() -> bool:
+    """True for a call made by a callback, or by a call that is already under way."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    nested = sum(sites.holds_tokens(frame.f_code) for frame in frames) > 1
+    in_callback = any(f.f_globals.get("__name__") == "hotplug.host.callbacks" for f in frames)
+    return nested or in_callback or threads.is_ours()

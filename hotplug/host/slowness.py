@@ -1,0 +1,44 @@
+"""Names the plugin code that holds up a start or a stop, where no time limit applies."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from hotplug.base import log, reports, threads
+
+SLOW = 2.0
+Current = Callable[[], tuple[str, float]]
+"""What is running now, and since when."""
+
+
+@contextlib.contextmanager
+def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
+    """While this thread is in the block, log each thing that runs for longer than `after`."""
+    done, thread = threads.event(), threading.get_ident()
+
+    def watch() -> None:
+        named = None
+        while not done.wait(after / 4):
+            name, since = current()
+            if name != named and time.monotonic() > since + after:
+                named = name
+                log.warning(f"{name}{remark.format(after)}{_where(thread)}")
+
+    with contextlib.suppress(RuntimeError):  # no thread can start
+        pool.open()
+        pool.submit(watch)
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _where(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    place = reports.culprit(reports.places(traceback.walk_stack(frame))[::-1]) if frame else None
+    return "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""
