@@ -14,9 +14,12 @@ import time
 from _queue import SimpleQueue
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from hotplug.base import log
+
+if TYPE_CHECKING:
+    import select
 
 Job = Callable[[], object]
 _ours: set[int] = set()
@@ -62,6 +65,14 @@ def native_lock() -> _thread.LockType:
     """A lock that blocks the whole thread, whatever gevent has patched."""
     lock: _thread.LockType = _unpatched("allocate_lock")()
     return lock
+
+
+def native_poll() -> select.poll:
+    """gevent's own `poll` runs an event loop, which crashes the process from a second thread."""
+    import select
+
+    poll: select.poll = _unpatched("poll", select)()
+    return poll
 
 
 def native_ident() -> int:
