@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from hotplug.base import version as _version
 from hotplug.base.problems import HotplugError, Problem, UsageError
-from hotplug.hooks.declare import hookpoint
-from hotplug.hooks.impls import hookimpl
-from hotplug.hooks.pinning import pinned
 
 if TYPE_CHECKING:
     from hotplug.api.default import start
     from hotplug.api.host import Host
+    from hotplug.hooks.declare import hookpoint
+    from hotplug.hooks.impls import hookimpl
+    from hotplug.hooks.pinning import pinned
     from hotplug.hooks.variants import variants
     from hotplug.hooks.wrapping.around import around
     from hotplug.host.announcer import Event
@@ -62,6 +62,9 @@ _IMPORTED_ON_USE = {
     "Profile": "instruments.profiles",
     "Recorder": "tuning.recorder",
     "around": "hooks.wrapping.around",
+    "hookimpl": "hooks.impls",
+    "hookpoint": "hooks.declare",
+    "pinned": "hooks.pinning",
     "span": "instruments.spans",
     "variants": "hooks.variants",
     "background": "loading.api",

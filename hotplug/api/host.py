@@ -136,7 +136,9 @@ class Host:
         self._running().sync(set())
 
     def status(self) -> HostStatus:
-        engine = self._engine
+        return self._status_of(self._engine)
+
+    def _status_of(self, engine: Engine | None) -> HostStatus:
         return HostStatus(
             pid=os.getpid(),
             name=self.name,
@@ -210,14 +212,14 @@ class Host:
     ) -> None:
         """Also load `NAME.py.SUFFIX` files, as `func(data, key)` decrypts them."""
         self._trust.register_decryptor(suffix, func, key)
-        self._decryptors[suffix] = (func, key)
+        self._decryptors[suffix.removeprefix(".")] = (func, key)
         if self._engine:
             self._engine.look()
 
     def update_key(self, suffix: str, key: Any) -> None:
         """Change a decryptor's key, and try its files again."""
         self._trust.update_key(suffix, key)
-        if suffix in self._decryptors:
+        if (suffix := suffix.removeprefix(".")) in self._decryptors:
             self._decryptors[suffix] = (self._decryptors[suffix][0], key)
         if self._engine:
             self._engine.look()

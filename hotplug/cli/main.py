@@ -9,7 +9,7 @@ import click
 
 import hotplug
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 
 COMMANDS = {
     "serve": "serve",
@@ -45,8 +45,15 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module = importlib.import_module(f"hotplug.cli.{COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+        return _completing_paths(getattr(module, cmd_name))
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not (args[0] in COMMANDS or args[0].startswith("-") or ctx.resilient_parsing):
+            advice = did_you_mean(args[0], COMMANDS)
+            raise click.UsageError(f"there is no command {args[0]!r}{advice}", ctx)
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -56,6 +63,17 @@ class _Commands(click.Group):
         if callable(result):
             raise _Handoff(result)
         return result
+
+
+def _completing_paths(command: click.Command) -> click.Command:
+    """Have the shell complete file names wherever a parameter takes one."""
+    for param in command.params:
+        shown = param.metavar or param.human_readable_name
+        if param.type is click.STRING and any(w in shown for w in ("DIR", "FILE", "script.py")):
+            param.type = click.Path(file_okay=shown != "DIR", readable=False)
+    for inner in getattr(command, "commands", {}).values():
+        _completing_paths(inner)
+    return command
 
 
 class _Handoff(BaseException):

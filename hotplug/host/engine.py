@@ -144,7 +144,7 @@ class Engine:
                 self.services[kind] = kind(self)
             return cast(S, self.services[kind])
 
-    def sync(self, forced: set[str]) -> None:
+    def sync(self, forced: set[str], looks: bool = True) -> None:
         if self.is_loading_here():
             raise HotplugError("a plugin cannot wait for the host while it is loading")
         loop = self.registry.loop
@@ -154,7 +154,7 @@ class Engine:
         if on_loop:
             loop.blocked = True
         try:
-            done = self.loader.ask(Request(forced, on_loop)).done
+            done = self.loader.ask(Request(forced, on_loop, looks)).done
             while not done.wait(0.05 if on_loop else None) and not loop.waiters:
                 pass  # a load that already waits for this loop can only end after we return
         finally:
@@ -264,7 +264,7 @@ class Engine:
         is_due = any(retry.module == "__main__" and retry() for retry in retries)
         if is_due and self.is_following and not threads.is_ours():
             # Not for long: one of them may import a module that this thread is in the middle of.
-            self.loader.ask(Request(set(), on_loop=True)).done.wait(slowness.SLOW)
+            self.loader.ask(Request(set(), on_loop=True, looks=False)).done.wait(slowness.SLOW)
 
     def _review_unmatched(self) -> Chore:
         while not self.lives.stopping and time.monotonic() < (due := self._quiet_at()):

@@ -17,7 +17,7 @@ from hotplug.loading import needs
 from hotplug.loading.block import read_needs
 from hotplug.loading.generation import Generation, Scope
 from hotplug.loading.lifetime import Shelf
-from hotplug.sources.unit import Unit, same
+from hotplug.sources.unit import Unit, same, same_source
 
 
 class Fault(NamedTuple):
@@ -112,7 +112,7 @@ class Ledger:
         }
         names = set(changes)
         for name, (_, over) in list(self.rollbacks.items()):
-            if any(not same(self.disk.get(each), unit) for each, unit in over.items()):
+            if any(not same_source(self.disk.get(each), unit) for each, unit in over.items()):
                 names.update(self.rollbacks.pop(name).units)
         return self.reconsider(names)
 

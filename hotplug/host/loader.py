@@ -24,8 +24,10 @@ _CALLBACK_WAIT = 2.0
 class Request:
     """A `sync`: first the files settle, then their changes end, then their callbacks return."""
 
-    def __init__(self, forced: set[str], on_loop: bool) -> None:
+    def __init__(self, forced: set[str], on_loop: bool, looks: bool = True) -> None:
         self.done = threads.event()
+        self.looks = looks
+        """False to wait for what is queued, and leave the disk alone."""
         self.forced = forced
         self.places = ("thread",) if on_loop else ("thread", "loop")
         self.unsettled: set[str] | None = None
@@ -108,7 +110,7 @@ class Loader:
     def _turn(self, pool: threads.Pool) -> float:
         new = [self._incoming.popleft() for _ in range(len(self._incoming))]
         self._requests += new
-        self.scan(everything=bool(new), asked=self._is_asked())
+        self.scan(everything=any(request.looks for request in new), asked=self._is_asked())
         self._retry(now=bool(new))
         for request in self._requests:
             self._queue_when_settled(request)
@@ -135,7 +137,7 @@ class Loader:
         )
 
     def _is_asked(self) -> bool:
-        return any(request.ticket is None for request in self._requests)
+        return any(request.looks and request.ticket is None for request in self._requests)
 
     def _retry(self, now: bool) -> None:
         """Try again the plugins whose needs may have been met, at widening intervals."""
@@ -167,7 +169,7 @@ class Loader:
         if request.ticket is not None:
             return
         catalog = self._lookout.catalog
-        unsettled = set(catalog.unsettled)
+        unsettled = set(catalog.unsettled) if request.looks else set()
         request.unsettled = (
             unsettled if request.unsettled is None else request.unsettled & unsettled
         )

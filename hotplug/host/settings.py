@@ -34,6 +34,11 @@ def _path(value: Any, base: str) -> str:
     return os.path.abspath(os.path.join(base, os.path.expanduser(path)))
 
 
+def _signers(value: Any, base: str) -> str | None:
+    """An empty value is an error: an unset shell variable must not turn the check off."""
+    return None if value is None or value is False else _path(value, base)
+
+
 def _many(read: Reader, separator: str) -> Reader:
     def read_all(value: Any, base: str) -> tuple[Any, ...]:
         if isinstance(value, _FromEnvironment):
@@ -89,7 +94,7 @@ class Settings(NamedTuple):
     workers: Annotated[bool, _flag] = True
     adopt: Annotated[str | None, _optional(_text)] = None
     tuning_cache: Annotated[str | None, _optional(_path)] = None
-    allowed_signers: Annotated[str | None, _optional(_path)] = None
+    allowed_signers: Annotated[str | None, _signers] = None
     identity: Annotated[str | None, _optional(_path)] = None
     allow_world_writable: Annotated[bool, _flag] = False
 
@@ -119,7 +124,7 @@ def _from_environment() -> dict[str, Any]:
     for name in _READERS:
         variable = f"HOTPLUG_{name.upper()}"
         text = os.environ.get(variable)
-        if text or (text == "" and name == "group"):
+        if text or (text == "" and name in ("group", "allowed_signers")):
             found |= _checked({name: _FromEnvironment(text)}, ".", variable)
     return found
 
@@ -167,5 +172,6 @@ def _checked(values: Mapping[str, Any], base: str, place: str) -> dict[str, Any]
         try:
             checked[name] = _READERS[name](value, base)
         except ValueError as error:
-            raise UsageError(f"{place.format(name)} must be {error}, not {value!r}") from None
+            shown = "" if name == "identity" else f", not {value!r}"  # it may be the key itself
+            raise UsageError(f"{place.format(name)} must be {error}{shown}") from None
     return checked

@@ -55,6 +55,11 @@ def same(one: Unit | None, other: Unit | None) -> bool:
     return one._replace(files={}, proofs=None) == other._replace(files={}, proofs=None)
 
 
+def same_source(one: Unit | None, other: Unit | None) -> bool:
+    """As `same`, whatever problem either has been given since it was read."""
+    return same(one and one._replace(problem=None), other and other._replace(problem=None))
+
+
 def package_unit(module: str) -> str:
     """The unit name of an installed package. No file can have it."""
     return f"/{module}"
