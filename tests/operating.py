@@ -18,6 +18,7 @@ import hotplug
 def greet(name: str = "world") -> str | None:
     "Say hello."
 """
+APP = HOOKS + "def main():\n    import time\n    print('running')\n    time.sleep(600)\n"
 
 
 def command(*arguments):

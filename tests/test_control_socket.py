@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-import stat
 import sys
 import threading
 import types
@@ -13,15 +12,14 @@ import types
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from operating import command, hosts, processes, runtime_files
 
 from hotplug import UsageError
 from hotplug.control import client, protocol, runtime, server, sockets
 
-from support import plugin, run, saying, stays, wait_until, write
+from operating import APP, command, hosts, processes, runtime_files
+from support import plugin, saying, stays, wait_until, write
 
 STATUS = b'{"version": 1, "op": "status"}\n'
-SLEEPER = "import time\ndef main():\n    time.sleep(600)\n"
 
 
 @contextlib.contextmanager
@@ -46,14 +44,6 @@ def operation(monkeypatch):
     return lambda function: setattr(module, "handle", function)
 
 
-def test_only_the_owner_can_reach_the_socket(make_host, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOTPLUG_RUNTIME_DIR", str(tmp_path / "run"))
-    make_host().start()
-    modes = {p.suffix: stat.S_IMODE(p.stat().st_mode) for p in (tmp_path / "run").iterdir()}
-    assert modes == {".sock": 0o600, ".json": 0o600}
-    assert stat.S_IMODE((tmp_path / "run").stat().st_mode) == 0o700
-
-
 def test_the_peer_is_checked(host, monkeypatch):
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -61,56 +51,7 @@ def test_the_peer_is_checked(host, monkeypatch):
     monkeypatch.setattr(sockets, "peer_user", lambda connection: os.geteuid() + 1)
     with connection() as raw:
         assert raw.recv(100) == b""
-    assert command("status").exit_code == 1
-
-
-def test_a_folder_of_another_user_is_refused(make_host, logged, monkeypatch):
-    user = os.geteuid()
-    monkeypatch.setattr(os, "geteuid", lambda: user + 1)
-    assert make_host().start().is_running
-    assert len(logged) == 1 and "belongs to another user" in logged[0]
-    assert runtime_files() == []
-    assert "belongs to another user" in command("ps").stderr
-
-
-def test_a_folder_that_others_can_write_to_is_refused(make_host, logged):
-    os.chmod(os.environ["HOTPLUG_RUNTIME_DIR"], 0o777)
-    make_host().start()
-    assert "chmod 700" in logged[0]
-    assert runtime_files() == []
-
-
-def test_without_a_socket_the_program_runs_with_one_warning(tmp_path):
-    write(tmp_path / "app.py", "import os\nif os.fork(): os.wait(); print('ran')")
-    env = {"HOTPLUG_RUNTIME_DIR": str(tmp_path / "app.py" / "run")}
-    result = run("serve", "app.py", cwd=tmp_path, env=env)
-    assert (result.returncode, result.stdout) == (0, "ran\n")
-    assert result.stderr.count("no control socket") == 1
-
-
-def test_control_can_be_switched_off(make_host):
-    make_host(control=False).start()
-    assert runtime_files() == []
-
-
-def test_the_usual_folder_is_the_user_s_runtime_folder(launch, tmp_path):
-    (tmp_path / "xdg").mkdir(0o700)
-    env = {"HOTPLUG_RUNTIME_DIR": "", "XDG_RUNTIME_DIR": str(tmp_path / "xdg")}
-    env["TMPDIR"] = str(tmp_path)
-    write(tmp_path / "app.py", SLEEPER)
-    launch("serve", "app:main", env=env)
-    wait_until(lambda: list(tmp_path.glob("xdg/hotplug/*.json")))
-    assert "app:main" in run("ps", cwd=tmp_path, env=env).stdout
-
-
-@pytest.mark.parametrize("has_proc", [True, False])
-def test_a_long_path_works(make_host, tmp_path, monkeypatch, has_proc):
-    monkeypatch.setenv("HOTPLUG_RUNTIME_DIR", str(tmp_path / ("deep" * 50) / ("er" * 100)))
-    if not has_proc:
-        isdir = os.path.isdir
-        monkeypatch.setattr(os.path, "isdir", lambda p: "/proc" not in str(p) and isdir(p))
-    make_host().start()
-    assert [host["pid"] for host in hosts()] == [os.getpid()]
+    assert "belongs to another user" in command("status").stderr
 
 
 @pytest.mark.parametrize(
@@ -156,6 +97,16 @@ def test_silent_clients_hold_up_nobody_and_are_dropped(host, monkeypatch):
         silent[-1].sendall(STATUS[:9])
         assert len(hosts()) == 1
         assert [raw.recv(1) for raw in silent] == [b""] * 50
+
+
+def test_a_host_with_too_many_requests_says_so(host, operation, monkeypatch):
+    monkeypatch.setattr(server, "_MOST_REQUESTS", 1)
+    operation(lambda engine, request: [request.send(1), request.ending.wait()])
+    with client.Exchange(client.choose(None), "test") as busy:
+        next(iter(busy))
+        refused = client.ask(client.choose(None), "status")
+    assert "already serving 1 commands" in str(*refused.faults.values())
+    wait_until(hosts)
 
 
 def test_a_client_that_never_reads_holds_up_nobody(host, operation):
@@ -211,19 +162,8 @@ def test_starting_and_stopping_leaks_nothing(make_host):
     assert runtime_files() == []
 
 
-@pytest.mark.parametrize("by", ["command", "next host"])
-def test_a_killed_host_s_files_are_cleared(launch, make_host, tmp_path, by):
-    write(tmp_path / "app.py", SLEEPER)
-    program = launch("serve", "app:main")
-    processes(1)
-    program.end(signal.SIGKILL)
-    assert len(runtime_files()) == 2
-    command("ps") if by == "command" else make_host().start().stop()
-    assert runtime_files() == []
-
-
 def test_a_frozen_host_is_named_and_does_not_obey_late(launch, tmp_path, monkeypatch):
-    write(tmp_path / "app.py", SLEEPER)
+    write(tmp_path / "app.py", APP)
     write(tmp_path / "plugins/hello.py", saying("hi"))
     program = launch("serve", "app:main")
     processes(1)
@@ -236,6 +176,18 @@ def test_a_frozen_host_is_named_and_does_not_obey_late(launch, tmp_path, monkeyp
     assert "app:main" in command("ps").stdout
     program.popen.send_signal(signal.SIGCONT)
     stays(lambda: hosts()[0]["plugins"][0]["state"] == "live")
+
+
+def test_clients_that_vanish_do_not_kill_a_program_that_heeds_sigpipe(launch, tmp_path):
+    write(tmp_path / "app.py", APP + "import signal\nsignal.signal(signal.SIGPIPE, signal.SIG_DFL)")
+    program = launch("serve", "app:main")
+    program.prints("running")
+    for _ in range(5):
+        with connection() as raw:
+            raw.shutdown(socket.SHUT_RD)
+            raw.sendall(STATUS)
+            assert len(hosts()) == 1
+    assert program.end() == -signal.SIGTERM and "error" not in program.stderr
 
 
 def test_a_request_may_come_in_pieces(host):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Iterable
 from typing import Any, Self
 
 import click
@@ -19,6 +20,7 @@ __all__ = [
     "Worker",
     "ask",
     "choose",
+    "complete_hook",
     "complete_plugin",
     "host_option",
     "json_option",
@@ -27,19 +29,30 @@ __all__ = [
 
 def _complete_host(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
     try:
-        names = {program.name for program in client.programs()}
+        return _beginning(begun, (program.name for program in client.programs()))
     except HotplugError:
         return []
-    return sorted(name for name in names if name.startswith(begun) and name.isprintable())
 
 
 def complete_plugin(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    hosts = _ask_briefly(context, "status")
+    return _beginning(begun, (plugin["name"] for host in hosts for plugin in host["plugins"]))
+
+
+def complete_hook(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    hosts = _ask_briefly(context, "hookpoints")
+    return _beginning(begun, (hook for host in hosts for hook in host["hooks"]))
+
+
+def _ask_briefly(context: click.Context, op: str) -> list[Any]:
     try:
-        exchange = ask(choose(context.params.get("host")), "status", silence=1.0)
+        return list(ask(choose(context.params.get("host")), op, silence=2.0).results.values())
     except HotplugError:
         return []
-    names = {plugin["name"] for host in exchange.results.values() for plugin in host["plugins"]}
-    return sorted(name for name in names if name.startswith(begun) and name.isprintable())
+
+
+def _beginning(begun: str, names: Iterable[str]) -> list[str]:
+    return sorted({name for name in names if name.startswith(begun) and name.isprintable()})
 
 
 host_option = click.option(

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.base.problems import HotplugError, Problem, UsageError, did_you_mean
 from hotplug.cli import asking, options, output, plugin_table, scaffold
+from hotplug.cli.main import fail
 from hotplug.cli.plugin_table import Json
 
 if TYPE_CHECKING:
@@ -49,18 +50,19 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
 
 def _is_not_in_report(record: Any) -> bool:
     headline = record.getMessage().partition("\n")[0]
-    return record.levelno > 20 and not headline.endswith((": load failed", "waiting", "unmatched"))
+    endings = (": load failed", "waiting", "waiting for it", "unmatched")
+    return record.levelno > 20 and not headline.endswith(endings)
 
 
 def _check(program: Program, as_json: bool) -> None:
     host = program.host
     with contextlib.redirect_stdout(sys.stderr):  # what they print is not part of the report
-        program.import_only()
+        _import_target(program)
         program.start()
         _import_awaited(host)
         found = host.status().as_json()
         host.stop()
-    found["problems"] += _absent_folders(host, bool(found["plugins"]))
+    found["problems"] = _folder_problems(host, found)
     faulty = [plugin for plugin in found["plugins"] if plugin["problem"] or plugin["unmatched"]]
     succeeded = not faulty and not found["problems"]
     if as_json:
@@ -68,6 +70,20 @@ def _check(program: Program, as_json: bool) -> None:
     else:
         plugin_table.show([found], running=False)
     sys.exit(0 if succeeded else 1)
+
+
+def _import_target(program: Program) -> None:
+    try:
+        program.import_only()
+    except SystemExit as ending:
+        if ending.code:
+            raise
+        fail(
+            HotplugError(
+                f"{program.target.text} exited while it was imported, so nothing was checked; "
+                'put what runs it under `if __name__ == "__main__":`'
+            )
+        )
 
 
 def _import_awaited(host: Host) -> None:
@@ -80,13 +96,15 @@ def _import_awaited(host: Host) -> None:
     host.sync()
 
 
-def _absent_folders(host: Host, has_plugins: bool) -> list[Json]:
+def _folder_problems(host: Host, found: Json) -> list[Json]:
     """A misspelt folder must not pass. With entry points alone, the default one is not needed."""
-    absent = [path for path in host.settings.plugins if not os.path.isdir(path)]
-    if has_plugins and host.settings.plugins == (os.path.abspath("plugins"),):
-        return []
+    absent = {path for path in host.settings.plugins if not os.path.exists(path)}
+    others = [problem for problem in found["problems"] if problem["file"] not in absent]
+    if found["plugins"] and host.settings.plugins == (os.path.abspath("plugins"),):
+        return others
     message = "the plugins folder does not exist; make it, or name another with -p"
-    return [{"reason": "requirement", "message": message, "file": p, "line": None} for p in absent]
+    missing = (Problem("requirement", message, path)._asdict() for path in sorted(absent))
+    return [*others, *missing]
 
 
 @click.command()
@@ -97,6 +115,7 @@ def _absent_folders(host: Host, has_plugins: bool) -> list[Json]:
     multiple=True,
     required=True,
     metavar="HOOK",
+    shell_complete=asking.complete_hook,
     help="The hook point to answer; repeatable.",
 )
 @click.option("-p", "--plugins", metavar="DIR", help="Where to write it.  [default: the program's]")
@@ -137,7 +156,10 @@ def _hook_points(host: str | None, wanted: set[str]) -> tuple[dict[str, Json], l
     from hotplug.host import settings
 
     try:
-        answers = list(asking.ask(asking.choose(host), "hookpoints").results.values())
+        exchange = asking.ask(asking.choose(host), "hookpoints")
+        answers = list(exchange.results.values())
+        if not answers:
+            exchange.check()
     except HotplugError:
         if host is not None:
             raise

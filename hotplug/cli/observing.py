@@ -73,7 +73,7 @@ def status(name: str | None, host: str | None, as_json: bool) -> None:
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)
         if as_json:
-            silent = [w.pid for w in exchange.failures if w not in exchange.ended]
+            silent = [worker.pid for worker in exchange.faults]
             output.print_json({"hosts": hosts} | ({"unanswered": silent} if silent else {}))
         else:
             output.echo(_heading(hosts) + "\n")
@@ -100,7 +100,7 @@ def _heading(hosts: list[Json]) -> str:
     ]
     lines = [f"{first['name']}  ({', '.join(facts)})"]
     if workers:
-        listed = plugin_table.pids(worker["pid"] for worker in workers)
+        listed = plugin_table.some(worker["pid"] for worker in workers)
         lines.append(f"{_count(len(workers), 'worker')}: {listed}")
     if instruments := _each(name for host in hosts for name in host["instruments"]):
         lines.append(f"instruments: {instruments}")
@@ -132,11 +132,12 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
     with asking.Exchange(program, "events", {"follow": follow}) as exchange:
         if follow:
             _follow(exchange, as_json)
-        elif (history := _in_order(exchange)) and not as_json:
-            _print_events(history, as_json)
         elif as_json:
-            output.print_json({"events": history})
-    exchange.check()
+            output.print_json({"events": _in_order(exchange)})
+        else:
+            _print_events(_in_order(exchange), as_json)
+    if not follow or exchange.faults:
+        exchange.check()
 
 
 def _follow(exchange: asking.Exchange, as_json: bool) -> None:
@@ -149,7 +150,7 @@ def _follow(exchange: asking.Exchange, as_json: bool) -> None:
             for worker in client.newcomers(exchange.program, known):
                 known.add(worker)
                 exchange.add(worker)
-    if not exchange.is_ending and len(exchange.results) + len(exchange.ended) == len(known):
+    if not exchange.is_ending and not exchange.faults:
         output.note(f"{exchange.program.name} has ended")
 
 

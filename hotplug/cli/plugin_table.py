@@ -17,8 +17,7 @@ STYLES = {
     "disabled": "dim",
     "absent": "red",
 }
-_MOST_PIDS = 6
-_MOST_HOOKS = 6
+_MOST_LISTED = 6
 
 
 def versions(hosts: Iterable[Json]) -> dict[str, list[list[Json]]]:
@@ -30,20 +29,20 @@ def versions(hosts: Iterable[Json]) -> dict[str, list[list[Json]]]:
         for pid, plugins in by_pid.items():
             entry = plugins.get(name, {"name": name, "state": "absent"}) | {"pid": pid}
             reason = (entry.get("problem") or {}).get("reason")
-            groups.setdefault((entry["state"], entry.get("sha256"), reason), []).append(entry)
+            groups.setdefault((state_of(entry), entry.get("sha256"), reason), []).append(entry)
         found[name] = list(groups.values())
     return found
 
 
 def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) -> None:
     console, plugins = output.console(), versions(hosts)
-    disputed = [name for name, groups in plugins.items() if len(groups) > 1]
+    is_disputed = any(len(groups) > 1 for groups in plugins.values())
     headings = ["plugin", "state", "generation", "sha256", "errors", "hooks"]
-    table = output.table(*headings, *["pids"] * bool(disputed), right=("generation", "errors"))
-    for name, groups in plugins.items():
+    table = output.table(*headings, *["pids"] * is_disputed, right=("generation", "errors"))
+    for groups in plugins.values():
         for group in groups:
-            where = [pids(e["pid"] for e in group) if name in disputed else "all"] * bool(disputed)
-            table.add_row(*_cells(group), *map(output.text, where))
+            pids = some(entry["pid"] for entry in group) if len(groups) > 1 else "all"
+            table.add_row(*_cells(group), *[output.text(pids)] * is_disputed)
     lines = list(_remarks(hosts, plugins, in_detail, running))
     if plugins:
         console.print(table)
@@ -55,10 +54,10 @@ def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) ->
         console.print(output.text(line, style), soft_wrap=True)
 
 
-def pids(numbers: Iterable[int]) -> str:
-    listed = list(map(str, numbers))
-    more = f" and {len(listed) - _MOST_PIDS} more" if len(listed) > _MOST_PIDS else ""
-    return ", ".join(listed[:_MOST_PIDS]) + more
+def some(items: Iterable[object]) -> str:
+    listed = list(map(str, items))
+    more = f" and {len(listed) - _MOST_LISTED:,} more" if len(listed) > _MOST_LISTED else ""
+    return ", ".join(listed[:_MOST_LISTED]) + more
 
 
 def generations(group: list[Json]) -> str:
@@ -75,29 +74,58 @@ def problem_text(headline: str, problem: Json) -> str:
     return "\n  ".join([f"{headline} ({problem['reason']})", *body.split("\n")])
 
 
-def trouble(group: list[Json]) -> str:
-    """The report of a group that has a problem."""
+def troubles(hosts: list[Json]) -> Iterator[tuple[str, str]]:
+    """A report and its style for each problem, however many plugins and processes have it."""
+    folders = [(problem, host["pid"]) for host in hosts for problem in host["problems"]]
+    unsaid = {_cause(problem): problem for problem, _ in folders}
+    shared: dict[tuple[object, str], list[list[Json]]] = {}
+    for group in (group for groups in versions(hosts).values() for group in groups):
+        if problem := group[0].get("problem"):
+            unsaid.pop(_cause(problem), None)
+            shared.setdefault((_cause(problem), where(group, hosts)), []).append(group)
+    for problem in unsaid.values():
+        having = [{"pid": pid} for each, pid in folders if each == problem]
+        yield problem_text(f"a folder has a problem{where(having, hosts)}", problem), "red"
+    for (_, place), (first, *others) in shared.items():
+        text = problem_text(_headline(first) + place, first[0]["problem"])
+        if others:
+            text += f"\n  the same for: {some(group[0]['name'] for group in others)}"
+        yield text, STYLES.get(first[0]["state"], "")
+
+
+def where(group: list[Json], hosts: list[Json]) -> str:
+    """Names the processes of a group that is not all of them."""
+    return f" in pid {some(entry['pid'] for entry in group)}" if len(group) < len(hosts) else ""
+
+
+def state_of(entry: Json) -> str:
+    return f"{entry['state']}{', rolled back' if entry.get('rolled_back') else ''}"
+
+
+def _cause(problem: Json) -> object:
+    """Not the frames, which differ between the plugins that import one broken helper."""
+    return problem["reason"], problem["message"], problem["file"], problem["line"]
+
+
+def _headline(group: list[Json]) -> str:
     entry = group[0]
-    headline = {
+    what = {
         "stale": f"reload failed, generation {generations(group)} keeps serving",
         "failed": "load failed",
     }.get(entry["state"], entry["state"])
-    return problem_text(f"{entry['name']}: {headline}", entry["problem"])
+    return f"{entry['name']}: {what}"
 
 
 def _cells(group: list[Json]) -> list[Any]:
     entry = group[0]
-    state = entry["state"] + (", rolled back" if entry.get("rolled_back") else "")
     errors = sum(each.get("errors", 0) for each in group)
-    hooks = _hooks(group)
-    more = [f"and {len(hooks) - _MOST_HOOKS} more"] if len(hooks) > _MOST_HOOKS else []
     return [
         output.text(entry["name"]),
-        output.text(state, STYLES.get(entry["state"], "")),
+        output.text(state_of(entry), STYLES.get(entry["state"], "")),
         output.text(generations(group)),
         output.text(entry.get("sha256", "")[:8]),
         output.text(errors, "red" if errors else ""),
-        output.text(", ".join(hooks[:_MOST_HOOKS] + more)),
+        output.text(some(_hooks(group))),
     ]
 
 
@@ -108,21 +136,24 @@ def _hooks(group: list[Json]) -> list[str]:
 def _remarks(
     hosts: list[Json], plugins: dict[str, list[list[Json]]], in_detail: bool, running: bool
 ) -> Iterator[tuple[str, str]]:
-    problems = (problem for host in hosts for problem in host.get("problems", ()))
-    for text in dict.fromkeys(problem_text("a folder has a problem", p) for p in problems):
-        yield text, "red"
+    yield from troubles(hosts)
     for name, groups in plugins.items():
         if len(groups) > 1:
-            yield f"{name}: the workers disagree; `hotplug reload` has all look again", "bold red"
+            yield f"{name}: the workers disagree; {_remedy(groups)}", "bold red"
         for group in groups:
             entry = group[0]
-            if entry.get("problem"):
-                yield trouble(group), STYLES.get(entry["state"], "")
             for note in _notes(group, running):
                 yield f"{name}: {note}", "yellow"
             if in_detail and "source" in entry:
                 yield f"source: {entry['source']}\nsha256: {entry['sha256']}", ""
                 yield f"hooks:  {', '.join(_hooks(group)) or 'none'}", ""
+
+
+def _remedy(groups: list[list[Json]]) -> str:
+    name = groups[0][0]["name"]
+    if any(group[0]["state"] == "disabled" for group in groups):
+        return f"`hotplug enable {name}` or `hotplug disable {name}` settles it"
+    return f"`hotplug reload {name}` has all load it again"
 
 
 def _notes(group: list[Json], running: bool) -> Iterator[str]:

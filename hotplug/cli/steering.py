@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import shutil
 import sys
+from collections import Counter
 
 import click
 
@@ -85,34 +86,43 @@ def _steer(program: asking.Program, op: str, name: str | None, as_json: bool) ->
     hosts = [{"pid": worker.pid} | result for worker, result in exchange.results.items()]
     for host in hosts:
         host["plugins"] = [plugin for plugin in host["plugins"] if name in (None, plugin["name"])]
-    failures = {w: e for w, e in exchange.failures.items() if w not in exchange.ended}
-    succeeded = bool(hosts) and not failures and all(host["ok"] for host in hosts)
+    succeeded = bool(hosts) and not exchange.faults and all(host["ok"] for host in hosts)
     if as_json:
-        errors = [{"pid": w.pid, "ok": False, "error": str(e)} for w, e in failures.items()]
+        errors = [{"pid": w.pid, "ok": False, "error": str(e)} for w, e in exchange.faults.items()]
         output.print_json({"ok": succeeded, "hosts": hosts + errors})
     elif hosts:
         _report(hosts, name)
+    if hosts and exchange.ended:
+        pids = plugin_table.some(sorted(worker.pid for worker in exchange.ended))
+        output.note(f"pid {pids} ended before it had answered; if it crashed, the log may say why")
     exchange.check()
     if not succeeded:
         raise SystemExit(1)
 
 
 def _report(hosts: list[Json], name: str | None) -> None:
-    problems = (problem for host in hosts for problem in host["problems"])
-    for text in {plugin_table.problem_text("a folder has a problem", p) for p in problems}:
+    for text, _ in plugin_table.troubles(hosts):
         output.note(text)
     plugins = plugin_table.versions(hosts)
-    for group in (group for groups in plugins.values() for group in groups):
-        where = _where(group, hosts)
-        if group[0].get("problem"):
-            output.note(plugin_table.trouble(group).replace("\n", f"{where}\n", 1))
-        elif name:
-            output.echo(f"{name}: {_outcome(group)}{where}")
+    everywhere = f" in {len(hosts)} processes" if len(hosts) > 1 else ""
     if name is None:
-        live = sum(all(g[0]["state"] == "live" for g in groups) for groups in plugins.values())
-        output.echo(f"{live} of {len(plugins)} plugins live and as on disk{_where(hosts, hosts)}")
+        counts = Counter(map(_summary, plugins.values()))
+        listed = ", ".join(f"{count} {state}" for state, count in counts.most_common())
+        output.echo(f"plugins{everywhere}: {listed or 'none'}")
     elif not plugins:
         output.echo(f"{name}: unloaded, its file is gone")
+    else:
+        for group in (group for group in plugins[name] if not group[0].get("problem")):
+            output.echo(
+                f"{name}: {_outcome(group)}{plugin_table.where(group, hosts) or everywhere}"
+            )
+
+
+def _summary(groups: list[list[Json]]) -> str:
+    entry = groups[0][0]
+    if len(groups) > 1:
+        return "on which the workers disagree"
+    return "rolled back" if entry["rolled_back"] and entry["state"] == "live" else entry["state"]
 
 
 def _outcome(group: list[Json]) -> str:
@@ -120,12 +130,6 @@ def _outcome(group: list[Json]) -> str:
         return str(group[0]["state"])
     back = "rolled back, " if group[0]["rolled_back"] else ""
     return f"{back}generation {plugin_table.generations(group)} is live"
-
-
-def _where(group: list[Json], hosts: list[Json]) -> str:
-    if len(group) < len(hosts):
-        return f" in pid {plugin_table.pids(entry['pid'] for entry in group)}"
-    return f" in {len(hosts)} processes" if len(hosts) > 1 else ""
 
 
 @click.command()
@@ -147,7 +151,10 @@ def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
     exchange = asking.ask(client.Program(program.workers[:1]), "needs", {"name": name})
     exchange.check()
     [needs] = exchange.results.values()
-    problem = (needs["plugin"] or {}).get("problem")
+    plugin = needs["plugin"] or {}
+    if plugin.get("state") == "disabled":
+        raise HotplugError(f"{name} is disabled, so its needs are unknown; enable it first")
+    problem = plugin.get("problem")
     if problem and not problem["install"]:
         headline = f"{name} is not waiting for a package"
         raise HotplugError(plugin_table.problem_text(headline, problem))

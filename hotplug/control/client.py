@@ -10,6 +10,7 @@ import time
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from hotplug.base import threads
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.control import protocol, runtime, sockets
 from hotplug.control.runtime import Worker
@@ -163,6 +164,11 @@ class Exchange:
     def is_over(self) -> bool:
         return not self._lines
 
+    @property
+    def faults(self) -> dict[Worker, HotplugError]:
+        """The failures of processes that are still running."""
+        return {w: error for w, error in self.failures.items() if w not in self.ended}
+
     def add(self, worker: Worker) -> None:
         """Send the request to one more process."""
         try:
@@ -186,7 +192,7 @@ class Exchange:
 
     def read(self, timeout: float) -> list[tuple[Worker, Any]]:
         """Wait once, for no longer than `timeout`, and return the data that has come."""
-        waiting = select.poll()
+        waiting = threads.native_poll()
         for descriptor, line in self._lines.items():
             if self.is_ending and line.worker not in self._told:
                 self._told.add(line.worker)
@@ -206,8 +212,7 @@ class Exchange:
 
     def check(self) -> None:
         """Raise for the failures. A worker that has ended is none, if another has answered."""
-        real = {w: e for w, e in self.failures.items() if w not in self.ended}
-        failures = real if real or self.results else self.failures
+        failures = self.faults if self.faults or self.results else self.failures
         if not failures:
             return
         pids: dict[str, list[str]] = {}

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hotplug.base.origin import Secret, origin_of
 from hotplug.control.post import Post
 from hotplug.control.request import Request
-from hotplug.hooks.params import declaration
+from hotplug.hooks.params import declaration, innermost
 from hotplug.host import operations, orders
 from hotplug.host.announcer import Event
 from hotplug.host.engine import Engine
@@ -39,19 +40,19 @@ def events(engine: Engine, request: Request) -> None:
 
 
 def reload(engine: Engine, request: Request) -> object:
-    return _steer(engine, operations.reload, request.get("name", str, None))
+    return _steer(engine, request, operations.reload, request.get("name", str, None))
 
 
 def rollback(engine: Engine, request: Request) -> object:
-    return _steer(engine, operations.rollback, request.get("name", str))
+    return _steer(engine, request, operations.rollback, request.get("name", str))
 
 
 def disable(engine: Engine, request: Request) -> object:
-    return _steer(engine, operations.disable, request.get("name", str))
+    return _steer(engine, request, operations.disable, request.get("name", str))
 
 
 def enable(engine: Engine, request: Request) -> object:
-    return _steer(engine, operations.enable, request.get("name", str))
+    return _steer(engine, request, operations.enable, request.get("name", str))
 
 
 def needs(engine: Engine, request: Request) -> object:
@@ -72,7 +73,7 @@ def hookpoints(engine: Engine, request: Request) -> object:
     specs = [spec for spec in engine.registry.current.specs.values() if spec.module]
     hooks = {
         spec.name: {"parameters": declaration(spec.params), "is_async": spec.is_async}
-        | {"doc": inspect.getdoc(spec.body) if spec.body else None}
+        | {"doc": _doc(spec.body) if spec.body else None}
         for spec in specs
     }
     folders = [folder.path for folder in engine.catalog.folders]
@@ -90,16 +91,30 @@ def catch_up(engine: Engine, request: Request) -> None:
     catching_up.catch_up(engine)
 
 
-def _steer(engine: Engine, operation: Callable[[Engine, Any], bool | None], name: object) -> object:
+def _steer(
+    engine: Engine, request: Request, operation: Callable[[Engine, Any], bool | None], name: object
+) -> object:
     post = engine.service(Post)
     with post.steering:
-        succeeded = operation(engine, name) is not False
+        if request.gone:  # it gave up while an earlier command was running
+            return None
+        try:
+            succeeded = operation(engine, name) is not False
+        finally:
+            post.on_steered()
     now = post.status().as_json()
     return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
 
 
 def _event(event: Event) -> dict[str, Any]:
     return event._asdict() | {"problem": event.problem and event.problem._asdict()}
+
+
+def _doc(function: Callable[..., Any]) -> str | None:
+    """Nothing from an encrypted file, since `hotplug new` writes it to the disk."""
+    origin = origin_of(getattr(innermost(function), "__globals__", {}))
+    is_secret = origin and any(isinstance(data, Secret) for data in origin.sources.values())
+    return None if is_secret else inspect.getdoc(function)
 
 
 def _adopted(engine: Engine) -> dict[str, Any]:
@@ -111,7 +126,7 @@ def _adopted(engine: Engine) -> dict[str, Any]:
     managers = [each.manager for each in engine.registry.outpost(Adoption).managers()]
     return {
         name: {"parameters": ", ".join(spec.argnames), "is_async": False, "project": project}
-        | {"doc": inspect.getdoc(spec.function)}
+        | {"doc": _doc(spec.function)}
         for manager in filter(None, managers)
         for name, caller in list(vars(manager.hook).items())
         if (spec := getattr(caller, "spec", None))

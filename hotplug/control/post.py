@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from hotplug.base import log, threads
 from hotplug.base.problems import HotplugError
@@ -23,11 +23,9 @@ class Post:
     """A service of the engine."""
 
     status: Callable[[], HostStatus]
-    shared_program: ClassVar[str | None] = None
-    """Set where processes without a common parent are to count as one program."""
 
     def __init__(self, engine: Engine) -> None:
-        self.program = self.shared_program or runtime.new_id()
+        self.program = runtime.new_id()
         self.name = self.cwd = ""
         with contextlib.suppress(OSError):
             self.cwd = os.getcwd()
@@ -40,9 +38,12 @@ class Post:
         self.forked_at = 0.0
         self.steering = threads.native_lock()
         """Held by a command that changes the host, so that two cannot undo each other's work."""
+        self.on_steered: Callable[[], None] = lambda: None
         self.warns = True
         self._engine = engine
         self._server: Server | None = None
+        self._listed_as: tuple[str, float] | None = None
+        """The socket's name and the time of its first opening, which a second one keeps."""
 
     def open(self) -> None:
         """Begin to listen. A program that cannot do so still runs."""
@@ -50,13 +51,12 @@ class Post:
             return
         from hotplug.control.server import Server
 
+        name, started = self._listed_as = self._listed_as or (runtime.new_id(), time.time())
         try:
-            self.folder = self.folder or runtime.make_folder()
+            self.folder = runtime.make_folder(self.folder)
             runtime.sweep(self.folder)
-            path = os.path.join(self.folder, f"{runtime.new_id()}.sock")
-            worker = runtime.Worker(
-                os.getpid(), self.name, self.program, self.cwd, time.time(), path
-            )
+            path = os.path.join(self.folder, f"{name}.sock")
+            worker = runtime.Worker(os.getpid(), self.name, self.program, self.cwd, started, path)
             self._server, self.socket = Server(self._engine, worker, self.open), path
         except HotplugError as error:
             self._warn(str(error))
@@ -68,13 +68,13 @@ class Post:
             )
 
     def stop(self) -> None:
-        server, self._server = self._server, None
-        if server:
+        while server := self._server:  # one that was opening its successor leaves that here
+            self._server = None
             server.stop()
 
     def after_fork(self) -> None:
         server, self._server = self._server, None
-        self.parent, self.socket = self.socket, None
+        self.parent, self.socket, self._listed_as = self.socket, None, None
         self.forked_at, self.steering = time.time(), threads.native_lock()
         ledger = self._engine.ledger
         self.inherited = orders.summary(ledger.disabled, ledger.rollbacks)

@@ -61,6 +61,10 @@ class Request:
         finally:
             self.drop()
 
+    def refuse(self, why: str) -> None:
+        """In place of `answer`. Does not block, since the connection's buffer is empty."""
+        self._write({"error": why})
+
     def pulse(self) -> None:
         """Show the client that this process runs. For a connection that has room for a byte."""
         if self._sending.acquire(blocking=False):

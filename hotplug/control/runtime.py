@@ -19,7 +19,7 @@ from hotplug.base.problems import HotplugError
 from hotplug.control import sockets
 
 _VERSION = 1
-_CARD = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.json")
+_FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
 
 
 class Worker(NamedTuple):
@@ -38,8 +38,11 @@ def new_id() -> str:
     return f"{os.getpid()}-{os.urandom(4).hex()}"
 
 
-def make_folder() -> str:
+def make_folder(earlier: str | None) -> str:
     """The folder for this process's socket. Raises `OSError` or `HotplugError`."""
+    if earlier:
+        with contextlib.suppress(OSError):
+            return _make(earlier)
     *preferred, last = _folders()
     for folder in preferred:
         with contextlib.suppress(OSError):
@@ -60,20 +63,37 @@ def withdraw(socket: str) -> None:
             os.unlink(_beside(socket, suffix))
 
 
+def is_withdrawn(socket: str) -> bool:
+    """Whether something has deleted a host's files, as a logout or a cleaner of /tmp does."""
+    try:
+        os.stat(socket)
+        os.stat(_beside(socket, ".json"))
+    except OSError as error:  # a worker that has changed its user may no longer look
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def running() -> list[Worker]:
     """Every live host of this user, oldest first. What dead ones have left is cleared."""
-    found = []
+    found, refusal = [], ""
     for folder in filter(os.path.isdir, _folders()):
-        _check(folder)
-        for _, socket in _listed(folder):
-            if not _clear_if_dead(socket) and (worker := _read_card(socket)):
-                found.append(worker)
+        try:
+            _check(folder)
+            sweep(folder)
+            cards = filter(None, map(_read_card, _sockets(folder)))
+            found += [worker for worker in cards if not _clear_if_dead(worker.socket)]
+        except HotplugError as error:
+            refusal = str(error)
+        except OSError as error:
+            refusal = f"cannot read the runtime folder {folder} ({error.strerror}); `chmod 700` it"
+    if refusal and not found:
+        raise HotplugError(refusal)
     return sorted(found, key=lambda worker: worker.started)
 
 
 def sweep(folder: str) -> None:
     """Clear what killed hosts have left, without disturbing the live ones."""
-    for pid, socket in _listed(folder):
+    for socket, pid in _sockets(folder).items():
         try:
             os.kill(pid, 0)
         except OSError:
@@ -104,10 +124,13 @@ def _make(folder: str) -> str:
 
 
 def _check(folder: str) -> None:
+    if os.path.basename(parent := os.path.dirname(folder)) == f"runtime-{os.geteuid()}":
+        _check(parent)  # anyone can make that in /tmp, and then swap what is in it
     status, advice = os.stat(folder), "set HOTPLUG_RUNTIME_DIR to a folder of your own"
     if status.st_uid != os.geteuid():
         raise HotplugError(
-            f"the runtime folder {folder} belongs to another user (uid {status.st_uid}); {advice}"
+            f"the runtime folder {folder} belongs to another user (uid {status.st_uid}); "
+            f"run this as that user, or {advice}"
         )
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise HotplugError(
@@ -115,9 +138,10 @@ def _check(folder: str) -> None:
         )
 
 
-def _listed(folder: str) -> list[tuple[int, str]]:
-    cards = filter(None, map(_CARD.fullmatch, os.listdir(folder)))
-    return [(int(card[1]), _beside(os.path.join(folder, card[0]), ".sock")) for card in cards]
+def _sockets(folder: str) -> dict[str, int]:
+    """The socket and pid of each host that has any file here."""
+    files = filter(None, map(_FILE.fullmatch, os.listdir(folder)))
+    return {_beside(os.path.join(folder, file[0]), ".sock"): int(file[1]) for file in files}
 
 
 def _clear_if_dead(socket: str) -> bool:

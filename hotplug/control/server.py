@@ -9,10 +9,9 @@ from __future__ import annotations
 import _socket
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
-from select import POLLIN, POLLOUT, poll
+from select import POLLIN, POLLOUT
 from typing import TYPE_CHECKING
 
 from hotplug.base import threads
@@ -20,6 +19,8 @@ from hotplug.control import protocol, runtime, sockets
 from hotplug.control.request import Request
 
 if TYPE_CHECKING:
+    import threading
+
     from hotplug.host.engine import Engine
 
 _PULSE = 1.0
@@ -36,7 +37,8 @@ class _Client:
         self.request = Request(connection)
         self.received = bytearray()
         self.deadline = time.monotonic() + _TO_ASK
-        self.handler: threading.Thread | None = None
+        self.answered: threading.Event | None = None
+        """There from the moment that its request is whole."""
 
 
 class Server:
@@ -44,9 +46,9 @@ class Server:
         """Listen at once. Raises `OSError`."""
         self._engine, self._path, self._user = engine, worker.socket, os.geteuid()
         self._clients: dict[int, _Client] = {}
-        self._stopping = False
+        self._leaving = self._stopping = False
         self._reopen = reopen
-        self._poll = poll()
+        self._poll = threads.native_poll()
         with contextlib.ExitStack() as undo:
             undo.callback(runtime.withdraw, self._path)
             self._listener = sockets.listen(self._path)
@@ -62,13 +64,13 @@ class Server:
 
     def stop(self) -> None:
         """Take no more requests, and give those under way a moment to send what they have."""
+        self._leaving = True
         runtime.withdraw(self._path)
         clients, deadline = list(self._clients.values()), time.monotonic() + _LAST_WORDS
         for client in clients:
             client.request.ending.set()
-        for handler in filter(None, (client.handler for client in clients)):
-            if handler is not threading.current_thread():
-                handler.join(max(deadline - time.monotonic(), 0))
+        for answered in filter(None, (client.answered for client in clients)):
+            answered.wait(max(deadline - time.monotonic(), 0))
         self._stopping = True
         if self._has_descriptors():
             sockets.hang_up(self._bell)
@@ -86,12 +88,25 @@ class Server:
             sockets.close(each)
 
     def _run(self) -> None:
+        self._serve()
+        for descriptor in list(self._clients):
+            self._drop(descriptor)
+        self._close_own()
+        if not self._leaving:
+            runtime.withdraw(self._path)
+            self._reopen()
+
+    def _serve(self) -> None:
+        """Until the host stops, or commands can no longer reach this socket."""
         due = 0.0
         while not self._stopping:
             try:
                 ready = self._poll.poll(1000 * (_PULSE if self._clients else _IDLE))
-                if not self._has_descriptors():
-                    self._lose_descriptors()
+                is_cut = self._ear.fileno() in dict(ready) and not self._stopping
+                if is_cut or not self._has_descriptors():
+                    self._forget_descriptors()
+                    return
+                if not (ready or self._clients) and runtime.is_withdrawn(self._path):
                     return
                 for descriptor, _ in ready:
                     self._attend(descriptor)
@@ -100,10 +115,7 @@ class Server:
                     self._make_rounds()
             except Exception:
                 threads.report_bug("listening for commands")
-                time.sleep(0.2)
-        for descriptor in list(self._clients):
-            self._drop(descriptor)
-        self._close_own()
+                threads.sleep(0.2)
 
     def _has_descriptors(self) -> bool:
         """False once the program has closed them all, as a daemon does after its fork."""
@@ -112,37 +124,32 @@ class Server:
         except OSError:
             return False
 
-    def _lose_descriptors(self) -> None:
+    def _forget_descriptors(self) -> None:
         """Their numbers may be the program's by now, so they must not be closed again."""
         connections = [client.request.connection for client in self._clients.values()]
         for each in (self._listener, self._bell, self._ear, *connections):
             each.detach()
-        runtime.withdraw(self._path)
-        if not self._stopping:
-            self._reopen()
 
     def _attend(self, descriptor: int) -> None:
         if descriptor == self._listener.fileno():
             self._accept()
         elif descriptor in self._clients:
             self._read(descriptor)
-        elif descriptor == self._ear.fileno():
-            self._stopping = True
 
     def _accept(self) -> None:
         try:
             connection = sockets.accept(self._listener)
         except OSError:
-            time.sleep(0.05)  # out of descriptors, most likely
+            threads.sleep(0.05)  # out of descriptors, most likely
             return
         with contextlib.suppress(OSError):
-            if sockets.peer_user(connection) in (self._user, 0):
+            if sockets.peer_user(connection) == self._user:
                 self._admit(connection)
                 return
         connection.close()
 
     def _admit(self, connection: sockets.Socket) -> None:
-        silent = [key for key, client in self._clients.items() if not client.handler]
+        silent = [key for key, client in self._clients.items() if not client.answered]
         if len(silent) >= _MOST_SILENT:
             self._drop(silent[0])
         self._clients[connection.fileno()] = _Client(connection)
@@ -158,7 +165,7 @@ class Server:
             data = b""
         if not data:
             self._drop(descriptor)
-        elif client.handler:
+        elif client.answered:
             client.request.ending.set()
         else:
             client.received += data
@@ -172,20 +179,36 @@ class Server:
         if rest:
             request.ending.set()
         # A command that gave up on a frozen host must not take effect when the host thaws.
-        if _has_left(request.connection) or len(self._clients) > _MOST_REQUESTS + _MOST_SILENT:
+        if _has_left(request.connection):
             self._drop(descriptor)
-            return
-        request.pulse()
+        elif refusal := self._hand_on(client, line):
+            request.refuse(refusal)
+            self._drop(descriptor)
+
+    def _hand_on(self, client: _Client, line: bytes) -> str | None:
+        """Start the request's thread, or say why not."""
+        if sum(bool(each.answered) for each in self._clients.values()) >= _MOST_REQUESTS:
+            return f"the process is already serving {_MOST_REQUESTS} commands; end some of them"
+        client.answered = answered = threads.event()
+
+        def answer() -> None:
+            try:
+                client.request.answer(self._engine, line)
+            finally:
+                answered.set()
+
+        client.request.pulse()
         try:
-            client.handler = threads.spawn("request", lambda: request.answer(self._engine, line))
-        except RuntimeError:  # no more threads
-            self._drop(descriptor)
+            threads.spawn("request", answer)
+        except RuntimeError as error:
+            return f"the process cannot start a thread for this command ({error})"
+        return None
 
     def _make_rounds(self) -> None:
         for descriptor, client in list(self._clients.items()):
-            if client.handler is None and time.monotonic() > client.deadline:
+            if client.answered is None and time.monotonic() > client.deadline:
                 self._drop(descriptor)
-            elif client.handler and _is_ready(client.request.connection, POLLOUT):
+            elif client.answered and _is_ready(client.request.connection, POLLOUT):
                 client.request.pulse()
 
     def _drop(self, descriptor: int) -> None:
@@ -194,7 +217,7 @@ class Server:
 
 
 def _is_ready(connection: sockets.Socket, event: int) -> bool:
-    asking = poll()
+    asking = threads.native_poll()
     asking.register(connection, event)
     return bool(asking.poll(0))
 

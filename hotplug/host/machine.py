@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
+
+_DEVICES = "/dev"
+_AMD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 def cpus() -> int:
@@ -13,9 +17,9 @@ def cpus() -> int:
 
 def gpus() -> int:
     """NVIDIA and AMD devices that this process can see."""
-    nvidia = len(glob.glob("/dev/nvidia[0-9]*"))
-    amd = sum(map(_is_gpu_node, glob.glob("/sys/class/kfd/kfd/topology/nodes/*/gpu_id")))
-    return _visible(nvidia, "CUDA_VISIBLE_DEVICES") + _visible(amd, "ROCR_VISIBLE_DEVICES")
+    nvidia = len(glob.glob(f"{_DEVICES}/nvidia[0-9]*"))
+    amd = sum(map(_is_gpu_node, glob.glob(f"{_AMD_NODES}/*/gpu_id")))
+    return _visible(nvidia, "CUDA") + min(_visible(amd, "ROCR"), _visible(amd, "HIP"))
 
 
 def _is_gpu_node(path: str) -> bool:
@@ -26,8 +30,10 @@ def _is_gpu_node(path: str) -> bool:
         return False
 
 
-def _visible(present: int, variable: str) -> int:
-    listed = os.environ.get(variable)
+def _visible(present: int, runtime: str) -> int:
+    """The runtime's list of devices ends at the first entry that names none."""
+    listed = os.environ.get(f"{runtime}_VISIBLE_DEVICES")
     if listed is None:
         return present
-    return min(present, sum(item.strip() not in ("", "-1") for item in listed.split(",")))
+    named = itertools.takewhile(lambda item: item.strip()[:1].isalnum(), listed.split(","))
+    return min(present, len(list(named)))

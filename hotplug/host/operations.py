@@ -17,9 +17,10 @@ def reload(engine: Engine, name: str | None) -> bool:
         engine.sync(set())
         with ledger.lock:
             faults = [(r.fault.problem, r.live) for r in ledger.records.values() if r.fault]
-        refusals = (folder.problem for folder in engine.catalog.folders)
-        if any(problem and problem.reason != "requirement" for problem in refusals):
-            return False  # a release that does not verify, say
+        for folder in engine.catalog.folders:
+            # A folder that is not there is no failure, unless plugins from it are still serving.
+            if folder.problem and (folder.problem.reason != "requirement" or folder.units):
+                return False
         return all(problem.reason == "requirement" and not live for problem, live in faults)
     is_new = name not in ledger.disk
     expect_plugin(engine, name)
