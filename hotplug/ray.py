@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from hotplug.api import default
 from hotplug.api.host import PathLike, given_settings
 from hotplug.base import log
-from hotplug.control.post import Post
+from hotplug.control import supervisor
 from hotplug.host import settings
 
 __all__ = ["setup", "setup_hook"]
@@ -30,8 +31,6 @@ def setup() -> None:
 
 
 def _start(chosen: dict[str, Any]) -> None:
-    """Ray's workers have no common parent, so those of one name on a machine are one program."""
-    name = chosen["name"] or "ray"
     log.to_stderr()
-    Post.shared_program = f"ray:{name}"
-    default.start(**chosen | {"name": name})
+    supervisor.declared = int(os.environ.get("RAY_RAYLET_PID") or os.getppid())
+    default.start(**chosen | {"name": chosen["name"] or "ray"})

@@ -7,6 +7,104 @@ import tracemalloc
 
 from support import write
 
+SHOP = """
+import asyncio, functools, time
+import hotplug
+
+def price(item):
+    return item * 2
+
+def total(items, rate=1, *rest, tax=0, **more):
+    subtotal = 0
+    for item in items:
+        subtotal += price(item)
+    return subtotal * rate
+
+def checkout():
+    return total([1, 2, 3])
+
+def nap(seconds):
+    time.sleep(seconds)
+
+def fail(key):
+    return {}[key]
+
+def survive():
+    try:
+        fail("eur")
+    except KeyError:
+        return price(1)
+
+def echo(value):
+    return value
+
+def down(n):
+    return n and down(n - 1)
+
+def numbers():
+    try:
+        got = yield price(1)
+        yield got
+    except ValueError:
+        yield "caught"
+    return "end"
+
+async def fetch(name, gate):
+    await gate.wait()
+    return price(name) if name == "a" else echo(name)
+
+async def stream():
+    got = yield price(1)
+    await asyncio.sleep(0)
+    yield got
+
+def make(step):
+    def add(n):
+        return n + step
+    return add
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+    return wrapper
+
+def careless(function):
+    def wrapper():
+        return function()
+    return wrapper
+
+@logged
+def first(): return 1
+
+@logged
+def second(): return 2
+
+@careless
+def third(): return 3
+
+@functools.lru_cache
+def cached(n): return n
+
+def spanned():
+    with hotplug.span("outer"):
+        price(1)
+        with hotplug.span("inner"):
+            echo(1)
+    echo(2)
+
+class Cart:
+    def __init__(self): self.items = [1]
+    def add(self): return self.size + self[0]
+    def __getitem__(self, index): return self.items[index]
+    @property
+    def size(self): return len(self.items)
+    @classmethod
+    def empty(cls): return cls()
+    @staticmethod
+    def unit(): return 1
+"""
+
 
 def make_module(name, source, folder, monkeypatch):
     """A module of the program, imported from a real file for the length of a test."""

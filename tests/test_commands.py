@@ -179,6 +179,21 @@ def test_a_problem_of_many_plugins_is_told_once(host, verb):
     assert text.count("ZeroDivisionError") == 1 and "the same for: three, two" in text
 
 
+def test_a_host_that_is_stopping_still_shows_its_plugins(make_host):
+    host, seen = make_host().start(), []
+    host.write("hello.py", saying("hi"))
+
+    class Onlooker:
+        def __init__(self, engine): ...
+
+        def stop(self):
+            seen.extend(entry["state"] for entry in hosts()[0]["plugins"])
+
+    host._running().service(Onlooker)
+    host.stop()
+    assert seen == ["live"]
+
+
 def test_status_shows_the_others_when_one_worker_is_frozen(launch, tmp_path):
     write(tmp_path / "app.py", "import os, time\nos.fork()\ntime.sleep(600)")
     program = launch("serve", "app.py")

@@ -5,10 +5,10 @@ import os
 import signal
 
 import pytest
-from profiling import BURNER
 
 from hotplug.instruments.formats import FILES
 
+from profile_support import BURNER
 from support import ROOT, run, wait_until, write
 
 APP = """

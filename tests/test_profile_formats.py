@@ -10,7 +10,6 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from profiling import known_profile
 
 from hotplug import HotplugError
 from hotplug.instruments import formats
@@ -18,6 +17,7 @@ from hotplug.instruments.formats import chrome
 from hotplug.instruments.profiles import ROOT, Frame, Profile, from_wire, merged
 from hotplug.instruments.timelines import Event, Layout
 
+from profile_support import known_profile
 from support import run
 
 

@@ -11,11 +11,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from profiling import known_profile
 
 from hotplug.instruments.formats import merging
 from hotplug.instruments.profiles import Frame, Profile
 
+from profile_support import known_profile
 from support import wait_until
 
 pytestmark = pytest.mark.slow

@@ -12,11 +12,11 @@ import threading
 import time
 
 import pytest
-from profiling import BURNER, paths, running, share, spin
 
 import hotplug
 from hotplug.instruments import lines, profiles, spans, summary
 
+from profile_support import BURNER, paths, running, share, spin
 from support import plugin, wait_until
 
 

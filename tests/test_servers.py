@@ -1,16 +1,17 @@
-"""Real servers on loopback, Ray in a network namespace, and the Kubernetes example."""
+"""Real servers on loopback."""
 
 import http.client
+import importlib.util
 import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
-from operating import HOOKS, command, hosts, processes
 
-from support import ROOT, free_port, run, saying, wait_until, write
+from operating import HOOKS, command, hosts, processes
+from support import free_port, run, saying, wait_until, write
 
 WEB = """
 import json, os
@@ -18,6 +19,7 @@ from hooks import greet
 {start}
 
 def body():
+    sum(range(200_000))  # so that the other worker takes the next request
     return json.dumps([os.getpid(), greet()]).encode()
 
 def wsgi(environ, respond):
@@ -35,19 +37,39 @@ PATCHED = "import gevent.monkey; gevent.monkey.patch_all()\n"
 START = "import hotplug; hotplug.start()"
 
 
+def needs(package):
+    """Without importing it: gevent, once imported, changes how hotplug starts threads."""
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} has no build for this Python")
+
+
 def get(port):
+    """The pid of the worker that answers, and its greetings."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     try:
         connection.request("GET", "/")
-        return json.load(connection.getresponse())[1]
+        return json.load(connection.getresponse())
     except ConnectionError:
-        return None
+        return None, None
     finally:
         connection.close()
 
 
+def all_answer(port, greetings, server):
+    """Wait until both workers have answered, which they do only once they handle signals."""
+    answers = {}
+
+    def ask():
+        with ThreadPoolExecutor(4) as pool:
+            answers.update(reply for reply in pool.map(get, [port] * 4) if reply[0])
+        return len(answers) == 2
+
+    wait_until(ask, 60, server.explain)
+    assert list(answers.values()) == [greetings] * 2
+
+
 def all_have(field, value, count):
-    return [host["plugins"][0][field] for host in hosts()] == [value] * count
+    return [p[field] for host in hosts() for p in host["plugins"]] == [value] * count
 
 
 @pytest.mark.parametrize(
@@ -69,6 +91,8 @@ def all_have(field, value, count):
     ],
 )
 def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, count):
+    if "gevent" in line:
+        needs("gevent")
     write(tmp_path / "hooks.py", HOOKS)
     write(tmp_path / "web.py", WEB.format(start=start))
     write(tmp_path / "plugins/hello.py", saying("one", JOB))
@@ -79,15 +103,16 @@ def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, cou
     else:
         server = launch("serve", "-m", module, "--", *arguments)
     pids = processes(count, server.explain)
-    wait_until(lambda: get(port) == ["one"], explain=server.explain)
+    all_answer(port, ["one"], server)
     write(tmp_path / "plugins/hello.py", saying("two", JOB))
     wait_until(lambda: all_have("generation", 2, count), explain=lambda: (hosts(), server.stderr))
-    assert [get(port) for _ in range(6)] == [["two"]] * 6
+    all_answer(port, ["two"], server)
     assert command("rollback", "hello").exit_code == 0
-    assert [get(port) for _ in range(6)] == [["one"]] * 6
+    all_answer(port, ["one"], server)
     os.kill(pids[-1], signal.SIGKILL)
     wait_until(lambda: pids[-1] not in processes(count, server.explain))
     wait_until(lambda: all_have("rolled_back", True, count), explain=hosts)
+    all_answer(port, ["one"], server)
     assert server.end() == 0, server.stderr
     assert "Traceback" not in server.stderr and "internal error" not in server.stderr
 
@@ -124,108 +149,3 @@ def test_every_process_of_a_celery_worker_follows(launch, tmp_path, start):
     out = tmp_path / "out"
     wait_until(lambda: out.exists() and out.read_text() == "['two']", 60, worker.explain)
     assert worker.end() == 0, worker.stderr
-
-
-DRIVER = """
-import os, socket, sys
-assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray must not reach a network"
-import hotplug.ray, ray
-
-@ray.remote(num_cpus=0)
-class Counter:
-    count = 0
-
-    def step(self):
-        from hooks import greet
-        self.count += 1
-        return self.count, greet()
-
-ray.init(
-    address="local",
-    num_cpus=1,
-    include_dashboard=False,
-    object_store_memory=100 << 20,
-    _temp_dir=sys.argv[1],
-    runtime_env={"worker_process_setup_hook": hotplug.ray.setup_hook("plugins", name="actors")},
-)
-actors = [Counter.remote() for _ in range(2)]
-for line in sys.stdin:
-    print(ray.get([actor.step.remote() for actor in actors]))
-ray.shutdown()
-"""
-# Ray looks up its address and its cloud by contacting outside hosts. Here there are none, and
-# everything in the process namespace ends with its first process.
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "--pid",
-    "--fork",
-    "--kill-child",
-    "--mount-proc",
-]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(400)
-def test_ray_actors_keep_their_state_while_plugins_reload(launch, tmp_path):
-    write(tmp_path / "hooks.py", HOOKS)
-    write(tmp_path / "driver.py", DRIVER)
-    write(tmp_path / "plugins/hello.py", saying("one"))
-    shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable]
-    short = os.path.join(os.environ["HOTPLUG_RUNTIME_DIR"], "ray")  # it holds Unix sockets
-    env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_memory_monitor_refresh_ms": "0"}
-    driver = launch("driver.py", short, command=[*ISOLATED, *shell], env=env)
-
-    def step(expected):
-        print(file=driver.popen.stdin, flush=True)
-        driver.has_printed(repr([expected] * 2), 180)
-
-    step((1, ["one"]))
-    write(tmp_path / "plugins/hello.py", saying("two"))
-    wait_until(lambda: sum(host["plugins"][0]["generation"] == 2 for host in hosts()) >= 2)
-    step((2, ["two"]))
-    assert command("disable", "hello", "--host", "actors").exit_code == 0
-    step((3, []))
-
-
-def test_the_kubernetes_example_follows_its_config_map(launch, tmp_path):
-    """The volumes are laid out and updated as the kubelet does it. No cluster is involved."""
-    example = ROOT / "examples/kubernetes"
-    config_map, deployment = yaml.safe_load_all((example / "greeter.yaml").read_text())
-    pod = deployment["spec"]["template"]["spec"]
-    [container] = pod["containers"]
-    mounts = {mount["name"]: mount for mount in container["volumeMounts"]}
-    assert "subPath" not in mounts["plugins"]
-    assert pod["volumes"][0]["configMap"]["name"] == config_map["metadata"]["name"]
-    volume = tmp_path / "volume"
-
-    def project(version, files):
-        for name, source in files.items():
-            write(volume / version / name, source)
-        (volume / "..data_tmp").symlink_to(version)
-        (volume / "..data_tmp").rename(volume / "..data")
-        for name in files.keys() - set(os.listdir(volume)):
-            (volume / name).symlink_to(f"..data/{name}")
-
-    project("..1", config_map["data"])
-    words = [
-        str(volume) if w == mounts["plugins"]["mountPath"] else w for w in container["command"]
-    ]
-    program = launch(*words[1:], cwd=ROOT / "examples/greeter")
-    program.prints("hello world")
-    project(
-        "..2", {name: s.replace("hello {", "salut {") for name, s in config_map["data"].items()}
-    )
-    program.prints("salut world")
-
-
-def test_a_link_that_is_re_pointed_as_by_git_sync_is_followed(launch, tmp_path):
-    folder = tmp_path / "current/plugins"
-    program = launch("serve", "app:main", "-p", folder, cwd=ROOT / "examples/greeter")
-    program.prints("[]")
-    for revision in ("one", "two"):
-        write(tmp_path / f".worktrees/{revision}/plugins/hello.py", saying(revision))
-        (tmp_path / "next").symlink_to(f".worktrees/{revision}")
-        (tmp_path / "next").rename(tmp_path / "current")
-        program.prints(revision)

@@ -1,6 +1,7 @@
 """The instruments `stacks` and `memory`, attached from Python."""
 
 import asyncio
+import gc
 import sys
 import threading
 import tracemalloc
@@ -14,6 +15,7 @@ from hotplug.base.problems import HotplugError
 from hotplug.instruments import memory
 
 from support import answering, hammering, saying, wait_until
+from support_tracing import SHOP, make_module
 
 LEAK = "import json\nKEPT = []"
 
@@ -53,21 +55,55 @@ def test_tasks_show_what_they_await_with_spans(host):
             async for _ in inner():
                 pass
 
-    def look():
-        return {task["name"]: task for task in host.attach("stacks").result["tasks"]}
-
     async def main():
         asyncio.current_task().set_name("looker")
         task = asyncio.create_task(outer(), name="sleeper")
         await asyncio.sleep(0)
-        found = look()
+        found = tasks_of(host)
         task.cancel()
         return found
 
     tasks = asyncio.run(main())
     assert functions(tasks["sleeper"]) == ["outer", "waiting", "inner", "sleep"]
-    assert functions(tasks["looker"])[:2] == ["main", "look"]
+    assert functions(tasks["looker"])[:2] == ["main", "tasks_of"]
     assert (tasks["sleeper"]["state"], tasks["looker"]["state"]) == ("waiting", "running")
+
+
+def tasks_of(host):
+    return {task["name"]: task for task in host.attach("stacks").result["tasks"]}
+
+
+def test_a_task_is_followed_through_await_wrappers_and_a_trace(host, tmp_path, monkeypatch):
+    shop = make_module("shop", SHOP, tmp_path, monkeypatch)
+
+    class Pending:
+        def __await__(self):
+            return shop.fetch("a", asyncio.Event()).__await__()
+
+    async def outer():
+        await Pending()
+
+    async def main():
+        task = asyncio.create_task(outer(), name="sleeper")
+        await asyncio.sleep(0)
+        found = tasks_of(host)
+        task.cancel()
+        return found
+
+    with host.attach("trace", target="shop:fetch"):
+        assert functions(asyncio.run(main())["sleeper"]) == ["outer", "fetch", "wait"]
+
+
+def test_tasks_are_found_after_the_program_froze_its_heap(host):
+    async def main():
+        asyncio.current_task().set_name("frozen")
+        gc.freeze()
+        try:
+            return tasks_of(host)
+        finally:
+            gc.unfreeze()
+
+    assert "frozen" in asyncio.run(main())
 
 
 def growth_during(host, action, **options):
@@ -85,6 +121,22 @@ def test_growth_is_charged_to_the_plugin_line_that_called_the_library(host, gree
     assert 2_000_000 < line["bytes"] <= worst["bytes"] <= growth["bytes"] < 2_500_000
     assert line["text"].startswith("return KEPT.append(")
     assert not tracemalloc.is_tracing()
+
+
+INSTALLED = """
+import json
+KEPT = []
+def grow(): KEPT.append(json.dumps("x" * 1_000_000))
+def serve(hook): hook()
+"""
+
+
+def test_an_installed_program_is_charged_beneath_a_hook_point(host, tmp_path, monkeypatch):
+    program = make_module("program", INSTALLED, tmp_path / "site-packages", monkeypatch)
+    hook = host.hookpoint(firstresult=True)(program.grow)
+    thread = threading.Thread(target=program.serve, args=(hook,))
+    line = growth_during(host, lambda: (thread.start(), thread.join()))["lines"][0]
+    assert (line["file"], line["line"]) == (program.__file__, 3)
 
 
 def test_a_reload_meanwhile_is_noted(host, greet):
@@ -150,3 +202,10 @@ def test_trim_empties_torchs_cache_only_on_a_device_in_use(host, monkeypatch):
     idle = types.SimpleNamespace(is_initialized=lambda: False)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, xpu=idle))
     assert host.attach("memory", growth=False, trim=True).result["trim"]["torch_bytes"] == 2000
+
+
+@pytest.mark.slow
+def test_trim_with_real_torch_wakes_no_device(host):
+    torch = pytest.importorskip("torch")
+    assert host.attach("memory", growth=False, trim=True).result["trim"]["torch_bytes"] == 0
+    assert not torch.cuda.is_initialized()

@@ -123,6 +123,32 @@ def test_a_plugin_that_another_imports_is_not_disabled_halfway(host, greet):
     assert greet() == ["base", "user"] and set(states(host).values()) == {"live"}
 
 
+@pytest.mark.parametrize(
+    "words", ["disable other", "enable other", "rollback other", "install other", "disable typo"]
+)
+def test_only_reload_reads_the_disk_of_a_host_that_does_not_watch(host, greet, words):
+    for name, text in [("hello", "old"), ("other", "one"), ("other", "two")]:
+        host.write(f"{name}.py", saying(text))
+    host.write("hello.py", saying("new"), sync=False)
+    assert command(*words.split()).exit_code == (2 if "typo" in words else 0)
+    assert greet()[0] == "old"
+    assert command("reload").exit_code == 0 and greet()[0] == "new"
+
+
+def test_reload_finds_a_new_plugin_by_name(host, greet):
+    host.write("hello.py", saying("one"), sync=False)
+    assert command("reload", "hello").stdout == "hello: generation 1 is live\n"
+
+
+def test_a_rollback_just_after_a_save_undoes_that_save(make_host):
+    host = make_host(watch=True, poll=True).start()
+    greet = declare_greet(host)
+    host.write("hello.py", saying("good"))
+    host.write("hello.py", saying("bad"), sync=False)
+    host.rollback("hello")
+    assert greet() == ["good"] and plugin(host, "hello").rolled_back
+
+
 def test_reload_counts_the_plugins_by_state(host):
     for name, text in [("a", "a"), ("b", "b"), ("c", "c"), ("d", "old"), ("d", "new")]:
         host.write(f"{name}.py", saying(text))

@@ -1,13 +1,14 @@
 """The instrument `top`, attached from Python."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support_tracing import interpreter_settings, make_module
 
 from hotplug.instruments.top import merge
 
 from support import answering, declare_greet, hammering, plugin, saying, wait_until
+from support_tracing import interpreter_settings, make_module
 
 
 def measured(host, action):
@@ -125,6 +126,22 @@ def test_it_carries_on_across_reloads_and_leaves_nothing(host, greet):
     assert interpreter_settings() == before
     host.write("a.py", answering("sys._getframe(1).f_code.co_name", "import sys"))
     assert greet() == ["call"]
+
+
+def test_no_call_of_many_threads_is_lost(host, greet):
+    host.write("a.py", saying("one"))
+
+    def use():
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: [greet() for _ in range(20_000)], range(4)))
+
+    assert measured(host, use)["a"]["calls"] == 80_000
+
+
+def test_a_row_goes_when_its_implementation_has(host, greet):
+    host.write("a.py", saying("one"))
+    host.write("b.py", saying("two"))
+    assert list(measured(host, lambda: host.write("a.py", "ANSWERS = False"))) == ["b"]
 
 
 def test_the_hottest_line(host, greet):

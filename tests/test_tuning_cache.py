@@ -8,11 +8,11 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tuning_support import declare_total, strategy
 
 from hotplug.tuning import entries
 
 from support import run, wait_until, write
+from tuning_support import declare_total, strategy
 
 ONE = [([1],)]
 APP = """

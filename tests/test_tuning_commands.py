@@ -9,9 +9,9 @@ import signal
 import subprocess
 
 import pytest
-from tuning_support import strategy
 
 from support import HOTPLUG, ROOT, run, wait_until, write
+from tuning_support import strategy
 
 APP = """
     import os, sys, threading, time, hotplug

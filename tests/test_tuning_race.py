@@ -7,11 +7,11 @@ import threading
 
 import numpy
 import pytest
-from tuning_support import declare_total, reasons, strategy
 
 from hotplug import HotplugError, UsageError
 
 from support import plugin, wait_until
+from tuning_support import declare_total, reasons, strategy
 
 ONE = [([1],)]
 

@@ -7,12 +7,12 @@ import time
 import weakref
 
 import pytest
-from tuning_support import SLOW, declare_total, same_sum, strategy
 
 import hotplug
 from hotplug import UsageError
 
 from support import hammering, plugin, wait_until
+from tuning_support import SLOW, declare_total, same_sum, strategy
 
 ONE = [([1],)]
 

@@ -7,8 +7,8 @@ import sys
 import textwrap
 
 import pytest
-from operating import HOOKS, command, hosts, processes, runtime_files
 
+from operating import HOOKS, command, hosts, processes, runtime_files
 from support import answering, run, saying, stays, wait_until, write
 
 METHODS = ["fork", "spawn", "forkserver"]

@@ -82,7 +82,9 @@ class Host:
 
     @property
     def name(self) -> str:
-        return self.settings.name or os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+        folder, file = os.path.split(sys.argv[0] if sys.argv else "")
+        program = os.path.basename(folder) if file == "__main__.py" else file
+        return self.settings.name or program or "python"
 
     @property
     def is_running(self) -> bool:

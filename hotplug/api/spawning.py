@@ -20,6 +20,7 @@ from hotplug.hooks.wrapping.arrivals import Imports
 from hotplug.host import orders
 from hotplug.host.engine import Engine
 from hotplug.host.settings import Settings
+from hotplug.sources import inheritance
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
@@ -42,6 +43,7 @@ class Parcel(NamedTuple):
     cwd: str
     parent: str | None
     orders: orders.Orders
+    inheritance: inheritance.Inheritance
     runs_jobs: bool
     decryptors: list[bytes]
     """Pickled one by one, and unpickled only once the main module is there."""
@@ -116,6 +118,7 @@ def _pack(host: Host, engine: Engine) -> Parcel:
         post.cwd,
         post.socket,
         orders.of(engine.ledger),
+        inheritance.of(engine.catalog),
         engine.lives.runs_jobs and not forks.is_in_callback(),
         decryptors,
     )

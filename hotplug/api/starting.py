@@ -1,16 +1,19 @@
-"""The order in which a host's parts start, in the first process and in a spawned worker."""
+"""The order in which a host's parts start, in the first process and in each kind of worker."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from hotplug.api import forks, spawning
+from hotplug.api.routes import Planner
 from hotplug.base import threads
+from hotplug.control import supervisor
 from hotplug.control.post import Post
 from hotplug.host import orders
 from hotplug.host.engine import Engine
 from hotplug.instruments import points
-from hotplug.tuning.router import Router
+from hotplug.sources import inheritance
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
@@ -21,14 +24,16 @@ def start(host: Host, engine: Engine) -> None:
     if host.settings.workers:
         spawning.prepare()
     post = engine.service(Post)  # first, so that it stops last and instruments can still reply
-    post.name, post.status = host.name, host.status
-    engine.service(Router)
+    post.name, post.status = host.name, functools.partial(host._status_of, engine)
+    engine.service(Planner)
     points.declare(engine)
     if host.loads_only or spawning.is_fork_server():
         engine.lives.runs_jobs = False
         engine.start(follow=False)
     elif parcel := spawning.claim(host):
         _start_worker(engine, post, parcel)
+    elif host.settings.workers and host.settings.control and (above := supervisor.find()):
+        _start_sibling(engine, post, above)
     else:
         engine.start()
         post.open()
@@ -37,13 +42,30 @@ def start(host: Host, engine: Engine) -> None:
 def _start_worker(engine: Engine, post: Post, parcel: spawning.Parcel) -> None:
     post.program, post.cwd, post.parent = parcel.program, parcel.cwd, parcel.parent
     post.warns = parcel.parent is not None
-    post.inherited = orders.summary(parcel.orders.disabled, parcel.orders.rollbacks)
     engine.lives.is_first_process, engine.lives.runs_jobs = False, parcel.runs_jobs
-    lent = orders.adopt(engine, parcel.orders)
-    engine.start()
-    orders.take_back(engine, lent)
-    post.open()
+    inheritance.adopt(engine.catalog, parcel.inheritance)
+    _start_under(parcel.orders, engine, post)
     if post.parent:
         from hotplug.control.catching_up import catch_up
 
         threads.spawn("catch-up", lambda: catch_up(engine))
+
+
+def _start_sibling(engine: Engine, post: Post, above: supervisor.Supervisor) -> None:
+    from hotplug.control.catching_up import catch_up
+    from hotplug.control.siblings import Siblings
+
+    siblings = engine.service(Siblings)
+    siblings.join(above)
+    written = siblings.read()
+    _start_under(written.orders if written else orders.of(engine.ledger), engine, post)
+    catch_up(engine)
+    siblings.follow()
+
+
+def _start_under(given: orders.Orders, engine: Engine, post: Post) -> None:
+    post.inherited = orders.summary(given.disabled, given.rollbacks)
+    lent = orders.adopt(engine, given)
+    engine.start()
+    orders.take_back(engine, lent)
+    post.open()

@@ -51,10 +51,11 @@ def _duration_option(default: str) -> Callable[[F], F]:
     metavar="N",
     help="Levels of the tree.  [default: 8]",
 )
+@click.option("--libraries", is_flag=True, help="Show the calls inside installed packages too.")
 @host_option
 @json_option
 def trace(host: str | None, as_json: bool, count: int | None, **options: Any) -> None:
-    """Show each call of a function or hook point: who made it, and what it called.
+    """Show each call of a function or hook point, and its tree.
 
     TARGET is module:qualname or the name of a hook point. Both may have globs, and a plugin's
     name stands for its module.
@@ -128,7 +129,7 @@ def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
 @host_option
 @json_option
 def top(host: str | None, as_json: bool, duration: float | None, **options: Any) -> None:
-    """Watch calls, times and errors by hook point and plugin, and the hottest lines.
+    """Watch each plugin's calls, times and errors, and hot lines.
 
     \b
     Examples:
@@ -172,7 +173,13 @@ def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
 @host_option
 @json_option
 def stacks(host: str | None, as_json: bool) -> None:
-    """Show where every thread and asyncio task is, now."""
+    """Show where every thread and asyncio task is, now.
+
+    \b
+    Examples:
+      hotplug stacks
+      hotplug stacks --host 4242 --json
+    """
     _report(host, "stacks", {}, None if as_json else views.stacks)
 
 
@@ -193,7 +200,7 @@ def stacks(host: str | None, as_json: bool) -> None:
 @host_option
 @json_option
 def memory(host: str | None, as_json: bool, **options: Any) -> None:
-    """Show which plugins and lines make memory grow, or give free memory back.
+    """Show which lines make memory grow, or give free memory back.
 
     Code that allocates much runs many times slower while it is watched, so keep -d short.
 

@@ -13,7 +13,7 @@ from hotplug.base.problems import HotplugError
 from hotplug.cli import asking, output
 from hotplug.cli.asking import Program, Worker
 from hotplug.control import client
-from hotplug.tuning import forms
+from hotplug.tuning import forms, inputs
 from hotplug.tuning.results import Tuning
 
 
@@ -28,7 +28,7 @@ def tune(program: Program, hook: str, seconds: float, options: dict[str, Any]) -
                 f"the program did not call {hook} in {seconds:g} s, so there is nothing to race "
                 "on; give it some work meanwhile, or wait longer with -d"
             )
-        unsaved = _race(_share(captured, options["max_workloads"]), result, bar)
+        unsaved = _race(_share(captured, options["max_workloads"], result), result, bar)
         holding.end()
         list(holding)  # so that the next tuning finds this one over
     if not result.winners:
@@ -57,12 +57,14 @@ def _capture(holding: client.Exchange, bar: _Bar, seconds: float) -> dict[Worker
     return captured
 
 
-def _share(captured: dict[Worker, Any], most: int) -> dict[Worker, list[Hashable]]:
+def _share(captured: dict[Worker, Any], most: int, result: Tuning) -> dict[Worker, list[Hashable]]:
     """Each workload is raced once, by the first process that has seen it."""
     owners: dict[Hashable, Worker] = {}
     for worker, found in captured.items():
         for workload in found["workloads"]:
             owners.setdefault(forms.stored(workload), worker)
+    if len(owners) > most and inputs.too_many(most) not in result.notes:
+        result.notes.append(inputs.too_many(most))
     shares: dict[Worker, list[Hashable]] = {}
     for workload, worker in list(owners.items())[:most]:
         shares.setdefault(worker, []).append(workload)

@@ -71,7 +71,7 @@ def tune(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Race a hook point's strategies on live inputs, and route to the winners.
+    """Race strategies on live inputs, and route to the winners.
 
     \b
     Example:
@@ -94,6 +94,10 @@ def tune(
     if folder:
         names = [path.name for path in result.recorder.write(folder, all=everything)]
         output.note(f"wrote {', '.join(names)} in {folder}")
+    elif everything:
+        output.note(
+            "--all only changes the files that -o DIR writes; --detailed shows every config"
+        )
 
 
 def _show_tuning(result: Tuning, detailed: bool) -> None:
@@ -154,7 +158,12 @@ def _which_cache(command: F) -> F:
 @_which_cache
 @asking.json_option
 def show(as_json: bool, **which: str | None) -> None:
-    """List the stored winners."""
+    """List the stored winners.
+
+    \b
+    Example:
+      hotplug cache show --json
+    """
     with _opened(**which) as found:
         winners = found.read()
     if as_json:
@@ -170,8 +179,16 @@ def show(as_json: bool, **which: str | None) -> None:
 @cache.command()
 @click.argument("file")
 @_which_cache
-def dump(file: str, **which: str | None) -> None:
-    """Export the winners to FILE, which can be another program's cache. `-` is stdout."""
+@asking.json_option
+def dump(file: str, as_json: bool, **which: str | None) -> None:
+    """Export the winners to FILE, or with `-` to stdout.
+
+    FILE can be another program's cache.
+
+    \b
+    Example:
+      hotplug cache dump winners.json
+    """
     with _opened(**which) as found:
         winners = found.read()
     try:
@@ -179,19 +196,32 @@ def dump(file: str, **which: str | None) -> None:
             target.write(entries.render(winners))
     except OSError as error:
         raise HotplugError(f"cannot write {file} ({error.strerror}); choose another file") from None
-    if file != "-":
+    if as_json and file != "-":
+        output.print_json({"file": file, "written": len(winners)})
+    elif file != "-":
         output.echo(f"wrote {_count(len(winners))} to {file}")
 
 
 @cache.command()
 @_which_cache
-def clear(**which: str | None) -> None:
-    """Forget every winner. Running programs go back to their references."""
+@asking.json_option
+def clear(as_json: bool, **which: str | None) -> None:
+    """Forget every winner.
+
+    Running programs go back to their references.
+
+    \b
+    Example:
+      hotplug cache clear
+    """
     with _opened(**which) as found:
         count = found.clear()
     for program in client.programs():
         asking.ask(program, "tune", {"step": "forget", "file": found.path})
-    output.echo(f"removed {_count(count)} from {log.short_path(found.path)}")
+    if as_json:
+        output.print_json({"file": found.path, "removed": count})
+    else:
+        output.echo(f"removed {_count(count)} from {log.short_path(found.path)}")
 
 
 @contextlib.contextmanager

@@ -37,8 +37,9 @@ def counted(number: int, noun: str) -> str:
 def call(traced: Json, pid: int | None) -> Iterator[str]:
     """One traced call: its heading, caller, values, tree and lines."""
     clock = f"{_clock(traced['time'])}.{int(traced['time'] % 1 * 1000):03}"
-    who = traced["thread"] + (f", pid {pid}" if pid else "")
-    ending = {"unfinished": " and still running", "closed": " until it was closed"}
+    task = traced["task"] and f"task {traced['task']}"
+    who = _one_line(", ".join(filter(None, [traced["thread"], task, f"pid {pid}" if pid else ""])))
+    ending = {"unfinished": " and not finished", "closed": " until it was closed"}
     took = _time(traced["ms"]) + ending.get(traced["outcome"], "")
     yield _joined(clock, traced["target"], took, _place(traced), _owner(traced), f"({who})")
     for index, caller in enumerate(traced["callers"][:3]):

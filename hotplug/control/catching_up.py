@@ -1,6 +1,6 @@
 """A command may come while a worker is starting, too late for it to inherit and too soon to hear.
 
-So such a worker asks its parent which orders have changed since it was made.
+So such a worker asks its parent, or its siblings' file, which orders have changed since.
 """
 
 from __future__ import annotations
@@ -10,26 +10,31 @@ from hotplug.base.problems import HotplugError
 from hotplug.control import client
 from hotplug.control.post import Post
 from hotplug.control.runtime import Worker
+from hotplug.control.siblings import Siblings
 from hotplug.host import operations, orders
 from hotplug.host.engine import Engine
 
 
 def catch_up(engine: Engine) -> None:
     post = engine.service(Post)
-    if post.parent is None:
-        return
-    parent = Worker(0, post.name, post.program, post.cwd, 0.0, post.parent)
     with post.steering:
-        now = client.ask(client.Program([parent]), "orders").results.get(parent)
-        if now is None:
+        if (now := _latest(engine, post)) is None:
             return
         then, post.inherited = post.inherited, now
         for name in sorted(then.keys() | now.keys()):
-            if then.get(name) != now.get(name) != standing(engine).get(name):
+            if then.get(name) != now.get(name) != _standing(engine).get(name):
                 _obey(engine, name, now.get(name))
 
 
-def standing(engine: Engine) -> dict[str, str]:
+def _latest(engine: Engine, post: Post) -> dict[str, str] | None:
+    if post.parent is None:
+        written = engine.service(Siblings).read()
+        return written.standing if written else None
+    parent = Worker(0, post.name, post.program, post.cwd, 0.0, post.parent)
+    return client.ask(client.Program([parent]), "orders").results.get(parent)
+
+
+def _standing(engine: Engine) -> dict[str, str]:
     with engine.ledger.lock:
         return orders.summary(engine.ledger.disabled, engine.ledger.rollbacks)
 
@@ -42,7 +47,7 @@ def _obey(engine: Engine, name: str, order: str | None) -> None:
         operations.enable(engine, name)
         if order is None and name in engine.ledger.rollbacks:
             operations.reload(engine, name)
-        elif order not in (None, standing(engine).get(name)):
+        elif order not in (None, _standing(engine).get(name)):
             operations.rollback(engine, name)
     except HotplugError as error:
         log.warning(f"this worker cannot follow the operator's last command: {error}")

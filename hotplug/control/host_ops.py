@@ -59,7 +59,7 @@ def needs(engine: Engine, request: Request) -> object:
     """What a client must know to install a plugin's dependencies. The host installs nothing."""
     name = request.get("name", str)
     operations.expect_plugin(engine, name)
-    engine.sync(set())
+    operations.settle(engine)
     plugin = next((p for p in status(engine, request)["plugins"] if p["name"] == name), None)
     return {
         "python": sys.executable,

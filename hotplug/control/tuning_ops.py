@@ -80,14 +80,14 @@ def _refresh(engine: Engine, request: Request) -> None:
         unsaved = [entries.from_json(item) for item in request.get("unsaved", list, [])]
     except entries.Unusable as why:
         raise UsageError(f"the request cannot be used: {why}") from None
-    engine.service(Router).store.adopt(unsaved)
+    Router.of(engine).store.adopt(unsaved)
 
 
 def _forget(engine: Engine, request: Request) -> None:
     """A cache has been cleared. Programs that do not use it take no notice."""
     is_tunable = any(spec.workload for spec in engine.registry.current.specs.values())
     if is_tunable and request.get("file", str) == _file(engine, request):
-        engine.service(Router).store.forget()
+        Router.of(engine).store.forget()
 
 
 def _file(engine: Engine, request: Request) -> str:

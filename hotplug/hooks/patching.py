@@ -47,16 +47,24 @@ except:
     {_LAYER!r}.raised(_hotplug_entry)
     raise
 finally: del _hotplug_entry"""
+_LOOSE = f"""\
+try: {{}}
+except Exception:
+    {_LAYER!r}.raised({_ENTRY})
+    raise"""
 _BODIES = {
     0: _HELD.replace("AWAIT", ""),
     inspect.CO_COROUTINE: _HELD.replace("AWAIT", "await"),
-    inspect.CO_GENERATOR: f"return (yield from {_ENTRY}[0]({_ARGUMENTS}))",
+    inspect.CO_GENERATOR: _LOOSE.format(f"return (yield from {_ENTRY}[0]({_ARGUMENTS}))"),
     inspect.CO_ASYNC_GENERATOR: f"""\
 _hotplug_items = {_ENTRY}[0]({_ARGUMENTS}).__aiter__()
 _hotplug_step = _hotplug_items.__anext__()
 while True:
     try: _hotplug_item = await _hotplug_step
     except StopAsyncIteration: return
+    except Exception:
+        {_LAYER!r}.raised({_ENTRY})
+        raise
     try: _hotplug_item = yield _hotplug_item
     except GeneratorExit:
         if hasattr(_hotplug_items, "aclose"): await _hotplug_items.aclose()
@@ -101,7 +109,7 @@ class Layer:
                 table.remove(self)
 
     def raised(self, entry: Any) -> None:
-        """Called while an exception leaves a call of a plain or `async def` function."""
+        """Called while an exception leaves a call. A generator gives the latest entry."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value, as cloudpickle does, travels without its layers."""

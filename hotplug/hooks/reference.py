@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import hashlib
+import os
+import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from hotplug.base.origin import origin_of
@@ -16,7 +18,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def digest(function: Callable[..., Any]) -> str:
-    """Covers its `def`, and whatever that uses of the same file. Comments and layout do not count.
+    """Covers its `def`, what that uses of the same file, and the program's modules among that.
 
     It is taken at the declaration: later, the file may no longer be what the process runs.
     """
@@ -38,8 +40,36 @@ def _from_source(code: CodeType, namespace: dict[str, Any]) -> str | None:
         module = ast.parse(data, code.co_filename)
         for node in ast.walk(module):
             if isinstance(node, _Function) and _first_line(node) == code.co_firstlineno:
-                return "\n".join(map(ast.dump, _with_what_it_uses(node, module)))
+                used = _with_what_it_uses(node, module)
+                imported = (_imported(x, namespace) for x in used if isinstance(x, ast.alias))
+                return "\n".join([*map(ast.dump, used), *filter(None, map(_own_source, imported))])
     return None
+
+
+def _own_source(value: object) -> str:
+    """The digest of the file that defines an imported module, function or class.
+
+    Only the program's own files count: not libraries, nor plugins, which have digests already.
+    """
+    if not isinstance(value, ModuleType) and callable(value):
+        value = sys.modules.get(getattr(value, "__module__", None) or "")
+    names = vars(value) if isinstance(value, ModuleType) else {}
+    file, package = names.get("__file__") or "", names.get("__name__", "").partition(".")[0]
+    is_library = package == "hotplug" or package in sys.stdlib_module_names
+    is_installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
+    if file.endswith(".py") and not (is_library or is_installed or origin_of(names)):
+        with contextlib.suppress(OSError), open(file, "rb") as source:
+            return hashlib.sha256(source.read()).hexdigest()
+    return ""
+
+
+def _imported(alias: ast.alias, namespace: dict[str, Any]) -> object:
+    """`import a.b` binds `a`, but is there for `a.b`."""
+    return sys.modules.get(alias.name) if "." in alias.name else namespace.get(_bound(alias))
+
+
+def _bound(alias: ast.alias) -> str:
+    return (alias.asname or alias.name).partition(".")[0]
 
 
 def _first_line(node: _Function) -> int:
@@ -66,8 +96,7 @@ def _definitions(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
         elif isinstance(node, ast.Import | ast.ImportFrom):
             source = ast.Constant(getattr(node, "module", None))
             for alias in node.names:
-                name = (alias.asname or alias.name).partition(".")[0]
-                yield from ((name, source), (name, alias))
+                yield from ((_bound(alias), source), (_bound(alias), alias))
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             for part in ast.walk(node):
                 if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):

@@ -86,8 +86,7 @@ class Outpost:
 
 def holds_tokens(code: CodeType) -> bool:
     """Whether a frame with this code is a call that generations wait for as they drain."""
-    adopted = code.co_filename.endswith("pluggy_parts.py") and "entry" in code.co_varnames
-    return adopted or "_hotplug_entry" in code.co_varnames
+    return "_hotplug_entry" in code.co_varnames
 
 
 def blame(impls: Iterable[Impl], is_beyond: Callable[[CodeType], bool]) -> None:

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -125,7 +124,7 @@ def _close_and_die() -> None:
 
 
 def _die(after: float = 0) -> None:
-    time.sleep(after)
+    threads.sleep(after)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(0.5)
+    threads.sleep(0.5)
     os._exit(128 + signal.SIGTERM)  # process 1 of a container ignores the signal's default

@@ -12,6 +12,7 @@ import sys
 import time
 import weakref
 
+from hotplug.base import threads
 from hotplug.loading.generation import Generation
 
 _YOUNG_EVERY = 4
@@ -24,12 +25,16 @@ _LETTING_GO = 0.2
 class Lingering:
     def __init__(self) -> None:
         self.due = math.inf
+        self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()
+        """Never counted: the frames of threads that a fork left behind hold them for good."""
         self._retired: set[weakref.ref[Generation]] = set()
         self._untested: list[weakref.ref[Generation]] = []
         self._since_young = 0
         self._cost = self._added = 0.0
 
     def add(self, generation: Generation) -> None:
+        if generation in self.inherited:
+            return
         self._retired.add(weakref.ref(generation, self._retired.discard))
         self._untested.append(weakref.ref(generation))
         self._since_young += 1
@@ -55,7 +60,7 @@ class Lingering:
         self._collect()
         # The thread that ran its last callback may not have let go of it quite yet.
         while is_recent and time.monotonic() < until and any(ref() for ref in untested):
-            time.sleep(_LETTING_GO / 4)
+            threads.sleep(_LETTING_GO / 4)
             self._untested += untested
             self._collect()
         counts: dict[str, int] = {}

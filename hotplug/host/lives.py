@@ -79,6 +79,7 @@ class Lives:
         lives = {life.generation: life for life in (*parents._live.values(), *leaving)}
         for generation in {*live, *lives, *parents._inherited}:
             lifetime, life = generation.lifetime, lives.get(generation)
+            self.lingering.inherited.add(generation)
             lifetime.clean_ups.clear()
             lifetime.on_request = lambda: None
             lifetime.jobs.extendleft(reversed(lifetime.begun_jobs))
@@ -88,6 +89,8 @@ class Lives:
                     self._inherited.setdefault(generation, []).insert(0, carried)
                 else:
                     lifetime.holds.appendleft(hold.function)
+        parents._live.clear()
+        parents._leaving.clear()
         self.hand_over(live, list(self._inherited.keys() - set(live)))
 
     def _new_life(self, generation: Generation) -> _Life:

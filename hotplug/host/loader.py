@@ -103,7 +103,7 @@ class Loader:
                 threads.report_bug("watching")
                 self._release_all()
                 due = time.monotonic() + 1
-                time.sleep(0.2)
+                threads.sleep(0.2)
         self._lookout.relax()
         switching.restore(self)
 

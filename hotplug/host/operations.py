@@ -22,7 +22,8 @@ def reload(engine: Engine, name: str | None) -> bool:
             if folder.problem and (folder.problem.reason != "requirement" or folder.units):
                 return False
         return all(problem.reason == "requirement" and not live for problem, live in faults)
-    is_new = name not in ledger.disk
+    if is_new := name not in ledger.disk:
+        engine.sync(set())
     expect_plugin(engine, name)
     with ledger.lock:
         if name in ledger.disabled:
@@ -39,6 +40,7 @@ def reload(engine: Engine, name: str | None) -> bool:
 
 def rollback(engine: Engine, name: str) -> None:
     ledger = engine.ledger
+    settle(engine)  # a save that was noticed only afterwards would end the rollback
     expect_plugin(engine, name)
     with ledger.lock:
         record = ledger.records.get(name)
@@ -86,6 +88,11 @@ def enable(engine: Engine, name: str) -> bool:
     return _problem(engine.ledger, name) is None
 
 
+def settle(engine: Engine) -> None:
+    """Wait for all changes. If the host does not watch, those on disk are left for `reload`."""
+    engine.sync(set(), looks=engine.settings.watch)
+
+
 def _switch(ledger: Ledger, name: str, on: bool) -> set[str]:
     (ledger.disabled.discard if on else ledger.disabled.add)(name)
     return {name}
@@ -94,7 +101,7 @@ def _switch(ledger: Ledger, name: str, on: bool) -> set[str]:
 def _apply(engine: Engine, edit: Callable[[], set[str]]) -> None:
     with engine.ledger.lock:
         engine.changes.queue(engine.ledger.reconsider(edit()))
-    engine.sync(set())
+    settle(engine)
 
 
 def _try(
@@ -114,7 +121,7 @@ def _problem(ledger: Ledger, name: str) -> Problem | None:
 
 def expect_plugin(engine: Engine, name: str) -> None:
     if name not in _plugins(engine.ledger):
-        engine.sync(set())  # it may have been saved a moment ago
+        settle(engine)  # it may have been saved a moment ago
     if name not in (known := _plugins(engine.ledger)):
         advice = did_you_mean(name, known) or "; `hotplug status` lists them"
         raise UsageError(f"there is no plugin named {name!r}{advice}")

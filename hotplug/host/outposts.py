@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
     from hotplug.hooks.adopting.outpost import Adoption
+    from hotplug.hooks.impls import Impl
     from hotplug.host.engine import Engine
 
 _LOOK_EVERY = 0.25
@@ -50,54 +51,66 @@ def collect(
             guest.is_fixed = any(each.unit.fixed for each in generation.links.values())
             guest.distribution = distribution_of(settings.group or "", generation.name)
         generation.guest = guest
-    if not (generation.impls or generation.wrappers or generation.guest):
-        _warn_if_not_adopted(generation, plugin)
+    is_idle = not (generation.impls or generation.wrappers or generation.guest)
+    if is_idle and (hint := next(_hints(plugin, settings.adopt), None)):
+        log.warning(f"{generation.label}: {hint}")
 
 
-def _warn_if_not_adopted(generation: Generation, plugin: object) -> None:
-    """A plugin that answers nothing may have been written for the program's own pluggy hooks."""
-    for name, value in list(vars(plugin).items()) if type(plugin) is ModuleType else ():
-        for mark, options in vars(value).items() if type(value) is FunctionType else ():
-            is_mark = mark.endswith("_impl") and isinstance(options, dict) and "tryfirst" in options
-            if is_mark and mark != "hotplug_impl" and value.__module__ == vars(plugin)["__name__"]:
-                project = mark.removesuffix("_impl")
-                log.warning(
-                    f"{generation.label}: {name} is marked for the pluggy project {project!r}, "
-                    f"which is not adopted, so nothing calls it; start with --adopt {project}"
+def _hints(plugin: object, adopted: str | None) -> Iterator[str]:
+    """Why a plugin answers nothing, if it was written for the program's own pluggy hooks."""
+    names = vars(plugin) if type(plugin) is ModuleType else {}
+    for name, value in list(names.items()):
+        is_class = issubclass(type(value), type)
+        if not (is_class or type(value) is FunctionType) or value.__module__ != names["__name__"]:
+            continue
+        if not is_class:
+            for project in _projects(value) - {"hotplug", adopted}:
+                yield (
+                    f"{name} is marked for the pluggy project {project!r}, which is not adopted, "
+                    f"so nothing calls it; start with --adopt {project}"
                 )
-                return
+        for key, method in vars(value).items() if is_class and adopted else ():
+            if adopted in _projects(method):
+                yield (
+                    f"{name}.{key} is a method, so nothing calls it; make it a function, "
+                    f"or add `{key} = {name}().{key}` to the plugin"
+                )
+
+
+def _projects(value: object) -> set[str]:
+    """The pluggy projects that a function is marked for."""
+    marks = vars(value).items() if type(value) is FunctionType else ()
+    return {
+        mark.removesuffix("_impl")
+        for mark, options in marks
+        if mark.endswith("_impl") and isinstance(options, dict) and "tryfirst" in options
+    }
 
 
 class Outposts:
     """A service of the engine, made before the first load."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._registry = engine, engine.registry
-        self._adoption: Adoption | None = None
-        self._warn_at = math.inf
-        self._changed_at = 0.0
+        self._engine = engine
+        self._warnings: _Warnings | None = None
         self._watcher: object = None
         if project := engine.settings.adopt:
             from hotplug.hooks.adopting.outpost import Adoption
 
-            self._adoption = self._registry.outpost(Adoption)
-            self._adoption.on_change = self._note_change
-            self._adoption.begin(project)
-            self._warn_at = time.monotonic() + _MANAGER_PATIENCE
+            adoption = engine.registry.outpost(Adoption)
+            self._warnings = _Warnings(engine, adoption)
+            adoption.begin(project)
         self._watch()
 
     def stop(self) -> None:
         self._watcher = None
-        self._warn_unmatched()
-        if self._warn_at < math.inf:
-            self._warn_of_project()
+        if self._warnings:
+            self._warnings.give(now=math.inf)
 
     def after_fork(self) -> None:
-        self._warn_at = math.inf
+        if self._warnings:
+            self._warnings.after_fork()
         self._watch()
-
-    def _note_change(self) -> None:
-        self._changed_at = time.monotonic()
 
     def _watch(self) -> None:
         self._watcher = me = object()
@@ -105,40 +118,75 @@ class Outposts:
 
     def _tend(self, me: object) -> Chore:
         """Catches what no import announces, such as a module that was loaded by hand."""
+        registry = self._engine.registry
 
         def is_over() -> bool:
             return self._watcher is not me
 
-        yield Wait(lambda: is_over() or self._registry.outposts)
+        yield Wait(lambda: is_over() or registry.outposts)
         while not is_over():
-            self._registry.tend_outposts()
+            registry.tend_outposts()
             now = time.monotonic()
-            if now > self._warn_at:
-                self._warn_of_project()
-            if now > self._changed_at + _LOOK_EVERY:
-                self._warn_unmatched()
+            if self._warnings:
+                self._warnings.give(now)
             yield Wait(is_over, now + _LOOK_EVERY)
 
-    def _warn_of_project(self) -> None:
-        self._warn_at, adoption = math.inf, self._adoption
-        if adoption and adoption.project not in adoption.seen:
-            seen = sorted(adoption.seen - {"hotplug"})
-            others = f"it has made them for {', '.join(map(repr, seen))}" if seen else ""
-            advice = did_you_mean(adoption.project, seen) or "; one made later is still adopted"
+
+class _Warnings:
+    """Of a project or a hook that the program turns out not to have, once it has settled."""
+
+    def __init__(self, engine: Engine, adoption: Adoption) -> None:
+        self._engine, self._adoption = engine, adoption
+        self._seen = adoption.seen
+        self._seen_at = self._changed_at = time.monotonic()
+        self._listed: frozenset[str] | None = None
+        """The project names in the last warning."""
+        adoption.on_change = self._note_change
+
+    def give(self, now: float) -> None:
+        if self._seen != self._adoption.seen:
+            self._seen, self._seen_at = self._adoption.seen, time.monotonic()
+        if now > self._seen_at + _MANAGER_PATIENCE:
+            self._of_project()
+        if now > self._changed_at + _LOOK_EVERY:
+            self._of_hooks()
+
+    def after_fork(self) -> None:
+        self._listed = self._adoption.seen - {"hotplug"}
+
+    def _note_change(self) -> None:
+        self._changed_at = time.monotonic()
+
+    def _of_project(self) -> None:
+        """Again when other names appear: the program may be slow to start, or run in workers."""
+        project, seen = self._adoption.project, self._seen - {"hotplug"}
+        if project in seen or seen == self._listed:
+            return
+        self._listed = seen
+        if seen or self._engine.lives.is_first_process:
+            others = f"it has made them for {', '.join(map(repr, sorted(seen)))}" if seen else ""
+            advice = did_you_mean(project, seen) or "; one made later is still adopted"
             log.warning(
-                f"adopt: the program has made no pluggy manager for {adoption.project!r} so far; "
+                f"adopt: the program has made no pluggy manager for {project!r} so far; "
                 f"{others or 'it has made none at all'}{advice}"
             )
 
-    def _warn_unmatched(self) -> None:
-        guests = [m for m in self._registry.sites.members if m.guest and isinstance(m, Generation)]
-        known = status.adopted_hooks(self._registry) if guests else None
-        for generation in guests if known else ():
-            assert known and generation.guest and self._adoption
-            for hook in set(status.unmatched_in(generation.guest.impls, known)) - generation.warned:
-                generation.warned.add(hook)
+    def _of_hooks(self) -> None:
+        registry, project = self._engine.registry, self._adoption.project
+        known, declared = self._adoption.hook_names(), status.declared_hooks(registry)
+        for member in registry.current.members if known else ():
+            assert isinstance(member, Generation)
+            for hook in (known & member.impls.keys()) - declared - member.warned:
+                message = f"{hook} is a hook of {project}; use its `hookimpl`, not hotplug's"
+                _warn_unmatched(member, member.impls[hook][0], message)
+            theirs = member.guest.impls if member.guest else {}
+            for hook in set(status.unmatched_in(theirs, known)) - member.warned:
                 advice = did_you_mean(hook, known) or "; it is called once there is one"
-                message = f"{self._adoption.project} has no hook named {hook!r}{advice}"
-                problem = generation.guest.impls[hook][0].place.problem("mismatch", message)
-                headline = f"{generation.label}: an implementation is unmatched"
-                log.warning(reports.render(headline, problem))
+                message = f"{project} has no hook named {hook!r}{advice}"
+                _warn_unmatched(member, theirs[hook][0], message)
+
+
+def _warn_unmatched(generation: Generation, impl: Impl, message: str) -> None:
+    generation.warned.add(impl.hook)
+    headline = f"{generation.label}: an implementation is unmatched"
+    log.warning(reports.render(headline, impl.place.problem("mismatch", message)))

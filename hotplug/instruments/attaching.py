@@ -6,12 +6,13 @@ queue, and learn of it through `_ended`. `_lock` guards the list of all that are
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import math
 import threading
 import time
+from _queue import Empty
 from collections.abc import Iterator
-from queue import Empty
 from types import FunctionType
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from hotplug.instruments.interface import Ending, Instrument, Session
 
 _END = object()
 _STOP_PATIENCE = 10.0
-_lock = threading.RLock()
+_lock = _thread.RLock()  # the one that gevent spares
 _attached: list[Attachment] = []
 """Those of every host, because claims are on the process."""
 
@@ -67,7 +68,7 @@ class Attachment:
         self._instrument: Instrument | None = instrument
         self._tokens = _tokens_of(instrument)
         self._result: Any = None
-        self._started, self._ended = threading.Event(), threading.Event()
+        self._started, self._ended = threads.event(), threads.event()
 
     def __repr__(self) -> str:
         return f"<Attachment {self.name!r}, {'attached' if self.is_attached else 'detached'}>"
@@ -187,7 +188,7 @@ class Attachment:
         if self._instrument is not None:
             with self._containing():
                 self._instrument.after_fork()
-        self._started, self._ended = threading.Event(), threading.Event()
+        self._started, self._ended = threads.event(), threads.event()
         self._close("stopped")
 
 
@@ -227,7 +228,7 @@ class Attachments:
 
     def after_fork(self) -> None:
         global _lock
-        _lock = threading.RLock()
+        _lock = _thread.RLock()
         for attachment in self._own():
             attachment._abandon()
 

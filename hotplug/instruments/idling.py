@@ -20,13 +20,20 @@ _FOR_WORK = {
     "multiprocessing/popen_fork.py:Popen.poll",
     "multiprocessing/synchronize.py:SemLock.__enter__",
     "multiprocessing/connection.py:Connection._recv",
+    "multiprocessing/synchronize.py:Condition.wait",
+    "gevent/hub.py:Hub.run",
+    "gevent/_threading.py:_Condition.wait",
+    "gunicorn/arbiter.py:Arbiter.wait_for_signals",
+    "gunicorn/workers/sync.py:SyncWorker.wait",
 }
 
 
 def waits_for_work(frames: Sequence[Frame]) -> bool:
-    """Whether a stack ends in one of the standard library's ways to wait for the next job."""
+    """Whether a stack ends in one of the well-known ways to wait for the next job."""
     for frame in reversed(frames):
-        place = f"{in_stdlib(frame.file)}:{frame.function}"
+        place = (
+            f"{in_stdlib(frame.file) or frame.file.rpartition('-packages/')[2]}:{frame.function}"
+        )
         if place not in _BLOCKING:
             is_select = place.startswith("selectors.py:") and place.endswith(".select")
             return is_select or place in _FOR_WORK

@@ -87,19 +87,20 @@ class Session:
         self.dropped = 0
         self.items: SimpleQueue[Any] = SimpleQueue()
         self.endings: SimpleQueue[Ending] = SimpleQueue()
-        self._count = count
+        self.count = count
+        """The limit on items, or `None`."""
         self._numbers = iter(range(1, 2**62))  # `next` on it is one atomic step
 
     def emit(self, item: Any) -> None:
         """Send an item to the reader now. The last one that `count` allows ends the session."""
         number = next(self._numbers)
-        if self._count is not None and number > self._count:
+        if self.count is not None and number > self.count:
             return
         if self.items.qsize() < MOST_ITEMS:
             self.items.put(item)
         else:
             self.dropped += 1
-        if number == self._count:
+        if number == self.count:
             self.finish("count")
 
     def finish(self, ending: Ending = "done") -> None:

@@ -14,12 +14,16 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.base.origin import MARK
 from hotplug.base.problems import HotplugError
-from hotplug.instruments.snapshots import Snapshot, at_once
+from hotplug.instruments import standstill
+from hotplug.instruments.levels import add_callers
 from hotplug.instruments.walking import is_library
 
 _GENERATED = ("<hotplug", "<string>")
+_TOOLS = (3, 4, 2)
+"""`sys.monitoring`'s ids. cProfile insists on 2, so that comes last."""
 
 OnLine = Callable[[FrameType | None], object]
 """Gets the user's frame that runs from now on, or `None` if the thread has left the last."""
@@ -30,16 +34,16 @@ class _Follower:
         self._on_line = on_line
         self._own_files: dict[str, bool] = {}
 
-    def is_own(self, frame: FrameType) -> bool:
-        file = frame.f_code.co_filename
+    def is_own(self, code: CodeType, names: dict[str, Any]) -> bool:
+        file = code.co_filename
         if (is_own := self._own_files.get(file)) is None:
-            is_marked = MARK in frame.f_globals or frame.f_globals.get("__name__") == "__main__"
+            is_marked = MARK in names or names.get("__name__") == "__main__"
             is_own = not file.startswith(_GENERATED) and (is_marked or not is_library(file))
             self._own_files[file] = is_own
         return is_own
 
     def nearest(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and not self.is_own(frame):
+        while frame is not None and not self.is_own(frame.f_code, frame.f_globals):
             frame = frame.f_back
         return frame
 
@@ -51,7 +55,7 @@ if sys.version_info >= (3, 12):
 
         def start(self) -> None:
             monitoring, events = sys.monitoring, sys.monitoring.events
-            free = [tool for tool in (2, 3, 4, 5) if monitoring.get_tool(tool) is None]
+            free = [tool for tool in _TOOLS if monitoring.get_tool(tool) is None]
             if not free:
                 raise HotplugError("other tools use all of sys.monitoring's slots; stop one")
             monitoring.use_tool_id(tool := free[0], "hotplug lines")
@@ -78,12 +82,12 @@ if sys.version_info >= (3, 12):
         # Neither returns DISABLE, which would outlast this tool and blind the slot's next user.
         def _arrive(self, code: CodeType, where: int) -> None:
             with contextlib.suppress(RecursionError):
-                if self.is_own(frame := sys._getframe(1)):
+                if self.is_own(code, (frame := sys._getframe(1)).f_globals):
                     self._on_line(frame)
 
         def _leave(self, code: CodeType, where: int, value: object) -> None:
             with contextlib.suppress(RecursionError):
-                if self.is_own(frame := sys._getframe(1)):
+                if self.is_own(code, (frame := sys._getframe(1)).f_globals):
                     self._on_line(self.nearest(frame.f_back))
 
 else:
@@ -101,8 +105,9 @@ else:
             self._tracer = self._trace
             threading.settrace(self._tracer)
             _trace_all_threads(self._tracer)
-            for frame in filter(self.is_own, _running_frames()):
-                frame.f_trace = self._tracer
+            for frame in _running_frames():
+                if self.is_own(frame.f_code, frame.f_globals):
+                    frame.f_trace = self._tracer
 
         def stop(self) -> None:
             tracer, self._tracer = self._tracer, None
@@ -118,7 +123,7 @@ else:
             try:
                 if self._tracer is None:  # a thread that was starting as the tracing stopped
                     sys.settrace(None)
-                elif self.is_own(frame):
+                elif self.is_own(frame.f_code, frame.f_globals):
                     self._on_line(self.nearest(frame.f_back) if event == "return" else frame)
                     return self._tracer
             except RecursionError:
@@ -128,47 +133,40 @@ else:
 
 def _running_frames() -> list[FrameType]:
     """Those of the other threads."""
-    snapshot = Snapshot()
-    return [frame for ident in snapshot.tops for frame, _ in snapshot.walk(ident)]
+    tops: dict[int, FrameType] = {}
+    frames: list[FrameType] = []
+    standstill.at_once(
+        standstill.find_tops(tops),
+        standstill.call(tops.pop, threads.native_ident()),
+        standstill.call(frames.extend, tops.values()),
+        add_callers(frames),
+    )
+    return frames
 
 
 def _trace_all_threads(tracer: object) -> None:
     """Python 3.11's missing `threading.settrace_all_threads`, for every thread but this one."""
     import ctypes
 
-    pointer = ctypes.c_void_p
-
-    def api(name: str, result: Any, *arguments: Any) -> Any:
-        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-    first = api("PyInterpreterState_ThreadHead", pointer, pointer)
-    following = api("PyThreadState_Next", pointer, pointer)
-    set_trace = api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, pointer)
-    interpreter = api("PyInterpreterState_Get", pointer)()
-    own = api("PyThreadState_Get", pointer)()
-    caller = _trace_caller(own, tracer) if tracer else None
+    set_trace = standstill.api("_PyEval_SetTrace", ctypes.c_int, "p", "p", "p")
+    caller, argument = (_trace_caller(tracer), id(tracer)) if tracer else (None, None)
     states: list[int] = []
-    others = filter(own.__ne__, states)
-    argument = id(tracer) if tracer else None
-    at_once(  # so that no thread can end while its state is in the list
-        map(states.append, map(first, [interpreter])),
-        map(states.append, itertools.takewhile(bool, map(following, states))),
+    others = filter(standstill.own_state().__ne__, states)
+    standstill.at_once(  # so that no thread can end while its state is in the list
+        standstill.list_states(states),
         map(set_trace, others, itertools.repeat(caller), itertools.repeat(argument)),
     )
 
 
-def _trace_caller(own_state: int, tracer: Any) -> int:
+def _trace_caller(tracer: Any) -> int | None:
     """The C function through which `sys.settrace` calls Python, read from this thread's state.
 
     In `PyThreadState`, `c_tracefunc` lies two pointers before `c_traceobj`.
     """
-    import ctypes
-
-    view = (ctypes.c_void_p * 16).from_address(own_state)
     before = sys.gettrace()
     sys.settrace(tracer)
-    words = list(view)
+    words = standstill.own_words()
     sys.settrace(before)
     if id(tracer) not in words:
         raise HotplugError("this build of Python 3.11 cannot trace running threads; use 3.12")
-    return int(words[words.index(id(tracer)) - 2])
+    return words[words.index(id(tracer)) - 2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import itertools
 import sys
 import time
 import tracemalloc
@@ -16,9 +17,9 @@ from hotplug.base.problems import HotplugError
 from hotplug.instruments import trimming
 from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.tracing.calls import COMMAND
-from hotplug.instruments.tracing.records import Spot, shown_source
-from hotplug.instruments.walking import is_library
+from hotplug.instruments.tracing.frames import COMMAND
+from hotplug.instruments.tracing.records import Spot
+from hotplug.instruments.walking import in_stdlib, is_library
 
 MOST_LINES = 50
 MOST_BOOKKEEPING = 128 * 2**20
@@ -95,12 +96,12 @@ class Memory(Instrument):
         with self._session.engine.ledger.lock:
             records = list(self._session.engine.ledger.records.values())
         for generation in [record.live for record in records if record.live]:
-            for file in generation.sources:
+            for file, source in generation.sources.items():
                 known = self._files.get(file)
                 if known is None or known.generation != generation.number:
                     self._reloaded.update([generation.label] if known else [])
                     owner = generation.label, generation.number
-                    self._files[file] = Spot("", file, 0, *owner, shown_source(generation, file))
+                    self._files[file] = Spot("", file, 0, *owner, source)
 
     def _growth(self) -> Json:
         rss = trimming.resident_bytes()
@@ -136,14 +137,16 @@ class Memory(Instrument):
             yield change.traceback, change.size_diff, change.count_diff
 
     def _blame(self, inner_first: list[tracemalloc.Frame]) -> tuple[Spot, str | None] | None:
-        """The innermost line that the user wrote, and the innermost plugin. Ours count for none."""
+        """The innermost line that the user wrote, or else that of an installed package, and the
+        innermost plugin. What hotplug allocates for itself counts for none."""
         files = self._files
-        plugin = next((files[f.filename].plugin for f in inner_first if f.filename in files), None)
-        own = (f for f in inner_first if f.filename in files or not is_library(f.filename))
-        frame = next(own, None)
-        if frame is None and any(_is_ours(each.filename) for each in inner_first):
-            return None
-        frame = frame or inner_first[0]
+        stack = list(itertools.takewhile(lambda f: not f.filename.startswith(COMMAND), inner_first))
+        plugin = next((files[f.filename].plugin for f in stack if f.filename in files), None)
+        frame = next((f for f in stack if f.filename in files or not is_library(f.filename)), None)
+        if frame is None:
+            frame = next((f for f in stack if not _is_plumbing(f.filename)), inner_first[0])
+            if reports.is_machinery(frame.filename):
+                return None
         spot = files.get(frame.filename) or Spot("", frame.filename)
         return spot._replace(line=frame.lineno), plugin
 
@@ -152,8 +155,8 @@ def _line(spot: Spot, plugin: str | None) -> Json:
     return {"file": spot.file, "line": spot.line, "plugin": plugin, "text": spot.text().strip()}
 
 
-def _is_ours(file: str) -> bool:
-    return reports.is_machinery(file) and "importlib" not in file and not file.startswith(COMMAND)
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(("<frozen", "<hotplug")) or bool(in_stdlib(file))
 
 
 def _start_tracemalloc(frames: int) -> None:

@@ -15,15 +15,17 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from itertools import dropwhile
 from types import FrameType
 from typing import Any, ClassVar
 
+from hotplug.base import threads
 from hotplug.base.problems import HotplugError
-from hotplug.instruments import spans, timelines
+from hotplug.instruments import timelines
 from hotplug.instruments.interface import Instrument, Session
+from hotplug.instruments.levels import Snapshot, levels_under
 from hotplug.instruments.lines import Lines
 from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
-from hotplug.instruments.snapshots import Snapshot, walk_own
 from hotplug.instruments.timelines import Event
 from hotplug.instruments.walking import Walker
 
@@ -37,15 +39,18 @@ _SHORTEST = 2e-6
 _QUIET = 0.05
 """How long threads get to leave torch's callbacks. Stopping under them crashes the process."""
 
+Stack = tuple[Frame, ...]
+
 
 class _Thread:
     """Changed only by the thread that it stands for."""
 
-    def __init__(self, name: str, native_id: int) -> None:
-        self.name, self.native_id = name, native_id
+    def __init__(self) -> None:
+        self.name = threading.current_thread().name
+        self.ident, self.id = threading.get_ident(), threading.get_native_id()
         self.frame: FrameType | None = None
         self.line, self.since = 0, 0.0
-        self.marks: dict[tuple[Frame, ...], str] = {}
+        self.marks: dict[Stack, str] = {}
 
 
 class Operators(Instrument):
@@ -60,9 +65,12 @@ class Operators(Instrument):
         self._profile = Profile("operator")
         self._walker = Walker(self._profile)
         self._threads: dict[int, _Thread] = {}
-        self._marked: dict[str, tuple[_Thread, tuple[Frame, ...]]] = {}
+        self._marked: dict[str, tuple[_Thread, Stack]] = {}
         self._marks = 0
         self._marks_of: dict[int, list[Event]] = defaultdict(list)
+        self._first: dict[int, Stack] = {}
+        self._last: dict[int, Stack] = {}
+        """Where each thread was at the two ends. A line that was under way then has no mark."""
         self._profiler: Any = None
         self._lines: Lines | None = None
 
@@ -71,13 +79,8 @@ class Operators(Instrument):
         self._start_profiler()
         self._memory = _resident()
         self._lines = Lines(self._on_line)
+        self._first = self._stacks_now()
         self._lines.start()
-        tops = Snapshot().tops
-        for thread in threading.enumerate():
-            if frame := self._lines.nearest(tops.get(thread.ident or 0)):
-                state = _Thread(thread.name, thread.native_id or 0)
-                state.frame, state.line = frame, frame.f_lineno
-                self._threads.setdefault(thread.ident or 0, state)
         self._mark_edge()
 
     def tick(self) -> None:
@@ -89,10 +92,10 @@ class Operators(Instrument):
         try:
             if self._lines:
                 self._mark_edge()
+                self._last = self._stacks_now()
                 self._lines.stop()
         finally:
-            self._unfinished = {t: self._stack_of(t) for t in list(self._threads.values())}
-            for thread in self._unfinished:
+            for thread in list(self._threads.values()):
                 thread.frame = None
             self._stop_profiler()
 
@@ -127,7 +130,7 @@ class Operators(Instrument):
             name = f"{device} stream {number}" if device else f"torch thread {number}"
             return self._profile.track(number, name)
         thread = self._marked[self._marks_of[number][-1].name][0]
-        return self._profile.track(thread.native_id, thread.name)
+        return self._profile.track(thread.id, thread.name)
 
     def _start_profiler(self) -> None:
         torch = self._torch
@@ -161,7 +164,7 @@ class Operators(Instrument):
             kinds = self._torch.profiler.ProfilerActivity
             # All three, because torch warns when some go on without the others.
             self._profiler.toggle_collection_dynamic(False, [kinds.CPU, kinds.CUDA, kinds.XPU])
-            time.sleep(_QUIET)
+            threads.sleep(_QUIET)
             self._profiler.__exit__(None, None, None)
 
     def _mark_edge(self) -> None:
@@ -179,14 +182,12 @@ class Operators(Instrument):
             self._session.fail(error)
 
     def _end_line(self, frame: FrameType | None) -> None:
-        now, thread = time.perf_counter(), self._threads.get(threading.get_ident())
-        if thread is None or (
-            thread.frame is None and thread.native_id != threading.get_native_id()
-        ):
-            thread = _Thread(threading.current_thread().name, threading.get_native_id())
-            self._threads[threading.get_ident()] = thread
+        now, ident = time.perf_counter(), threading.get_ident()
+        thread = self._threads.get(ident)
+        if thread is None or (thread.frame is None and thread.id != threading.get_native_id()):
+            thread = self._threads[ident] = _Thread()
         if now - thread.since > _SHORTEST:
-            stack = self._stack_of(thread)
+            stack = self._first.pop(ident, None) or self._ended_stack(thread)
             if (name := thread.marks.get(stack)) is None:
                 name = thread.marks[stack] = f"{_MARK}{id(thread)} {len(thread.marks)}"
                 self._marked[name] = thread, stack
@@ -195,14 +196,24 @@ class Operators(Instrument):
         thread.frame, thread.line = frame, frame.f_lineno if frame else 0
         thread.since = time.perf_counter()
 
-    def _stack_of(self, thread: _Thread) -> tuple[Frame, ...]:
-        """The stack of the line that the thread is on, or has just ended."""
-        frames = self._walker.frames(walk_own(thread.frame), spans.OPEN)[0]
+    def _ended_stack(self, thread: _Thread) -> Stack:
+        """The stack of the line that this thread has just ended."""
+        frames = self._walker.read(levels_under(thread.frame))[0]
         for index in reversed(range(len(frames))):
             if frames[index].kind == "python":
                 frames[index] = frames[index]._replace(line=thread.line or frames[index].line)
                 break
         return tuple(frames)
+
+    def _stacks_now(self) -> dict[int, Stack]:
+        """Of each thread, as far as its innermost line of the user's own."""
+        assert self._lines is not None
+        snapshot, is_own = Snapshot(), self._lines.is_own
+        stacks = {}
+        for ident in snapshot.positions:
+            levels = dropwhile(lambda level: not is_own(level[1], level[2]), snapshot.stack(ident))
+            stacks[ident] = tuple(self._walker.read(levels)[0])
+        return stacks
 
     def _line_of(self, event: Event) -> int:
         """A thread that runs no Python, as a device's backward pass, works for the forward one."""
@@ -211,7 +222,7 @@ class Operators(Instrument):
             return ROOT
         index = bisect.bisect_left(own, event.start, key=lambda mark: mark.start)
         thread, stack = self._marked[own[min(index, len(own) - 1)].name]
-        frames = stack if index < len(own) else self._unfinished.get(thread, ())
+        frames = stack if index < len(own) else self._last.get(thread.ident, ())
         return self._walker.stack([f for f in frames if not _is_inside_torch(f)])
 
 

@@ -17,7 +17,7 @@ import struct
 import sys
 import time
 
-from hotplug.base import switching
+from hotplug.base import switching, threads
 
 _PROMPT = 10e-6
 _RELAXED = 2e-3
@@ -53,7 +53,7 @@ class Pacer:
         if self._contended:
             switching.lower(self, _PROMPT)
             early = self._moment - time.perf_counter()
-            time.sleep(early if early > 0 else self._random.uniform(0, _LATE))
+            threads.sleep(early if early > 0 else self._random.uniform(0, _LATE))
 
     def after_snapshot(self) -> None:
         """Let this thread finish its work without passing the GIL back and forth."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from types import FrameType
+from collections.abc import Set
 
+from hotplug.base import threads
 from hotplug.base.problems import UsageError
+from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.idling import cpu_time, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
+from hotplug.instruments.levels import Position, Snapshot
 from hotplug.instruments.pacing import Pacer
 from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile, Track
-from hotplug.instruments.snapshots import Snapshot
 from hotplug.instruments.walking import Walker
 
 MOST_RATE = 2000
@@ -21,6 +23,8 @@ _BUSY = 0.1
 """The share of a CPU from which a thread counts as competing for the GIL."""
 _DOZING = 0.03
 """A sleeping thread is idle if it wakes between fewer than this share of the samples."""
+_RESTING = 20
+"""A thread that has not moved in this many samples is not walked again until it does."""
 _PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 
 
@@ -31,31 +35,26 @@ class _Thread:
         self.name = thread.name if thread else f"thread {ident}"
         self.native_id = thread.native_id if thread else None
         self.is_ours = self.name.startswith("hotplug-")
+        """A first guess. The bottom of its stack decides, since gevent hides the names."""
         self.is_skipped = self.is_ours and not self.name.startswith(_PLUGIN_THREADS)
         self.clock = cpu_time(self.native_id)
         self.track: Track | None = None
-        self.position = (0, 0)
+        self.position: Position = (ident, 0, 0)
         self.stack = self.last_running = ROOT
         self.is_waiting = self.is_purposeful = False
         self.owed = (self.clock or 0.0) if is_new else 0.0
         """CPU time that no stack has been charged with yet."""
-        self.seen = self.woke = 0
+        self.seen = self.woke = self.still = 0
 
 
 class Sampler(Instrument):
     """rate: samples a second. mode: "wall" or "cpu". idle: keep threads with nothing to do."""
 
     def __init__(self, rate: float = 100, mode: str = "wall", idle: bool = False) -> None:
-        if (
-            isinstance(rate, bool)
-            or not isinstance(rate, int | float)
-            or not 1 <= rate <= MOST_RATE
-        ):
-            raise UsageError(f"rate must be from 1 to {MOST_RATE} samples a second, not {rate!r}")
+        check_number("rate", rate, 1, MOST_RATE)
+        check_flags(idle=idle)
         if mode not in ("wall", "cpu"):
             raise UsageError(f"mode must be 'wall' or 'cpu', not {mode!r}")
-        if not isinstance(idle, bool):
-            raise UsageError(f"idle must be true or false, not {idle!r}")
         self._rate, self._keeps_idle = rate, idle
         self._profile = Profile(mode)
         self._walker = Walker(self._profile)
@@ -67,20 +66,23 @@ class Sampler(Instrument):
     def start(self, session: Session) -> None:
         self._pacer = Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(Snapshot().tops, are_new=False)
+        self._follow_threads(Snapshot().positions.keys(), are_new=False)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 
     def tick(self) -> None:
         assert self._pacer is not None
+        resting = {t.position for t in self._threads.values() if t.is_skipped or t.still > _RESTING}
         self._pacer.before_sample()
         probed = self._probe() if self._profile.mode == "cpu" else {}
-        snapshot, now = Snapshot(), time.perf_counter()
+        snapshot, now = Snapshot(resting), time.perf_counter()
         self._pacer.after_snapshot()
-        self._follow_threads(snapshot.tops, are_new=True)
+        self._follow_threads(snapshot.positions.keys(), are_new=True)
         elapsed, busy = now - self._last, 0
         for ident, thread in self._threads.items():
-            if not thread.is_skipped:
+            if thread.is_skipped:
+                thread.position = snapshot.positions[ident]
+            else:
                 used = self._observe(thread, ident, snapshot)
                 busy += used > elapsed * _BUSY if used is not None else not thread.is_waiting
                 if self._profile.mode == "cpu" and used is not None:
@@ -109,30 +111,36 @@ class Sampler(Instrument):
         profile.tracks = [track for track in profile.tracks if track.totals]
         return profile
 
-    def _follow_threads(self, frames: dict[int, FrameType], are_new: bool) -> None:
+    def _follow_threads(self, idents: Set[int], are_new: bool) -> None:
         # Not `threading.enumerate`, whose lock a thread that we have interrupted may hold.
         active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
         for ident, known in list(self._threads.items()):
             thread = active.get(ident)
-            if ident not in frames or (thread and thread.native_id != known.native_id):
+            if ident not in idents or (thread and thread.native_id != known.native_id):
                 self._settle(self._threads.pop(ident))
-        for ident in frames.keys() - self._threads.keys():
+        for ident in idents - self._threads.keys():
             self._threads[ident] = _Thread(ident, active.get(ident), are_new)
 
     def _probe(self) -> dict[int, float | None]:
         clocks = {ident: cpu_time(thread.native_id) for ident, thread in self._threads.items()}
-        time.sleep(_PROBE)
+        threads.sleep(_PROBE)
         return clocks
 
     def _observe(self, thread: _Thread, ident: int, snapshot: Snapshot) -> float | None:
         """Bring a thread's stack up to date, and return the CPU time that it has used since."""
         before, thread.clock = thread.clock, cpu_time(thread.native_id)
         used = None if before is None or thread.clock is None else thread.clock - before
-        position = snapshot.position(ident)
+        position = snapshot.positions[ident]
+        has_moved = used != 0 or position != thread.position
         thread.woke += thread.seen > 0 and (bool(used) or position != thread.position)
         thread.seen += 1
-        if used != 0 or position != thread.position:
-            frames, thread.is_purposeful = self._walker.frames(snapshot.walk(ident), snapshot.spans)
+        thread.still = 0 if has_moved else thread.still + 1
+        # One that woke from rest, and is back at the same position, is walked in the next sample.
+        if (has_moved or thread.still == 1) and (levels := snapshot.stack(ident)):
+            frames, thread.is_purposeful = self._walker.read(levels)
+            thread.is_ours = any(
+                code.co_filename == threads.__file__ for _, code, *_ in levels[-4:]
+            )
             if thread.is_ours and not any(each.plugin for each in frames):
                 frames = []
             thread.position, thread.stack = position, self._walker.stack(frames)

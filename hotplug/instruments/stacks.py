@@ -6,7 +6,7 @@ import gc
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from hotplug.instruments.interface import Instrument
@@ -16,6 +16,8 @@ from hotplug.instruments.walking import MOST_DEPTH, Walker
 
 MOST_TASKS = 10_000
 _LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
+_RESUMABLE = (CoroutineType, GeneratorType, AsyncGeneratorType)
+_LOOP_HOLDERS = ("BaseEventLoop.run_forever", "Runner.run")
 
 Json = dict[str, Any]
 
@@ -58,13 +60,24 @@ def _tasks() -> list[Any]:
     if module is None or not hasattr(module, "all_tasks"):
         return []
     if sys.version_info >= (3, 14):  # tasks are listed by thread, where only their loop finds them
-        kind = sys.modules["asyncio.events"].AbstractEventLoop
-        loops = [each for each in gc.get_objects() if issubclass(type(each), kind)]
-        return [task for loop in loops for task in module.all_tasks(loop)]
+        return [task for loop in _loops() for task in module.all_tasks(loop)]
     listed: Any = vars(module).get("_scheduled_tasks", vars(module).get("_all_tasks"))
     found = [reference() for reference in listed.data.copy()]  # one step, while loops run on
     found += vars(module).get("_eager_tasks", set()).copy()
     return [task for task in found if task is not None and not task.done()]
+
+
+def _loops() -> Iterable[object]:
+    """The collector knows them all, except after `gc.freeze`. Then the running ones are found."""
+    kinds = [sys.modules["asyncio.events"].AbstractEventLoop]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    found, snapshot = gc.get_referrers(*kinds), Snapshot()
+    for frame in (frame for ident in snapshot.tops for frame, _ in snapshot.walk(ident)):
+        if frame.f_code.co_qualname in _LOOP_HOLDERS:
+            holder = frame.f_locals.get("self")
+            found += [holder, getattr(holder, "_loop", None)]
+    return {id(each): each for each in found if issubclass(type(each), kinds[0])}.values()
 
 
 def _task(walker: Walker, task: Any, snapshot: Snapshot, running: dict[FrameType, int]) -> Json:
@@ -83,16 +96,20 @@ def _task(walker: Walker, task: Any, snapshot: Snapshot, running: dict[FrameType
 def _awaiting(step: object) -> Iterator[FrameType]:
     """The frames of a suspended coroutine and of all that it awaits, outermost first."""
     for _ in range(MOST_DEPTH):
-        if type(step).__name__ in ("async_generator_asend", "async_generator_athrow"):
+        if _link_of(step) is None:  # a wrapper, such as `__await__` and `__anext__` return
             step = next(
-                (each for each in gc.get_referents(step) if hasattr(each, "ag_frame")), None
+                (s for s in gc.get_referents(step) if issubclass(type(s), _RESUMABLE)), None
             )
-        link = next((link for link in _LINKS if hasattr(type(step), link[0])), None)
+        link = _link_of(step)
         if link is None:
             return
         if isinstance(frame := getattr(step, link[0]), FrameType):
             yield frame
         step = getattr(step, link[1], None)
+
+
+def _link_of(step: object) -> tuple[str, str] | None:
+    return next((link for link in _LINKS if hasattr(type(step), link[0])), None)
 
 
 def _shown(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 import weakref
+from _thread import RLock
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.tracing.calls import Calls, Options
 from hotplug.instruments.tracing.monitoring import Monitor
 from hotplug.instruments.tracing.swapping import Swapper
-from hotplug.instruments.tracing.targets import MOST_TARGETS, Pattern, Target
+from hotplug.instruments.tracing.targets import MOST_TARGETS, Pattern, Target, is_front
 from hotplug.loading.generation import Generation
 
 _LOOKING = 0.002
@@ -40,20 +40,21 @@ class Tracer(Instrument):
         lines: bool = False,
         slower_than: float = 0,
         depth: int = 8,
+        libraries: bool = False,
     ) -> None:
         if not isinstance(target, str):
             raise UsageError(f"target must be text such as 'shop.pricing:total', not {target!r}")
-        check_flags(args=args, lines=lines)
+        check_flags(args=args, lines=lines, libraries=libraries)
         check_number("slower_than", slower_than, 0, 86_400_000)
         check_number("depth", depth, 0, 50)
         self._text = target
-        self._options = Options(None, args, lines, slower_than / 1000, int(depth))
+        self._options = Options(None, args, lines, slower_than / 1000, int(depth), libraries)
         self._watcher: Monitor | Swapper | None = None
         self._live: dict[int, tuple[Target, weakref.ref[Any]]] = {}
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
         self._tapped: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = RLock()
         """Guards `_live`, which the thread of a commit also adds to."""
         self._next_look = 0.0
 
@@ -61,11 +62,10 @@ class Tracer(Instrument):
         self._session = session
         self._pattern = Pattern(self._text, session.engine)
         found = self._pattern.require()
-        self._calls = Calls(self._options._replace(most=session._count))
+        self._calls = Calls(self._options._replace(most=session.count))
         self._watcher = (Monitor if sys.version_info >= (3, 12) else Swapper)(self._calls)
         self._add(found)
-        if not self._pattern.is_hook:
-            session.engine.registry.add_tap(self._tap)
+        session.engine.registry.add_tap(self._tap)
 
     def tick(self) -> None:
         self._hand_over()
@@ -76,21 +76,21 @@ class Tracer(Instrument):
             began = time.thread_time()
             found = self._pattern.find()
             if self._pattern.is_hook:  # one that is declared again has other code
-                self._drop(self._live.keys() - {id(target.code) for target in found})
+                fronts = {key for key, (t, _) in self._live.copy().items() if is_front(t.code)}
+                self._drop(fronts - {id(target.code) for target in found})
             self._add(found)
             self._next_look = time.monotonic() + (time.thread_time() - began) / _LOOKING
 
     def stop(self) -> None:
         if self._watcher is not None:
             self._unwatch()
-            if not self._pattern.is_hook:
-                self._session.engine.registry.remove_tap(self._tap)
+            self._session.engine.registry.remove_tap(self._tap)
             self._calls.close()
             self._hand_over()
 
     def after_fork(self) -> None:
         if self._watcher is not None:
-            self._lock = threading.RLock()
+            self._lock = RLock()
             self._watcher.after_fork()
             self._calls.is_over = True
             self._calls.finished.clear()
@@ -118,8 +118,7 @@ class Tracer(Instrument):
         try:
             if isinstance(member, Generation) and member not in self._tapped:
                 self._tapped.add(member)
-                for generation in member.reach():
-                    self._add(self._pattern.find(generation.modules))
+                self._add(self._pattern.find_in(member))
         except Exception as error:
             self._calls.fail(error)
         return impl

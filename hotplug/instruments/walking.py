@@ -1,4 +1,4 @@
-"""Turns live frames into a profile's stacks, keeping no frame, code or generation alive."""
+"""Turns the levels of live stacks into a profile's frames, keeping no code or generation alive."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.origin import MARK, origin_of, source_lines
+from hotplug.instruments.levels import Level
 from hotplug.instruments.profiles import ROOT, Frame, Profile, SourceKey
-from hotplug.instruments.spans import span
 
 MOST_DEPTH = 256
 _MOST_FUNCTIONS = 50_000
@@ -47,7 +47,7 @@ class _Function(NamedTuple):
 
 
 class Walker:
-    """One thread at a time may use it."""
+    """Any thread may call `read`. The other methods change the profile, and are for one thread."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
@@ -55,17 +55,19 @@ class Walker:
         self._loaded: dict[SourceKey, bytes] = {}
 
     def frames(
-        self, walk: Iterable[tuple[FrameType, int]], opened: Mapping[FrameType, tuple[span, ...]]
+        self, walk: Iterable[tuple[FrameType, int]], opened: Any
     ) -> tuple[list[Frame], bool]:
+        return self.read((id(f), f.f_code, f.f_globals, at, opened.get(f, ())) for f, at in walk)
+
+    def read(self, levels: Iterable[Level]) -> tuple[list[Frame], bool]:
         """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
         found, purposeful, functions = [], False, self._functions
-        for frame, at in walk:
-            code = frame.f_code
+        for _, code, names, at, opened in levels:
             known = functions.get(id(code))
-            if known is None or known.code() is not code or _is_newer(frame, known.frame):
-                known = self._learn(frame)
-            if opened and (names := opened.get(frame)):
-                found += [Frame(each.name, kind="span") for each in reversed(names)]
+            if known is None or known.code() is not code or _is_newer(names, known.frame):
+                known = self._learn(code, names)
+            if opened:
+                found += [Frame(each.name, kind="span") for each in reversed(opened)]
                 purposeful = True
             if known.role == "shown":
                 if at not in known.lines:
@@ -100,15 +102,13 @@ class Walker:
                 if len(lines) <= _SHORT_FILE or number in near
             }
 
-    def _learn(self, live: FrameType) -> _Function:
-        code, origin = live.f_code, origin_of(live.f_globals)
-        file, line = code.co_filename, code.co_firstlineno
+    def _learn(self, code: CodeType, names: Mapping[str, Any]) -> _Function:
+        file, line, origin = code.co_filename, code.co_firstlineno, origin_of(names)
         frame = Frame(code.co_qualname, file, line, line)
         if origin and not file.startswith("<hotplug"):
             frame = frame._replace(plugin=origin.label, generation=origin.number)
             if file in origin.sources:
-                # A file of another suffix was decrypted, and its text stays in this process.
-                self._loaded[frame.source] = origin.sources[file] if file.endswith(".py") else b""
+                self._loaded[frame.source] = origin.sources[file]
         if len(self._functions) >= _MOST_FUNCTIONS:
             self._functions.clear()
         role = "shown" if frame.plugin else _role(file, code.co_qualname)
@@ -126,9 +126,9 @@ def _line_at(code: CodeType, instruction: int) -> int:
     return found
 
 
-def _is_newer(live: FrameType, known: Frame) -> bool:
+def _is_newer(names: Mapping[str, Any], known: Frame) -> bool:
     """Whether another generation now runs the same code object."""
-    origin = live.f_globals.get(MARK) if known.plugin else None
+    origin = names.get(MARK) if known.plugin else None
     return origin is not None and origin.number != known.generation
 
 

@@ -12,12 +12,13 @@ import errno
 import os
 import struct
 from collections.abc import Iterator
-from select import POLLIN, poll
+from select import POLLIN
 from typing import Any
 
 from watchdog.observers import inotify_c
 from watchdog.observers.inotify_c import InotifyConstants as In
 
+from hotplug.base import threads
 from hotplug.sources.watchers import Hint
 
 _NAMES = In.IN_CREATE | In.IN_DELETE | In.IN_MOVE | In.IN_DELETE_SELF | In.IN_MOVE_SELF
@@ -64,7 +65,7 @@ class Inotify:
         self._pipe: _Pipe | None = pipe
         self._wake_end = pipe.read
         self._paths: dict[int, list[str]] = {}
-        self._poll = poll()
+        self._poll = threads.native_poll()
         self._poll.register(self._descriptor, POLLIN)
         self._poll.register(pipe.read, POLLIN)
 

@@ -6,8 +6,9 @@ takes the wall time, less the waits that others caused, and never less than the 
 
 - the time in the system's run queue, which Linux counts;
 - the waits for the GIL. Each is a timed wait of one switch interval, which `steady` makes short,
-  so they add up to no more than the number of context switches times `_GIL_WAIT`. They
-  are taken off only if another thread has run.
+  so they add up to no more than the number of context switches times `_GIL_WAIT`. A
+  strategy's waits for its own threads look the same, so they are taken off only in a program
+  that `is_crowded`, and only if another thread has run.
 
 Where the system does not count these, it is plain wall time.
 """
@@ -20,11 +21,12 @@ import sys
 import time
 from collections.abc import Iterator
 
-from hotplug.base import switching
+from hotplug.base import switching, threads
 
 _SWITCH_INTERVAL = 50e-6
 _GIL_WAIT = 110e-6
 """The switch interval, and the kernel's timer slack."""
+_PAUSE = 1e-3
 
 
 @contextlib.contextmanager
@@ -37,10 +39,18 @@ def steady() -> Iterator[None]:
         switching.restore(owner)
 
 
+def is_crowded() -> bool:
+    """Whether other threads of this process run while this one pauses."""
+    before = time.process_time() - time.thread_time()
+    threads.sleep(_PAUSE)
+    return time.process_time() - time.thread_time() - before > _PAUSE / 4
+
+
 class Stopwatch:
     """Starts when it is made. Belongs to one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_crowded: bool) -> None:
+        self._gil_wait = _GIL_WAIT if is_crowded else 0.0
         _wait_for_gpu()
         self._opened = time.perf_counter()
         self._queued, self._switches = _queued(), _switches()
@@ -53,7 +63,7 @@ class Stopwatch:
         thread, process = time.thread_time() - self._thread, time.process_time() - self._process
         if not thread:
             return wall  # a CPU clock that moves in coarse ticks
-        gil = (_switches() - self._switches) * _GIL_WAIT if process - thread > 20e-6 else 0.0
+        gil = (_switches() - self._switches) * self._gil_wait if process - thread > 20e-6 else 0.0
         waits = gil + _queued() - self._queued
         outside = time.perf_counter() - self._opened - wall  # reading the counters waits too
         return min(wall, max(thread, wall - max(0.0, waits - outside)))

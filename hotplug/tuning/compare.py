@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
 _TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-9}
 """By the bytes in one float: room for the same sum taken in another order."""
+_SIMPLE = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
 def same(expected: Any, got: Any, exact: bool = False) -> bool:
@@ -22,18 +23,18 @@ def same(expected: Any, got: Any, exact: bool = False) -> bool:
         return is_tensor(expected) and is_tensor(got) and _same_tensors(expected, got, exact)
     if is_array(expected) or is_array(got):
         return _same_arrays(expected, got, exact)
-    if type(expected).__module__.startswith("pandas.") and hasattr(expected, "equals"):
+    if _is_table(expected):
         return bool(expected.equals(got))
-    if _plainly_equal(expected, got):
+    if not _holds_arrays([expected, got]) and expected == got:
         return True
     if isinstance(expected, float) and isinstance(got, float):
         return expected != expected and got != got
-    if isinstance(expected, Mapping) and type(expected) is type(got):
-        return expected.keys() == got.keys() and all(
-            same(value, got[key], exact) for key, value in expected.items()
-        )
+    if not _are_alike(expected, got):
+        return False
+    if isinstance(expected, Mapping):
+        return _same_keys(expected, got) and all(same(expected[k], got[k], exact) for k in expected)
     ours, theirs = _parts(expected), _parts(got)
-    if ours is None or theirs is None or not _are_alike(expected, got) or len(ours) != len(theirs):
+    if ours is None or theirs is None or len(ours) != len(theirs):
         return False
     return all(same(one, other, exact) for one, other in zip(ours, theirs, strict=True))
 
@@ -47,21 +48,35 @@ def is_array(value: object) -> bool:
     return isinstance(value, (getattr(numpy, "ndarray", ()), getattr(numpy, "inexact", ())))
 
 
-def _plainly_equal(expected: Any, got: Any) -> bool:
-    """`==` on a container is trusted only when no array in it could have been broadcast."""
-    parts = expected.values() if isinstance(expected, Mapping) else _parts(expected)
-    if parts is not None:
-        others = got.values() if isinstance(got, Mapping) else _parts(got) or ()
-        if not _SIMPLE.issuperset(map(type, parts)) or not _SIMPLE.issuperset(map(type, others)):
-            return False
-    return bool(expected == got)
+def _is_table(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "equals")
 
 
-_SIMPLE = frozenset({int, float, bool, str, bytes, complex, type(None)})
+def _holds_arrays(todo: list[Any]) -> bool:
+    """If so, `==` may raise, or broadcast one shape to another."""
+    seen = set()
+    while todo:
+        value = todo.pop()
+        if type(value) not in _SIMPLE and id(value) not in seen:
+            seen.add(id(value))
+            if is_array(value) or is_tensor(value) or _is_table(value):
+                return True
+            parts = value.values() if isinstance(value, Mapping) else _parts(value) or ()
+            if not _SIMPLE.issuperset(map(type, parts)):
+                todo += parts
+    return False
 
 
 def _are_alike(one: object, other: object) -> bool:
-    return type(one) is type(other) or (isinstance(one, tuple) and isinstance(other, tuple))
+    """As for `==`, a `defaultdict` is a dict and a named tuple is a tuple."""
+    kinds = (dict, list, tuple)
+    is_kin = any(isinstance(one, kind) and isinstance(other, kind) for kind in kinds)
+    return is_kin or type(one) is type(other)
+
+
+def _same_keys(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    is_ordered = isinstance(one, OrderedDict) and isinstance(other, OrderedDict)
+    return list(one) == list(other) if is_ordered else one.keys() == other.keys()
 
 
 def _parts(value: Any) -> Any:
@@ -79,11 +94,13 @@ def _parts(value: Any) -> Any:
 
 def _same_arrays(expected: Any, got: Any, exact: bool) -> bool:
     numpy = sys.modules["numpy"]
-    if isinstance(expected, numpy.ndarray) != isinstance(got, numpy.ndarray):
+    is_scalar = not isinstance(expected, numpy.ndarray)
+    if is_scalar == isinstance(got, numpy.ndarray):
         return False
     expected, got = numpy.asanyarray(expected), numpy.asanyarray(got)
     kind = expected.dtype.kind
-    if expected.shape != got.shape or (expected.dtype != got.dtype and kind not in "US"):
+    any_dtype = kind in "US" or (is_scalar and got.dtype.kind in "iufc")
+    if expected.shape != got.shape or (expected.dtype != got.dtype and not any_dtype):
         return False
     if kind == "O":
         return same(expected.tolist(), got.tolist(), exact)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import gc
 import sys
-import threading
 from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from hotplug.base import reports
+from hotplug.base import reports, threads
 from hotplug.hooks import codegen
 from hotplug.hooks.spec import Spec
 from hotplug.tuning import compare, forms
@@ -19,9 +18,12 @@ Arguments = tuple[Any, ...]
 """One value for each of a hook point's parameters."""
 
 MOST_WORKLOADS = 64
-MOST_SAMPLES = 3
+MOST_LIVE, MOST_GIVEN = 8, 1000
+"""Samples of one workload."""
 MOST_BYTES = 512 << 20
 _MOST_PROBLEMS = 8
+_COPY_PATIENCE = 10
+_ADVICE = "it must return a number, a string or a tuple of them"
 _SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -35,64 +37,79 @@ class Inputs:
         self.calls = 0
         self._spec, self._classify = spec, codegen.compile_workload(spec)
         self._most_workloads = most_workloads
-        self._tries: dict[Hashable, int] = {}
+        self._seen: dict[Hashable, int] = {}
         self._room = MOST_BYTES
-        self._copying = threading.Lock()
+        self._copying = threads.native_lock()
         self._closed = False
 
     def watch(self, *arguments: object) -> None:
-        """Runs on a caller's thread. It never waits and never raises."""
+        """Runs on a caller's thread. It never waits and never raises.
+
+        Calls in a row are often alike, so it takes a workload's 1st, 2nd, 4th, 8th and so on.
+        """
         self.calls += 1
         if not self._closed and self._copying.acquire(blocking=False):
             try:
-                self._take(arguments)
-            except Exception as error:
-                self._note(f"workload= failed: {reports.summary(error)}")
+                form, number = self._count(arguments)
+                if number.bit_count() == 1 and number.bit_length() <= MOST_LIVE:
+                    self._keep(form, arguments, is_given=False)
             finally:
                 self._copying.release()
 
-    def close(self) -> None:
-        """Take no more, not even from a call that is pinned to an older commit."""
-        self._closed = True
-
-    def _take(self, arguments: Arguments) -> None:
-        workload = self._classify(*arguments)
-        hash(workload)
-        form = forms.stored(workload)
-        tries = self._tries.get(form, 0)
-        if tries >= MOST_SAMPLES:
-            return
-        if not tries and len(self._tries) >= self._most_workloads:
+    def add(self, *arguments: object) -> None:
+        """Take an input that was chosen by hand. If it is left out, a problem says so."""
+        self.calls += 1
+        form, number = self._count(arguments)
+        if number > MOST_GIVEN:
             self._note(
-                f"only the first {self._most_workloads} workloads were taken; make workload= "
-                "coarser, or raise the limit with --max-workloads"
+                f"only the first {MOST_GIVEN:,} inputs of workload {forms.show(form)} were checked"
             )
-        elif not tries and not forms.is_lasting(form):
+        elif number:
+            self._keep(form, arguments, is_given=True)
+
+    def close(self) -> None:
+        """Take no more, not even from a pinned call, and wait for a copy that is under way."""
+        self._closed = True
+        if self._copying.acquire(timeout=_COPY_PATIENCE):
+            self._copying.release()
+        else:
+            self._note(f"copying one call's arguments took more than {_COPY_PATIENCE} s")
+
+    def _count(self, arguments: Arguments) -> tuple[Hashable, int]:
+        """The workload, and how many of its calls have been seen: 0 if it is left out."""
+        try:
+            workload = self._classify(*arguments)
+            hash(workload)
+            form = forms.stored(workload)
+        except Exception as error:
+            self._note(f"workload= failed ({reports.summary(error)}); {_ADVICE}")
+            return None, 0
+        if form not in self._seen and len(self._seen) >= self._most_workloads:
+            self._note(too_many(self._most_workloads))
+        elif form not in self._seen and not forms.is_lasting(form):
             self._note(
                 f"workload= returned a {type(workload).__name__} that names an object by its "
-                "address, which cannot be stored; return numbers, strings or tuples of them"
+                f"address, which cannot be stored; {_ADVICE}"
             )
         else:
-            self._tries[form] = tries + 1
-            self._keep(form, arguments)
+            self._seen[form] = self._seen.get(form, 0) + 1
+        return form, self._seen.get(form, 0)
 
-    def _keep(self, form: Hashable, arguments: Arguments) -> None:
+    def _keep(self, form: Hashable, arguments: Arguments, is_given: bool) -> None:
         # Further samples of a workload leave half the room to those that have none yet.
         room = self._room - (MOST_BYTES // 2 if form in self.samples else 0)
-        if (size := _size(arguments, room)) > room:
-            if form not in self.samples:
-                self._note(
-                    f"the arguments of workload {forms.show(form)} were left out: all copies "
-                    f"together may take {MOST_BYTES >> 20} MiB; tune it by itself, or a smaller one"
-                )
-            return
         try:
-            copied = duplicate(arguments)
+            if (size := _size(arguments, room)) <= room:
+                copied = duplicate(arguments)
+                self._room -= size
+                self.samples.setdefault(form, []).append(copied)
+            elif is_given or form not in self.samples:
+                self._note(
+                    f"arguments of workload {forms.show(form)} were left out: all copies together "
+                    f"may take {MOST_BYTES >> 20} MiB; tune on fewer or smaller inputs"
+                )
         except Exception as error:
             self._note(self._explain(arguments, error))
-        else:
-            self._room -= size
-            self.samples.setdefault(form, []).append(copied)
 
     def _explain(self, arguments: Arguments, error: Exception) -> str:
         what = "the arguments"
@@ -112,14 +129,33 @@ class Inputs:
             self.problems.append(problem)
 
 
+def too_many(most_workloads: int) -> str:
+    return (
+        f"only the first {most_workloads} workloads were taken; make workload= coarser, or raise "
+        "the limit with --max-workloads"
+    )
+
+
 def duplicate(arguments: Arguments) -> Arguments:
-    """A deep copy. torch refuses to copy a tensor that is inside a graph, so that is cut loose."""
+    """A deep copy, in which a tensor is cut loose from its graph and from what it is a slice of.
+
+    torch refuses to copy the first, and would copy a whole data set for one batch of it.
+    """
     memo: dict[int, Any] = {}
     if "torch" in sys.modules:
         for value in _objects(arguments):
-            if compare.is_tensor(value) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone().requires_grad_()
+            if compare.is_tensor(value) and (not value.is_leaf or _is_slice(value)):
+                memo[id(value)] = value.detach().clone().requires_grad_(value.requires_grad)
     return copy.deepcopy(arguments, memo)
+
+
+def _is_slice(tensor: Any) -> bool:
+    is_dense = tensor.layout is sys.modules["torch"].strided
+    return bool(is_dense and tensor.untyped_storage().nbytes() > _tensor_bytes(tensor))
+
+
+def _tensor_bytes(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.element_size())
 
 
 def _size(arguments: Arguments, limit: int) -> int:
@@ -127,7 +163,7 @@ def _size(arguments: Arguments, limit: int) -> int:
     total = 0
     for value in _objects(arguments):
         if compare.is_tensor(value):
-            total += value.numel() * value.element_size()
+            total += _tensor_bytes(value)
         else:
             total += value.nbytes if compare.is_array(value) else sys.getsizeof(value, 0)
         if total > limit:

@@ -10,12 +10,12 @@ import operator
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hotplug.tuning.candidates import Candidate
 from hotplug.tuning.recorder import Measurement
 from hotplug.tuning.runner import Failed
-from hotplug.tuning.trials import Run, Trials
+from hotplug.tuning.trials import MOST_TIMED, Run, Trials
 
 _BATCH_SECONDS = 0.001
 """Quick calls are timed in batches of about this long."""
@@ -25,6 +25,7 @@ _PATIENCE = 3.0
 """After this many seconds of rounds, a close race ends as soon as it has had the least."""
 _HOPELESS = {1: 2.5, 2: 2.0, 3: 1.5, 4: 1.25}
 """After so many rounds, one whose best time is this many times the leader's is dropped."""
+_WITHIN_REACH = 1.1
 _STANDARD_ERRORS = 3
 _ERROR_OF_MEDIAN = 1.858
 """The standard error of a median is this, times the spread, over the root of the rounds."""
@@ -35,7 +36,8 @@ class Lane:
 
     def __init__(self, candidate: Candidate, run: Run) -> None:
         self.candidate, self.run = candidate, run
-        self.warm_up = math.inf
+        self.best = math.inf
+        """Its least time so far, in a round or in warming up."""
         self.times: list[float] = []
 
     @property
@@ -46,13 +48,9 @@ class Lane:
     def measurement(self) -> Measurement:
         return Measurement(*_middle_and_spread(self.times), len(self.times))
 
-    @property
-    def best(self) -> float:
-        return min([self.warm_up, *self.times])
-
-    @property
-    def batch(self) -> int:
-        return max(1, int(_BATCH_SECONDS / max(self.best, 1e-8)))
+    def batch(self, samples: int) -> int:
+        """How many times to go through the samples, for one time."""
+        return max(1, int(_BATCH_SECONDS / max(self.best * samples, 1e-8)))
 
     def beats(self, other: Lane, tolerance: float) -> bool:
         """Whether it is faster by more than the tolerance, and by more than the noise."""
@@ -85,62 +83,82 @@ class Race:
         """Those that have not failed, the reference first. It includes the slow ones."""
         self._trials, self._tolerance = trials, tolerance
         self._drop, self._is_barred = drop, is_barred
-        self._running: list[Lane] = []
 
     def run(self, lanes: Sequence[Lane], incumbent: Candidate) -> Lane:
         """Find the winner. The reference comes first; if that fails, this raises `Failed`."""
         reference = lanes[0]
-        reference.warm_up = self._trials.learn(reference.run)
-        self.lanes = [reference, *filter(self._qualifies, lanes[1:])]
-        self._running = list(self.lanes)
+        reference.best = self._trials.learn(reference.run)
+        self.lanes = list(lanes)
+        for lane in lanes[1:]:
+            if self._is_barred(lane.candidate):
+                self.lanes.remove(lane)
+            else:
+                self._survives(lane, self._check)
+        while True:  # it repeats only when a lane has failed
+            finalists = self._heat(self.lanes, _HOPELESS)
+            if finalists and (recalled := self._recalled(_leader(finalists))):
+                finalists = self._heat(finalists + recalled, {})
+            if finalists:
+                winner = self._verdict(finalists, incumbent)
+                if winner is reference or self._survives(winner, self._check_again):
+                    return winner
+
+    def _heat(self, lanes: list[Lane], hopeless: Mapping[int, float]) -> list[Lane]:
+        """Run rounds, and return the lanes that are level with the leader."""
+        running = list(lanes)
+        for lane in running:
+            lane.times = []
         deadline, order = time.monotonic() + _PATIENCE, random.Random(0)
-        for turn in range(_MOST_ROUNDS):
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            self._trials.begin_round()
             # A fixed order would always leave the same one with its neighbour's cold caches.
-            for lane in order.sample(self._running, len(self._running)):
-                self._time(lane, turn)
-            if not self._running:  # all the quick ones have failed
-                return self.run([Lane(lane.candidate, lane.run) for lane in self.lanes], incumbent)
-            self._drop_slow(turn + 1)
-            is_over = len(self._running) == 1 or time.monotonic() > deadline
-            if turn + 1 >= _LEAST_ROUNDS and is_over:
+            order.shuffle(running)
+            running = [lane for lane in running if self._survives(lane, self._time)]
+            if not running:
                 break
-        return self._verdict(incumbent)
+            leader = _leader(running)
+            if rounds in hopeless:
+                limit = leader.seconds * max(hopeless[rounds], 1 + self._tolerance)
+                running = [lane for lane in running if lane.best <= limit]
+            elif rounds >= _LEAST_ROUNDS:
+                running = [lane for lane in running if not leader.beats(lane, self._tolerance)]
+                if len(running) == 1 or time.monotonic() > deadline:
+                    break
+        return running
 
-    def _qualifies(self, lane: Lane) -> bool:
-        if self._is_barred(lane.candidate):
-            return False
-        try:
-            lane.warm_up = self._trials.check(lane.run)
-        except Failed as failure:
-            self._drop(lane.candidate, failure)
-            return False
-        return True
+    def _recalled(self, leader: Lane) -> list[Lane]:
+        """Those that were dropped early for trailing a pace which the leader has not kept up."""
+        limit = leader.seconds * (_WITHIN_REACH + self._tolerance)
+        return [x for x in self.lanes if len(x.times) < _LEAST_ROUNDS and x.best <= limit]
 
-    def _time(self, lane: Lane, turn: int) -> None:
+    def _verdict(self, finalists: list[Lane], incumbent: Candidate) -> Lane:
+        """An incumbent among the finalists stays. If it has failed, the reference is that."""
+        holder = next((x for x in self.lanes if x.candidate is incumbent), self.lanes[0])
+        return holder if holder in finalists else _leader(finalists)
+
+    def _survives(self, lane: Lane, step: Callable[[Lane], None]) -> bool:
         try:
-            if not lane.times and lane.batch > 1:
-                # One cold call says little about how many fit in a batch.
-                lane.warm_up = self._trials.time(lane.run, lane.batch, turn)
-            lane.times.append(max(self._trials.time(lane.run, lane.batch, turn), 1e-9))
+            step(lane)
         except Failed as failure:
             if lane is self.lanes[0]:
                 raise
             self._drop(lane.candidate, failure)
             self.lanes.remove(lane)
-            self._running.remove(lane)
+            return False
+        return True
 
-    def _drop_slow(self, rounds: int) -> None:
-        leader = _leader(self._running)
-        if rounds in _HOPELESS:
-            limit = leader.seconds * max(_HOPELESS[rounds], 1 + self._tolerance)
-            self._running = [x for x in self._running if x is leader or x.best <= limit]
-        else:
-            self._running = [x for x in self._running if not leader.beats(x, self._tolerance)]
+    def _check(self, lane: Lane) -> None:
+        lane.best = self._trials.check(lane.run)
 
-    def _verdict(self, incumbent: Candidate) -> Lane:
-        """All that are still running are level with the leader, so an incumbent among them stays.
+    def _check_again(self, lane: Lane) -> None:
+        """One that keeps state, such as a buffer that it does not clear, is right only at first."""
+        self._trials.check(lane.run, MOST_TIMED)
 
-        If the incumbent has failed, the reference takes that place.
-        """
-        holder = next((x for x in self.lanes if x.candidate is incumbent), self.lanes[0])
-        return holder if holder in self._running else _leader(self._running)
+    def _time(self, lane: Lane) -> None:
+        """A cold call says little about how many fit in a batch, so a short batch is repeated."""
+        passes = 0
+        while lane.batch(self._trials.timed) > 2 * passes:
+            passes = lane.batch(self._trials.timed)
+            seconds = max(self._trials.time(lane.run, passes), 1e-9)
+            lane.best = min(lane.best, seconds)
+        lane.times.append(seconds)

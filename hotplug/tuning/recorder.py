@@ -70,9 +70,9 @@ class Recorder:
 
     def __init__(self, tolerance: float = TOLERANCE) -> None:
         check_tolerance(tolerance)
-        self.tolerance = tolerance
+        self.tolerance = float(tolerance)
         self._records: list[Record] = []
-        self._chosen: dict[Hashable, tuple[str, Config]] = {}
+        self._chosen: dict[Hashable, tuple[str, str]] = {}
 
     def record(
         self,
@@ -91,7 +91,7 @@ class Recorder:
 
     def choose(self, record: Record) -> None:
         """Make this its workload's best, as for an incumbent that only noise has beaten."""
-        self._chosen[record.workload] = record.strategy, record.config
+        self._chosen[record.workload] = record.strategy, _key(record.config)
 
     def records(self) -> list[Record]:
         """Every record, in the order in which it was added."""
@@ -124,7 +124,7 @@ class Recorder:
         found = {}
         for workload, group in self._ranked().items():
             rows = [row for rows in group.values() for row in rows]
-            chosen = (row for row in rows if self._chosen.get(workload) == row[1:3])
+            chosen = (r for r in rows if self._chosen.get(workload) == (r.strategy, _key(r.config)))
             found[workload] = next(chosen, rows[0])
         return found
 

@@ -46,10 +46,13 @@ class Store:
     def winners(self, spec: Spec, field: Sequence[Candidate]) -> dict[object, Candidate]:
         """Those of `field` that have won a workload, with this source and on this machine."""
         wanted = (spec.name, identity.reference(spec), identity.machine())
+        by_name = {(each.strategy, frozenset(each.config.items())): each for each in field}
         found: dict[object, Candidate] = {}
         for entry in self.entries():
             if (entry.hook, entry.reference, entry.machine) == wanted:
-                found.update((entry.workload, each) for each in field if each.won(entry))
+                named = by_name.get((entry.strategy, frozenset(entry.config.items())))
+                if named and named.won(entry):
+                    found[entry.workload] = named
         return found
 
     def entries(self) -> list[Entry]:

@@ -3,94 +3,105 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import reprlib
+import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotplug.base import reports
 from hotplug.hooks.spec import Spec
-from hotplug.tuning import compare
-from hotplug.tuning.clock import Stopwatch
+from hotplug.tuning import clock, compare
 from hotplug.tuning.inputs import Arguments, duplicate
-from hotplug.tuning.runner import Failed, Runner
+from hotplug.tuning.runner import Failed, Hung, Runner
 
 Run = Callable[..., Any]
+MOST_TIMED = 3
+"""Answers are checked on every sample, but only the first few are timed."""
 _REFERENCE_LIMIT = 120.0
 _LEAST_LIMIT = 5.0
 _LIMIT_FACTOR = 10
 
 
+class _Case(NamedTuple):
+    sample: Arguments
+    expected: Any
+    comparable: list[bool]
+    """The arguments in which a change would show."""
+
+
 class Trials:
-    """Every method raises `Failed` with the reason for dropping a candidate."""
+    """Every method raises `Failed` with the reason for dropping a candidate.
+
+    A time is for one call: the mean over the timed samples, which need not cost the same.
+    """
 
     def __init__(
         self, spec: Spec, samples: Sequence[Arguments], runner: Runner, timeout: float | None
     ) -> None:
         self._spec, self._samples, self._runner, self._timeout = spec, samples, runner, timeout
         self._limit = timeout or _REFERENCE_LIMIT
-        self._expected: list[Any] = []
-        self._comparable: list[list[bool]] = []
-        """For each sample, the arguments in which a change would show."""
+        self._cases: list[_Case] = []
         self._working: list[Arguments] | None = None
+        self._is_crowded = False
+
+    @property
+    def timed(self) -> int:
+        return min(len(self._cases), MOST_TIMED)
 
     def learn(self, reference: Run) -> float:
         """Take the reference's answers. A sample on which it raises is left out."""
-        kept, times, failure = [], [], None
-        self._expected, self._comparable, self._working = [], [], None
+        times, failure = [], None
         for sample in self._samples:
             comparable = self._aside(functools.partial(_unchanged, sample, None))
             try:
                 result, seconds = self._answer(reference, sample, comparable)
+            except Hung:
+                raise
             except Failed as error:
-                if type(error) is not Failed:
-                    raise
                 failure = str(error)
-                continue
-            kept.append(sample)
-            times.append(seconds)
-            self._expected.append(result)
-            self._comparable.append(comparable)
-        if not kept:
+            else:
+                times.append(seconds)
+                self._cases.append(_Case(sample, result, comparable))
+        if not times:
             raise Failed(failure)
-        self._samples = kept
         self._limit = self._timeout or _LEAST_LIMIT + _LIMIT_FACTOR * max(times)
-        return min(times)
+        return statistics.fmean(times[:MOST_TIMED])
 
-    def check(self, run: Run) -> float:
-        """Compare its answer for each sample, which also warms it up. Returns its best time."""
+    def check(self, run: Run, most: int | None = None) -> float:
+        """Compare its answer for each sample, which also warms it up."""
         times = []
-        for sample, expected, comparable in zip(
-            self._samples, self._expected, self._comparable, strict=True
-        ):
+        for sample, expected, comparable in self._cases[:most]:
             result, seconds = self._answer(run, sample, comparable)
             if why := self._aside(functools.partial(self._difference, expected, result)):
                 raise Failed(why)
             times.append(seconds)
-        return min(times)
+        return statistics.fmean(times[:MOST_TIMED])
 
-    def time(self, run: Run, calls: int, turn: int) -> float:
-        """Seconds for one call. Within a turn, all candidates get the same sample."""
-        if self._working is None:
-            self._working = self._aside(lambda: [duplicate(each) for each in self._samples])
-        working, self._working = self._working, None  # one that fails may have spoilt them
-        seconds = self._timed(run, working[turn % len(working)], calls)[1]
+    def begin_round(self) -> None:
+        self._is_crowded = self._is_crowded or clock.is_crowded()
+
+    def time(self, run: Run, passes: int) -> float:
+        samples = [case.sample for case in self._cases[:MOST_TIMED]]
+        working = self._working or self._aside(lambda: list(map(duplicate, samples)))
+        self._working = None  # one that fails may have spoilt them
+        seconds = self._timed(run, working, passes)[1]
         self._working = working
-        return seconds / calls
+        return seconds / passes / len(working)
 
     def _answer(self, run: Run, sample: Arguments, comparable: list[bool]) -> tuple[Any, float]:
         arguments = self._aside(lambda: duplicate(sample))
-        result, seconds = self._timed(run, arguments, 1)
+        result, seconds = self._timed(run, [arguments], 1)
         after = self._aside(lambda: _unchanged(sample, arguments))
         for param, was, now in zip(self._spec.params, comparable, after, strict=True):
             if was and not now:
                 raise Failed(f"changed its argument {param.name!r}")
         return result, seconds
 
-    def _timed(self, run: Run, arguments: Arguments, calls: int) -> tuple[Any, float]:
+    def _timed(self, run: Run, samples: list[Arguments], passes: int) -> tuple[Any, float]:
         awaited = self._spec.is_async
-        job = functools.partial(_await_calls if awaited else _make_calls, run, arguments, calls)
-        return self._runner.run(job, self._limit, awaited)
+        calls = _await_calls if awaited else _make_calls
+        job = functools.partial(calls, run, samples * passes, self._is_crowded)
+        return self._runner.run(job, self._limit * len(samples), awaited)
 
     def _aside(self, job: Callable[[], Any]) -> Any:
         """Copying and comparing run users' code too."""
@@ -108,16 +119,16 @@ class Trials:
         return f"answered differently: {_brief(result)}, not {_brief(expected)}"
 
 
-def _make_calls(run: Run, arguments: Arguments, calls: int) -> tuple[Any, float]:
-    watch = Stopwatch()
-    for _ in itertools.repeat(None, calls):
+def _make_calls(run: Run, calls: list[Arguments], is_crowded: bool) -> tuple[Any, float]:
+    watch = clock.Stopwatch(is_crowded)
+    for arguments in calls:
         result = run(*arguments)
     return result, watch.read()
 
 
-async def _await_calls(run: Run, arguments: Arguments, calls: int) -> tuple[Any, float]:
-    watch = Stopwatch()
-    for _ in itertools.repeat(None, calls):
+async def _await_calls(run: Run, calls: list[Arguments], is_crowded: bool) -> tuple[Any, float]:
+    watch = clock.Stopwatch(is_crowded)
+    for arguments in calls:
         result = await run(*arguments)
     return result, watch.read()
 

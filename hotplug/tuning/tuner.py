@@ -79,7 +79,7 @@ class Tuner:
     """One thread at a time drives it. Users' code runs on the runner's thread."""
 
     def __init__(self, engine: Engine, hook: str, options: Options) -> None:
-        self._registry, self._router = engine.registry, engine.service(Router)
+        self._registry, self._router = engine.registry, Router.of(engine)
         self._options = options
         self.spec = self._find(hook)
         self.inputs = Inputs(self.spec, options.max_workloads)
@@ -100,6 +100,8 @@ class Tuner:
             busy.release()
 
     def give(self, inputs: Iterable[tuple[Any, ...]]) -> None:
+        if not isinstance(inputs, Iterable):
+            raise UsageError(f"the inputs are a list of argument tuples, not {inputs!r}")
         signature = _signature(self.spec)
         for given in inputs:
             if not isinstance(given, tuple):
@@ -112,7 +114,7 @@ class Tuner:
             except TypeError as error:
                 raise UsageError(f"an input does not fit {self.spec.signature}: {error}") from None
             bound.apply_defaults()
-            self.inputs.watch(*bound.arguments.values())
+            self.inputs.add(*bound.arguments.values())
         if not self.inputs.calls:
             raise UsageError(f"there are no inputs; give argument tuples for {self.spec.signature}")
 
@@ -125,10 +127,10 @@ class Tuner:
             self._registry.regenerate(name)
             yield
         finally:
-            self.inputs.close()
             del watches[name]
             if not self._router.stopped.is_set():
                 self._registry.regenerate(name)
+                self.inputs.close()
 
     def race(
         self,

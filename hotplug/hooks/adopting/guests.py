@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -73,7 +75,13 @@ class Guest:
             served.function = function
             return function(*args, **kwargs)
 
-        first = function if impl in self.called else first_call
+        @functools.wraps(impl.function)
+        async def first_await(*args: Any, **kwargs: Any) -> Any:
+            return await first_call(*args, **kwargs)
+
+        first: Callable[..., Any]
+        first = first_await if inspect.iscoroutinefunction(impl.function) else first_call
+        first = function if impl in self.called else first
         served = pluggy_parts.with_function(self.hookimpls[impl], first)
         return served  # type: ignore[no-any-return]
 
@@ -83,6 +91,15 @@ class Guest:
             return True
         both = type(plugin) is ModuleType and type(self.plugin) is ModuleType
         return both and vars(plugin).get("__name__") == self.stand_in.__name__
+
+    def is_copy(self, plugin: object) -> bool:
+        """Whether it is a module that the program made from the same file."""
+        if not (type(plugin) is type(self.plugin) is ModuleType):
+            return False
+        files: list[Any] = [vars(each).get("__file__") for each in (plugin, self.plugin)]
+        with contextlib.suppress(OSError, TypeError):
+            return len(set(map(os.path.basename, files))) == 1 and os.path.samefile(*files)
+        return False
 
 
 def distribution_of(group: str, name: str) -> Any:

@@ -8,7 +8,7 @@ manager at once, and a failed load has nothing to undo.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -36,11 +36,14 @@ class Managed(MutableMapping[str, object]):
         self.own: dict[str, object] = pluggy_parts.names_of(manager)
         self.callers: dict[str, pluggy.HookCaller] = {}
         """The hooks that have been taken over."""
+        self._lists: list[pluggy_parts.Own] = []
         self.registering: set[int] = set()
         """Threads on which pluggy is validating. It sees only the program's own plugins there."""
         self.discovering: set[int] = set()
         """Threads on which it is loading entry points. It passes over those that it sees."""
         self._dropped: WeakSet[Guest] = WeakSet()
+        self._verified: WeakSet[Impl] = WeakSet()
+        """Each is verified once, since pluggy warns of a deprecated hook as it does that."""
         self._edition = 0
         pluggy_parts.set_names(manager, self)
 
@@ -48,23 +51,29 @@ class Managed(MutableMapping[str, object]):
         pluggy_parts.set_names(self.manager, self.own)
         while self.callers:
             pluggy_parts.give_back(self.callers.popitem()[1])
+        self.forget()
 
     def hooks(self) -> dict[str, pluggy.HookCaller]:
-        known = dict(vars(self.manager.hook))
-        return {name: hook for name, hook in known.items() if isinstance(hook, pluggy.HookCaller)}
+        """Not one that has no name yet, because it is still being unpickled."""
+        return {
+            name: hook
+            for name, hook in vars(self.manager.hook).copy().items()
+            if isinstance(hook, pluggy.HookCaller) and getattr(hook, "name", None) == name
+        }
 
-    def take_over(self, wanted: set[str]) -> None:
+    def take_over(self, wanted: Collection[str]) -> None:
         """Historic hooks are always taken, so that a replay knows which calls it has missed."""
         for name, caller in self.hooks().items():
             if type(caller) is pluggy.HookCaller and (name in wanted or caller.is_historic()):
-                adoption = self._adoption
-                pluggy_parts.take_over(caller, adoption.registry.cell, adoption.hook(name), self)
+                cell, key = self._adoption.registry.cell, self._adoption.hook(name)
+                self._lists.append(pluggy_parts.take_over(caller, cell, key, self))
                 self.callers[name] = caller
 
     def forget(self) -> None:
+        """Have each hook merge its list afresh."""
         self._edition += 1
-        for caller in list(self.callers.values()):
-            pluggy_parts.forget(caller)
+        for own in self._lists:
+            own.memo = (None, [])
 
     def admits(self, guest: Guest) -> bool:
         """False if the program has blocked or unregistered it, or has registered it itself."""
@@ -73,29 +82,42 @@ class Managed(MutableMapping[str, object]):
         return not any(map(guest.is_same, list(self.own.values())))
 
     def fault(self, guest: Guest) -> Problem | None:
-        holder = self.own.get(guest.name)
-        if holder is not None and not guest.is_installed and not guest.is_same(holder):
-            message = f"the program has its own plugin named {guest.name!r}; rename this file"
+        if not guest.is_installed and (message := self._conflict(guest)):
             return next(iter(guest.hookimpls)).place.problem("conflict", message)
         hooks = self.hooks()
         for impl, hookimpl in guest.hookimpls.items() if self.admits(guest) else ():
-            if (caller := hooks.get(impl.hook)) and caller.has_spec():
+            caller = hooks.get(impl.hook)
+            if caller and caller.has_spec() and impl not in self._verified:
                 try:
                     pluggy_parts.verify(self.manager, caller, hookimpl)
                 except Exception as error:
                     return impl.place.problem("mismatch", _explain(error, impl, hookimpl, caller))
+                self._verified.add(impl)
+        return None
+
+    def _conflict(self, guest: Guest) -> str | None:
+        for name, plugin in list(self.own.items()):
+            if plugin is None or guest.is_same(plugin):
+                continue
+            if guest.is_copy(plugin):
+                return (
+                    f"the program has loaded this file too, as {name!r}, and would call it twice; "
+                    "give the program and hotplug a plugins folder each"
+                )
+            if name == guest.name:
+                return f"the program has its own plugin named {name!r}; rename this file"
         return None
 
     # What a taken-over hook asks for, on the calling thread.
 
-    def merge(self, caller: pluggy.HookCaller, answers: tuple[Answer, ...]) -> list[Any]:
+    def merge(self, name: str, own: pluggy_parts.Own, answers: tuple[Answer, ...]) -> list[Any]:
         edition = self._edition
         ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.guest)]
-        impls = pluggy_parts.inserted(pluggy_parts.own_impls(caller), ours)
-        pluggy_parts.remember(caller, answers, impls)
-        lasts = edition == self._edition and caller.name in self.callers
-        if not (lasts and self._adoption.is_current(caller.name, answers)):
-            pluggy_parts.forget(caller)
+        impls = pluggy_parts.inserted(own, ours)
+        own.memo = (answers, impls)
+        lasts = edition == self._edition and name in self.callers
+        if not (lasts and self._adoption.is_current(name, answers)):
+            own.memo = (None, [])
         return impls
 
     def record(self, history: list[object], call: object, key: Any) -> Any:
@@ -142,6 +164,10 @@ class Managed(MutableMapping[str, object]):
 
     def __repr__(self) -> str:
         return repr(self.copy())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the manager has the program's own plugins, and is adopted where it arrives."""
+        return dict, (), None, None, iter(self.own.items())
 
     def items(self) -> Any:
         return self.copy().items()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
 
 Call = Callable[..., Any]
+_begun: list[Adoption] = []
 
 
 class Answer(NamedTuple):
@@ -53,7 +54,7 @@ class Adoption(Outpost):
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
         self.project = ""
-        self.seen: set[str] = set()
+        self.seen: frozenset[str] = frozenset()
         """The project names of all the managers that this process has had."""
         self.on_change: Callable[[], None] = lambda: None
         self._managed: WeakSet[Managed] = WeakSet()
@@ -71,10 +72,16 @@ class Adoption(Outpost):
         for name, method in self._overrides().items():
             function = getattr(pluggy.PluginManager, name)
             self._layers.append(patching.add_layer(function, functools.partial(_over, method)))
+        _begun.append(self)
+        pluggy.PluginManager.__setstate__ = _set_state  # type: ignore[attr-defined]
         for manager in _existing_managers():
             self._adopt(manager)
 
     def close(self) -> None:
+        if self in _begun:
+            _begun.remove(self)
+            if not _begun:
+                del pluggy.PluginManager.__setstate__  # type: ignore[attr-defined]
         while self._layers:
             self._layers.pop().remove()
         for managed in self.managers():
@@ -145,10 +152,14 @@ class Adoption(Outpost):
         for guest in guests:
             guest.stand_in.__show__(guest.plugin)
             guest.replayed.clear()
-        for managed in self.managers():
-            managed.take_over(self._wanted)
+        self.look()
         self._shown += [guest.stand_in for guest in guests]
         self._is_tidy = False
+
+    def look(self) -> None:
+        with self.registry.lock:
+            for managed in self.managers():
+                managed.take_over(self._wanted)
 
     def tidy(self) -> None:
         if self._is_tidy:
@@ -174,8 +185,8 @@ class Adoption(Outpost):
         project = vars(manager).get("project_name")
         if not isinstance(project, str) or "hook" not in vars(manager):
             return  # still being made, on another thread, which then comes here itself
-        self.seen.add(project)
         with self.registry.lock:
+            self.seen |= {project}
             if project != self.project or isinstance(pluggy_parts.names_of(manager), Managed):
                 return
             self._managed.add(managed := Managed(manager, self))
@@ -241,7 +252,11 @@ class Adoption(Outpost):
         return [] if found is None and type(plugin) is StandIn else found
 
     def _subset(self, call: Call, manager: Any, name: str, remove_plugins: Iterable[object]) -> Any:
+        """Its hook is taken over at once: the program may keep the subset until it is needed."""
         caller = getattr(manager.hook, name)
+        if type(caller) is pluggy.HookCaller and (managed := self._ours(manager)) is not None:
+            with self.registry.lock:
+                managed.take_over({name})
         if type(caller) is not pluggy_parts.Caller:
             return call(manager, name, remove_plugins)
         without = set(remove_plugins)
@@ -249,12 +264,22 @@ class Adoption(Outpost):
 
     def _packages(self, present: Call, call: Call, manager: Any) -> Any:
         managed = self._ours(manager)
-        guests = (
-            [guest for guest in managed.guests() if guest.distribution]
-            if managed is not None
-            else []
-        )
-        return [*call(manager), *((g.stand_in, present(g.distribution)) for g in guests)]
+        guests = [] if managed is None else managed.guests()
+        hot = [(each.stand_in, present(each.distribution)) for each in guests if each.distribution]
+        return [*call(manager), *hot]
+
+
+def _set_state(manager: pluggy.PluginManager, state: Any) -> None:
+    """A manager that is unpickled, as in a worker, or copied never runs `__init__`."""
+    if inherited := getattr(super(pluggy.PluginManager, manager), "__setstate__", None):
+        inherited(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(manager).update(attributes or {})
+        for name, value in slots.items():
+            setattr(manager, name, value)
+    for adoption in list(_begun):
+        adoption._adopt(manager)
 
 
 def _over(method: Call, inner: Call) -> Call:

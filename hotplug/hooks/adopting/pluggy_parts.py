@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Mapping, Set
 from types import CodeType
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import pluggy
 from pluggy._callers import _multicall
 from pluggy._compat import DistFacade
+from pluggy._hooks import _SubsetHookCaller
 
 _Stock: Any = pluggy.HookCaller
 _DEFAULTS = dict.fromkeys(("wrapper", "hookwrapper", "optionalhook", "tryfirst", "trylast"), False)
@@ -27,12 +29,16 @@ class Own(list[pluggy.HookImpl]):
     memo: tuple[object, list[pluggy.HookImpl]]
     """One commit's answers, and the list of all implementations that goes with them."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
 
 class Caller(_Stock):  # type: ignore[misc]
     """A hook of an adopted manager. A call holds its commit's entry, as a hook point's does."""
 
     __slots__ = ()
     own = _Stock._hookimpls
+    without: Set[object] = frozenset()
 
     def __call__(self, **kwargs: object) -> Any:
         assert self._call_history is None, (
@@ -40,127 +46,102 @@ class Caller(_Stock):  # type: ignore[misc]
         )
         given = self._apply_defaults(kwargs)
         self._verify_all_args_are_provided(given)
-        own, spec = self.own, self.spec
-        entry = own.cell.cell_contents[0][own.key]
+        own, spec, without = self.own, self.spec, self.without
+        _hotplug_entry = own.cell.cell_contents[0][own.key]
         try:
             answers, impls = own.memo
-            if answers is not entry[0]:
-                impls = own.link.merge(self, entry[0])
+            if answers is not _hotplug_entry[0]:
+                impls = own.link.merge(self.name, own, _hotplug_entry[0])
+            impls = _less(impls, without) if without else impls.copy()
             first = spec.opts.get("firstresult", False) if spec else False
-            return self._hookexec(self.name, impls.copy(), given, first)
+            return self._hookexec(self.name, impls, given, first)
         except Exception:
-            own.link.raised(entry[0])
+            own.link.raised(_hotplug_entry[0])
             raise
         finally:
-            del entry
+            del _hotplug_entry
 
     def call_extra(self, methods: Any, kwargs: Mapping[str, object]) -> Any:
-        return _through(self, _entry(self), (), "call_extra", methods, kwargs)
+        return self._through(self._entry(), "call_extra", methods, kwargs)
 
     def call_historic(self, result_callback: Any = None, kwargs: Any = None) -> None:
-        _historic(self, (), result_callback, kwargs)
+        history, own = self._call_history, self.own
+        assert history is not None
+        call, record = (self._apply_defaults(kwargs or {}), result_callback), own.link.record
+        self._through(record(history, call, own.key), "call_historic", result_callback, kwargs)
 
     @property
     def _hookimpls(self) -> list[pluggy.HookImpl]:
-        return self.own if self.own.link.is_hiding() else _merged(self, _entry(self)[0])
+        return self.own if self.own.link.is_hiding() else self._merged(self._entry()[0])
 
     def _add_hookimpl(self, hookimpl: pluggy.HookImpl) -> None:
         self.own[:] = inserted(self.own, [hookimpl])
-        forget(self)
+        self.own.link.forget()
 
     def _remove_plugin(self, plugin: object) -> None:
         self.own[:] = [impl for impl in self.own if impl.plugin != plugin]
-        forget(self)
+        self.own.link.forget()
+
+    def _entry(self) -> Any:
+        return self.own.cell.cell_contents[0][self.own.key]
+
+    def _merged(self, answers: object) -> list[pluggy.HookImpl]:
+        known, impls = self.own.memo
+        if known is not answers:
+            impls = self.own.link.merge(self.name, self.own, answers)
+        return _less(impls, self.without) if self.without else list(impls)
+
+    def _through(self, _hotplug_entry: Any, method: str, *args: Any) -> Any:
+        """Have pluggy make a call, on a stock caller that has one commit's implementations."""
+        stock = _Stock(self.name, self._hookexec)
+        stock.spec, stock._call_history = self.spec, [] if self.is_historic() else None
+        try:
+            stock._hookimpls = self._merged(_hotplug_entry[0])
+            return getattr(stock, method)(*args)
+        except Exception:
+            self.own.link.raised(_hotplug_entry[0])
+            raise
+        finally:
+            del _hotplug_entry
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a stock hook, with the program's own implementations."""
+        state = {name: getattr(self, name) for name in _Stock.__slots__}
+        return _Stock, ("", None), (None, state | {"_hookimpls": self.own})
 
 
-class Subset(_Stock):  # type: ignore[misc]
+class Subset(Caller):
     """What `subset_hook_caller` gives for a `Caller`."""
 
-    def __init__(self, caller: Any, without: Set[object]) -> None:
-        self._orig, self._without = caller, without
-        self.name, self.spec = caller.name, caller.spec
-        self._hookexec, self._call_history = caller._hookexec, caller._call_history
+    __slots__ = ("_orig", "without")
+    spec = property(operator.attrgetter("_orig.spec"))
+    _call_history = property(operator.attrgetter("_orig._call_history"))
 
-    def __call__(self, **kwargs: object) -> Any:
-        return _through(self._orig, _entry(self._orig), self._without, "__call__", **kwargs)
+    def __init__(self, caller: Caller, without: Set[object]) -> None:
+        self._orig, self.without = caller, without
+        self.name, self._hookexec = caller.name, caller._hookexec  # type: ignore[misc]
+        self.own = caller.own
 
-    def call_extra(self, methods: Any, kwargs: Mapping[str, object]) -> Any:
-        caller = self._orig
-        return _through(caller, _entry(caller), self._without, "call_extra", methods, kwargs)
-
-    def call_historic(self, result_callback: Any = None, kwargs: Any = None) -> None:
-        _historic(self._orig, self._without, result_callback, kwargs)
-
-    @property
-    def _hookimpls(self) -> list[pluggy.HookImpl]:
-        return [impl for impl in self._orig._hookimpls if impl.plugin not in self._without]
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SubsetHookCaller, (self._orig, self.without)
 
 
-def _entry(caller: Any) -> Any:
-    own = _Stock._hookimpls.__get__(caller)
-    return own.cell.cell_contents[0][own.key]
+def _less(impls: list[pluggy.HookImpl], plugins: Set[object]) -> list[pluggy.HookImpl]:
+    return [impl for impl in impls if impl.plugin not in plugins]
 
 
-def _merged(caller: Any, answers: object) -> list[pluggy.HookImpl]:
-    own: Own = _Stock._hookimpls.__get__(caller)
-    known, impls = own.memo
-    return impls if known is answers else own.link.merge(caller, answers)
-
-
-def _through(
-    caller: Any, entry: Any, without: Any, method: str, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Have pluggy make a call, on a stock caller that has one commit's implementations."""
-    stock, answers = _Stock(caller.name, caller._hookexec), entry[0]
-    stock.spec, stock._call_history = caller.spec, [] if caller.is_historic() else None
-    impls = _merged(caller, answers)
-    stock._hookimpls = [impl for impl in impls if not without or impl.plugin not in without]
-    try:
-        return getattr(stock, method)(*args, **kwargs)
-    except Exception:
-        _Stock._hookimpls.__get__(caller).link.raised(answers)
-        raise
-    finally:
-        del entry
-
-
-def _historic(caller: Any, without: Any, callback: Any, kwargs: Any) -> None:
-    assert caller._call_history is not None
-    own, call = _Stock._hookimpls.__get__(caller), (caller._apply_defaults(kwargs or {}), callback)
-    record = own.link.record
-    _through(
-        caller,
-        record(caller._call_history, call, own.key),
-        without,
-        "call_historic",
-        callback,
-        kwargs,
-    )
-
-
-def take_over(caller: Any, cell: object, key: object, link: object) -> None:
-    own = Own(caller._hookimpls)
+def take_over(caller: Any, cell: object, key: object, link: object) -> Own:
+    own = Own()
     own.cell, own.key, own.link, own.memo = cell, key, link, (None, [])
+    own += caller._hookimpls  # no call in between, so no other thread's `register` either
     caller._hookimpls = own
     caller.__class__ = Caller
+    return own
 
 
 def give_back(caller: Any) -> None:
     """Its list stays an `Own`, which pluggy takes for a plain one, and a call under way needs."""
-    forget(caller)
     caller.__class__ = _Stock
-
-
-def remember(caller: Any, answers: object, impls: list[pluggy.HookImpl]) -> None:
-    _Stock._hookimpls.__get__(caller).memo = (answers, impls)
-
-
-def forget(caller: Any) -> None:
-    remember(caller, None, [])
-
-
-def own_impls(caller: Any) -> list[pluggy.HookImpl]:
-    return list(_Stock._hookimpls.__get__(caller))
 
 
 def inserted(impls: Iterable[pluggy.HookImpl], new: Iterable[pluggy.HookImpl]) -> list[Any]:

@@ -75,7 +75,8 @@ def follow_script(has_arrived: Callable[[], bool], tell: Callable[[], bool]) -> 
 
     def on_line(frame: FrameType, event: str, _: object) -> Any:
         with contextlib.suppress(Exception):
-            if event != "return" and (not has_arrived() or tell()):
+            is_over = event == "return" or time.monotonic() > deadline
+            if not is_over and (not has_arrived() or tell()):
                 return on_line
             tell()
         frame.f_trace = None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Generator
+from types import MethodType
 from typing import Any
 
 from hotplug.hooks import failures
 from hotplug.hooks.impls import Impl
+from hotplug.hooks.patching import KINDS
 
 Call = Callable[..., Any]
 _NOTHING: Any = object()
@@ -15,10 +18,17 @@ _NOTHING: Any = object()
 
 def isolated(impl: Impl, wrapper: Call, inner: Call, kind: int) -> Call:
     """`wrapper` round `inner`, for a target whose code has the flag `kind`."""
-    drive, attempt = _DRIVERS.get(kind, _plain), _Attempt
-    if impl.flags & inspect.CO_COROUTINE:
-        drive, attempt = _coroutine, _AwaitedAttempt
-    return lambda *args, **kwargs: drive(attempt(impl, inner), wrapper, args, kwargs)
+    own = getattr(getattr(impl.function, "__code__", None), "co_flags", 0)
+    kind = kind or impl.flags & inspect.CO_COROUTINE or own & KINDS  # under a plain decorator
+    drive, attempt, method = _WAYS[kind]
+    looks = vars(functools.update_wrapper(functools.partial(inner), inner))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(method, this := attempt(impl, inner))
+        call.__dict__ = looks
+        return drive(this, MethodType(wrapper, call), args, kwargs)
+
+    return run
 
 
 class _Attempt:
@@ -102,7 +112,7 @@ class _Watched(Generator[Any, Any, Any]):
 def _plain(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     try:
         try:
-            return wrapper(attempt.call, *args, **kwargs)
+            return wrapper(*args, **kwargs)
         except (Exception, SystemExit) as error:
             attempt.forgive(error)
         return attempt.outcome(args, kwargs)
@@ -146,7 +156,7 @@ class _AwaitedAttempt(_Attempt):
 async def _coroutine(attempt: _AwaitedAttempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     try:
         try:
-            return await wrapper(attempt.awaited, *args, **kwargs)
+            return await wrapper(*args, **kwargs)
         except (Exception, SystemExit) as error:
             if attempt.error is not None and not isinstance(attempt.error, Exception | SystemExit):
                 raise  # the wrapper cancelled the original, which so has no outcome
@@ -159,7 +169,7 @@ async def _coroutine(attempt: _AwaitedAttempt, wrapper: Call, args: Any, kwargs:
 def _generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     try:
         try:
-            items = iter(wrapper(attempt.items, *args, **kwargs))
+            items = iter(wrapper(*args, **kwargs))
             return (yield from _Watched(items, lambda _: attempt.held.clear(), attempt))
         except (Exception, SystemExit) as error:
             attempt.forgive(error)
@@ -173,7 +183,7 @@ def _generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
 async def _async_generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     rest = None
     try:
-        items = aiter(wrapper(attempt.async_items, *args, **kwargs))
+        items = aiter(wrapper(*args, **kwargs))
     except (Exception, SystemExit) as error:
         attempt.forgive(error)
         items = None
@@ -199,7 +209,10 @@ async def _async_generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: 
                 await unfinished.aclose()
 
 
-_DRIVERS: dict[int, Call] = {
-    inspect.CO_GENERATOR: _generator,
-    inspect.CO_ASYNC_GENERATOR: _async_generator,
+_WAYS: dict[int, tuple[Call, type[_Attempt], Call]] = {
+    0: (_plain, _Attempt, _Attempt.call),
+    inspect.CO_COROUTINE: (_coroutine, _AwaitedAttempt, _AwaitedAttempt.awaited),
+    inspect.CO_GENERATOR: (_generator, _Attempt, _Attempt.items),
+    inspect.CO_ASYNC_GENERATOR: (_async_generator, _Attempt, _Attempt.async_items),
 }
+"""For each kind of function: what runs the wrapper, its record, and the wrapper's `call`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Collection
@@ -13,12 +14,15 @@ from hotplug.base.problems import Problem
 from hotplug.hooks import patching
 from hotplug.hooks.member import Member
 from hotplug.hooks.sites import Outpost, Sites, blame
-from hotplug.hooks.wrapping import arrivals, targets
+from hotplug.hooks.wrapping import arrivals, fit, targets
 from hotplug.hooks.wrapping.around import Wrapper
 from hotplug.hooks.wrapping.isolation import isolated
+from hotplug.hooks.wrapping.targets import Found
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
+
+Call = Callable[..., Any]
 
 
 class _Site(patching.Layer):
@@ -34,19 +38,23 @@ class _Site(patching.Layer):
 
     def entry(self, sites: Sites) -> Any:
         bound = self.owner.bound
-        wrappers = [w for w in _wrappers(sites.members) if bound.get(w.hook) is self.function]
-        return self.chain(wrappers, sites)
+        found = ((w, bound[w.hook]) for w in _wrappers(sites.members) if w.hook in bound)
+        return self.chain({w: each for w, each in found if each.function is self.function}, sites)
 
-    def chain(self, wrappers: list[Wrapper], sites: Sites) -> Any:
-        """The first wrapper is the outermost."""
-        call: Callable[..., Any] = self.inner
+    def chain(self, wrappers: dict[Wrapper, Found], sites: Sites) -> Any:
+        """The first wrapper is the outermost. Each is given a `call` that looks like the target."""
+        call: Call = self.inner
         kind = self.inner.__code__.co_flags & patching.KINDS
-        for wrapper in reversed(wrappers):
-            function = sites.tapped(wrapper)
+        for wrapper, found in reversed(wrappers.items()):
+            function, below = sites.tapped(wrapper), call
+            if below is not self.inner:
+                below = functools.update_wrapper(functools.partial(below), self.inner)
             if wrapper.isolate:
-                call = isolated(wrapper, function, call, kind)
+                call = isolated(wrapper, function, below, kind)
             else:
-                call = MethodType(function, call)
+                call = MethodType(function, below)
+            if found.is_meant:
+                call = _only_for(found.is_meant, call, below)
         return call, [sites.tokens[wrapper.member] for wrapper in wrappers], wrappers
 
     def raised(self, entry: Any) -> None:
@@ -57,8 +65,8 @@ class _Site(patching.Layer):
 class Wrapping(Outpost):
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
-        self.bound: dict[str, FunctionType | None] = {}
-        """Each target of the current commit, and its function if that exists. Never edited."""
+        self.bound: dict[str, Found] = {}
+        """The targets of the current commit that exist. Never edited."""
         self._seen: dict[str, object] = {}
         self._sites: dict[FunctionType, _Site] = {}
         self._imports = arrivals.Imports(self.look)
@@ -74,24 +82,22 @@ class Wrapping(Outpost):
         wrappers = _wrappers(sites.members)
         self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in wrappers})
         self._seen = {wrapper.hook: targets.state(wrapper.hook) for wrapper in wrappers}
-        self.bound = {target: self._function_of(target) for target in self._seen}
-        chains: dict[FunctionType, list[Wrapper]] = {}
+        self.bound = {name: each for name in self._seen if (each := self._find(name)).function}
+        chains: dict[FunctionType, dict[Wrapper, Found]] = {}
         for wrapper in wrappers:
-            if function := self.bound[wrapper.hook]:
-                chains.setdefault(function, []).append(wrapper)
+            if found := self.bound.get(wrapper.hook):
+                chains.setdefault(found.function, {})[wrapper] = found
         for function, chain in chains.items():
             site = self._sites[function] = self._sites.get(function) or _Site(function, self)
             sites[site] = site.chain(chain, sites)
-            site.commits = [
-                *(each for each in site.commits if each() is not None),
-                weakref.ref(sites),
-            ]
+            site.commits = [each for each in site.commits if each() is not None]
+            site.commits.append(weakref.ref(sites))
             site.attach()
         if self._awaits_script():
             arrivals.follow_script(self.has_moved, self._follow_on)
 
     def tidy(self) -> None:
-        wanted = set(self.bound.values())
+        wanted = {found.function for found in self.bound.values()}
         for function, site in list(self._sites.items()):
             pinned = self.registry.is_ever_pinned and any(c() is not None for c in site.commits)
             if function not in wanted and not pinned:
@@ -110,14 +116,15 @@ class Wrapping(Outpost):
         if self.has_moved():
             self.registry.review(rebuild=True)
 
-    def _function_of(self, target: str) -> FunctionType | None:
+    def _find(self, target: str) -> Found:
         """A target keeps its function, and so its earlier references, until it is defined anew.
 
         The program may give the name to a mock, or to a decorator that still calls the function.
         """
-        old, new = self.bound.get(target), targets.find(target).function
-        is_plugins = old is not None and origin_of(old.__globals__)
-        return new if old is None or is_plugins or (new and _redefines(new, old)) else old
+        old, new = self.bound.get(target), targets.find(target)
+        if old is None or origin_of(old.function.__globals__):
+            return new
+        return new if new.function and _redefines(new.function, old.function) else old
 
     def _follow_on(self) -> bool:
         self.look()
@@ -125,14 +132,31 @@ class Wrapping(Outpost):
 
     def _awaits_script(self) -> bool:
         main = sys.modules.get("__main__")
-        modules = (target.partition(":")[0] for target, found in self.bound.items() if not found)
+        modules = (target.partition(":")[0] for target in self._seen if target not in self.bound)
         return any(sys.modules.get(module) is main for module in modules)
 
 
 def _redefines(new: FunctionType, old: FunctionType) -> bool:
-    """True after a module has been run again."""
-    one, other = patching.original_code(new), patching.original_code(old)
-    return (one.co_filename, one.co_qualname) == (other.co_filename, other.co_qualname)
+    """True for the same function, and after its module has been run again."""
+    one, other = _undecorated(new), _undecorated(old)
+    if one is other:
+        return new is old
+    codes = map(patching.original_code, (one, other))
+    return len({(code.co_filename, code.co_qualname) for code in codes}) == 1
+
+
+def _undecorated(function: FunctionType) -> FunctionType:
+    chain = [function]
+    while type(inside := patching.decorated(chain[-1])) is FunctionType and inside not in chain:
+        chain.append(inside)
+    return chain[-1]
+
+
+def _only_for(is_meant: Callable[[object], bool], wrapped: Call, below: Call) -> Call:
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (wrapped if args and is_meant(args[0]) else below)(*args, **kwargs)
+
+    return choose
 
 
 def _wrappers(members: Collection[Member]) -> list[Wrapper]:
@@ -142,8 +166,8 @@ def _wrappers(members: Collection[Member]) -> list[Wrapper]:
 def _fault(wrapper: Wrapper) -> str | None:
     found = targets.find(wrapper.hook)
     if found.function:
-        return targets.mismatch(wrapper, found.function)
+        return fit.mismatch(wrapper, found.function)
     if wrapper.member.joined and not wrapper.member.rejected:
         bound = wrapper.member.registry.outpost(Wrapping).bound
-        return None if bound.get(wrapper.hook) else found.fault
+        return None if wrapper.hook in bound else found.fault
     return found.fault or targets.misspelling(wrapper.hook)

@@ -10,33 +10,27 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
 from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from hotplug.base import log, reports
-from hotplug.base.origin import MARK
-from hotplug.hooks import failures
-from hotplug.hooks.patching import is_trampoline
+from hotplug.base import reports
 from hotplug.instruments.spans import span
+from hotplug.instruments.tracing import frames
 from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
 from hotplug.instruments.tracing.running import Running
+from hotplug.instruments.tracing.signals import came_from_handler
 from hotplug.instruments.tracing.targets import is_front
 from hotplug.instruments.tracing.values import Values
 
 MOST_WAITING = 1000
 _MOST_FRAMES = 20_000
-_MOST_CALLERS = 4
 _MOST_ARGUMENTS = 20
-_SEALED = (os.path.join(os.path.dirname(log.__file__), ""), failures.__file__, "<frozen import")
-"""Machinery that leads to none of the user's code, or to none that belongs in a tree."""
-COMMAND = os.path.join(os.path.dirname(os.path.dirname(log.__file__)), "cli", "")
-_THREAD_START = vars(threading.Thread)["_bootstrap_inner"].__code__
+_MOST_IN_LIBRARY = 8
+"""How far a library is followed in search of the user's code. Each frame costs time."""
 _RUN_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 
 
@@ -47,6 +41,7 @@ class Options(NamedTuple):
     slower_than: float = 0.0
     """In seconds."""
     depth: int = 8
+    libraries: bool = False
 
 
 class Calls:
@@ -65,12 +60,18 @@ class Calls:
         self._numbers = itertools.count(1)
 
     def fail(self, error: Exception) -> None:
-        """A fault of the tracer's ends the trace. The program's deep recursion is not one."""
-        if not isinstance(error, RecursionError):
-            self.fault, self.is_over = self.fault or reports.summary(error), True
+        """A fault of the tracer's ends the trace. The program's recursion or signal is not one."""
+        if isinstance(error, RecursionError):
+            return
+        if came_from_handler(error):
+            raise error
+        self.fault, self.is_over = self.fault or reports.summary(error), True
 
     def start(self, frame: FrameType) -> Running | None:
-        """A function has begun. Returns `None` if it is no part of a traced call."""
+        """A function has begun. Returns `None` if it is no part of a traced call.
+
+        The caller starts the clock, so that its own preparations are not counted.
+        """
         if (stale := self.running.get(id(frame))) is not None:
             self._abandon(id(frame), stale)
         if self.is_over:
@@ -83,7 +84,6 @@ class Calls:
         if running is not None:
             running.call.open.add(id(frame))
             self.running[id(frame)] = running
-            running.since = perf_counter()
         return running
 
     def pause(self, running: Running) -> None:
@@ -93,7 +93,7 @@ class Calls:
 
     def resume(self, running: Running) -> None:
         if running.since is None:
-            running.since = running.since_line = perf_counter()
+            running.start_clock()
 
     def end(self, frame: FrameType, running: Running, failed: bool) -> None:
         """A frame has returned or raised. If it is a root, `finish` has to follow."""
@@ -135,7 +135,7 @@ class Calls:
         if call.is_done:
             return
         call.is_done, now = True, perf_counter()
-        for key in list(call.open):
+        for key in call.open.copy():
             if (running := self.running.get(key)) is not None and running.call is call:
                 running.stop_clock(now)
                 self.running.pop(key, None)
@@ -154,7 +154,7 @@ class Calls:
 
     def close(self) -> None:
         """Once no more events come: a call that is still under way may be the one that hangs."""
-        for running in list(self.running.values()):
+        for running in self.running.copy().values():
             if running.is_root:
                 self.finish(running.call, "unfinished")
         self.is_over = True
@@ -174,13 +174,15 @@ class Calls:
             return None
         self.busy.add(me)
         try:
-            thread = _thread_name(me)
+            thread = frames.thread_name(me)
             if thread.startswith("hotplug-") and not thread.startswith(_RUN_PLUGINS):
                 return None
             if len(self.running) >= _MOST_FRAMES:
                 self.dropped += 1
                 return None
-            call = Call(target[0], _node(frame, None), _callers(frame), thread, time.time())
+            callers = frames.callers_of(frame)
+            call = Call(target[0], _node(frame, None), callers, thread, time.time())
+            call.task, call.package = frames.task_name(), frames.package_of(frame)
             if self.options.args:
                 call.args = self._arguments(frame)
         finally:
@@ -202,10 +204,14 @@ class Calls:
             above.open_span(frame.f_locals["self"].name, at)
         elif code is span.__exit__.__code__:
             above.close_span()
-        if _is_hidden(frame):
+        is_hidden, in_library = frames.is_hidden(frame), above.in_library
+        if not is_hidden:
+            in_library = in_library + 1 if self._is_foreign(frame, call) else 0
+        if is_hidden or in_library > 1:
             running = Running(call, code, None, above.depth)
-            running.parent = None if code.co_filename.startswith(_SEALED) else above.parent
-            running.at = at
+            is_end = in_library > _MOST_IN_LIBRARY or frames.is_sealed(frame)
+            running.parent = None if is_end else above.parent
+            running.at, running.in_library = at, in_library
             return running
         node = None
         if above.parent is not None and above.depth >= self.options.depth:
@@ -214,11 +220,17 @@ class Calls:
             key = (code, id(code), at)
             node = above.parent.children.get(key) or above.attach(key, _node(frame, at))
         running = Running(call, code, node, above.depth + 1)
+        running.in_library = in_library
         if node is not None:
             node.count += 1
             if self.options.lines and above.calls_plugins:
                 running.lines = call.lines.setdefault(node.spot, {})
         return running
+
+    def _is_foreign(self, frame: FrameType, call: Call) -> bool:
+        """A library has a row where it is entered, and then one for what it calls back."""
+        is_library = not self.options.libraries and frames.is_library(frame)
+        return is_library and frames.package_of(frame) != call.package
 
     def _arguments(self, frame: FrameType) -> dict[str, str]:
         code, values = frame.f_code, frame.f_locals
@@ -248,32 +260,3 @@ def _node(frame: FrameType, at: int | None) -> Node:
     if is_front(code):
         return Node("hook point", Spot(code.co_name), at)
     return Node("function", spot_of(frame, code.co_firstlineno), at)
-
-
-def _is_hidden(frame: FrameType) -> bool:
-    """Whether a frame is hotplug's own. A hook point's stands for the hook point."""
-    code = frame.f_code
-    if is_trampoline(code):
-        return True
-    is_users = MARK in frame.f_globals or is_front(code)
-    return not is_users and reports.is_machinery(code.co_filename)
-
-
-def _callers(frame: FrameType) -> list[Spot]:
-    shown = (f for f in _above(frame) if not _is_hidden(f) and not is_front(f.f_code))
-    return [spot_of(each, each.f_lineno) for each in itertools.islice(shown, _MOST_CALLERS)]
-
-
-def _above(frame: FrameType) -> Iterable[FrameType]:
-    """Its callers, as far as the command that runs the program, or the start of the thread."""
-    while frame.f_back is not None:
-        frame = frame.f_back
-        if frame.f_code.co_filename.startswith(COMMAND) or frame.f_code is _THREAD_START:
-            return
-        yield frame
-
-
-def _thread_name(ident: int) -> str:
-    """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
-    thread = vars(threading)["_active"].get(ident)
-    return str(thread.name) if thread else f"thread {ident}"

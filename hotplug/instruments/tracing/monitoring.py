@@ -1,43 +1,56 @@
 """Watches targets through `sys.monitoring`, on Python 3.12 and later.
 
-Events are local to the code of the targets and of what they call. A callee is found at the CALL
-event before it starts, and is let go as soon as it is seen to run with no traced call under way,
-so that code which is shared with the rest of the program does not stay slow.
+Events are local to the code of the targets and of what they call. A callee is followed from the
+CALL event before it starts. It is let go once it keeps running for others while no traced call
+needs it, so that code which is shared with the rest of the program does not stay slow.
+
+A thread marks code as needed before it looks whether that is followed, and `_let_go` takes the
+code off the list before it looks for marks. So whichever comes first, no start is missed.
 """
 
 from __future__ import annotations
 
-import inspect
 import sys
-import threading
-from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
+from _thread import RLock
+from collections.abc import Callable, Iterable
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+)
 from typing import Any
 
 from hotplug.base.problems import HotplugError
-from hotplug.hooks.patching import original_code
+from hotplug.hooks.patching import KINDS
 from hotplug.instruments.tracing.calls import Calls
+from hotplug.instruments.tracing.foresight import Foresight, codes_of
 from hotplug.instruments.tracing.running import Running
-from hotplug.instruments.tracing.targets import Target, wrapped_by
+from hotplug.instruments.tracing.targets import Target, class_attribute
 
 _MOST_FOLLOWED = 5000
-_MOST_WRAPPINGS = 8
+_PATIENCE = 16
+"""How many events that belong to no traced call it takes for code to be let go."""
 _TOOLS = (4, 3, 2)
 """The two ids that Python reserves for nobody, and then the one for profilers."""
-_IMPLICIT = frozenset(
-    f"__{name}__"
-    for name in """getitem setitem delitem contains iter next len bool enter exit aenter aexit aiter
-    anext await eq lt hash add sub mul matmul truediv getattr setattr str""".split()  # noqa: SIM905
-)
 monitoring: Any = getattr(sys, "monitoring", None)
+
+
+class _Followed:
+    __slots__ = ("code", "events", "strays")
+
+    def __init__(self, code: CodeType, events: int) -> None:
+        self.code, self.events, self.strays = code, events, 0
 
 
 class Monitor:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._followed: dict[int, tuple[CodeType, int]] = {}
-        self._foreseen: set[int] = set()
-        self._lock = threading.RLock()
+        self._followed: dict[int, _Followed] = {}
+        self._foresight = Foresight()
+        self._lock = RLock()
         self._is_closed = False
         events = monitoring.events
         self._local = events.PY_START | events.PY_RETURN | events.PY_YIELD | events.PY_RESUME
@@ -65,14 +78,13 @@ class Monitor:
         self._follow(target.code, lines=self._calls.options.lines)
 
     def remove(self, target: Target) -> None:
-        """Its code is let go when it next runs, or at the end: a call may be under way."""
+        self._let_go(list(self._followed))
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            for code, _ in self._followed.values():
-                monitoring.set_local_events(self._tool, code, 0)
-            self._followed.clear()
+            while self._followed:
+                monitoring.set_local_events(self._tool, self._followed.popitem()[1].code, 0)
         monitoring.set_events(self._tool, 0)
         for event in self._handlers:
             monitoring.register_callback(self._tool, event, None)
@@ -80,26 +92,46 @@ class Monitor:
         monitoring.free_tool_id(self._tool)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def _follow(self, code: CodeType, lines: bool = False) -> None:
-        wanted = self._local | (monitoring.events.LINE if lines else 0)
-        if wanted & ~self._followed.get(id(code), (code, 0))[1]:
-            with self._lock:
-                is_full = len(self._followed) >= _MOST_FOLLOWED
-                if not self._is_closed and (not is_full or id(code) in self._calls.targets):
-                    self._followed[id(code)] = code, wanted
-                    monitoring.set_local_events(self._tool, code, wanted)
+        wanted, key = self._local | (monitoring.events.LINE if lines else 0), id(code)
+        if (known := self._followed.get(key)) and not wanted & ~known.events:
+            return
+        with self._lock:
+            has_room = len(self._followed) < _MOST_FOLLOWED or key in self._calls.targets
+            if has_room and not self._is_closed:
+                wanted |= monitoring.get_local_events(self._tool, code)
+                monitoring.set_local_events(self._tool, code, wanted)
+                self._followed[key] = _Followed(code, wanted)
 
-    def _let_go(self, code: CodeType) -> None:
-        if not self._calls.running and id(code) not in self._calls.targets:
-            with self._lock:
-                if (entry := self._followed.pop(id(code), None)) is not None:
-                    self._foreseen.clear()
-                    monitoring.set_local_events(self._tool, code, 0)
-                    if self._calls.running:  # one began meanwhile, and may count on this code
-                        self._followed[id(code)] = entry
-                        monitoring.set_local_events(self._tool, code, entry[1])
+    def _expect(self, running: Running, codes: Iterable[CodeType], lines: bool = False) -> None:
+        """Follow code that may start at any time until the traced call ends."""
+        for code in codes:
+            running.call.expected.add(id(code))
+            self._follow(code, lines)
+
+    def _stray(self, code: CodeType) -> None:
+        if (known := self._followed.get(id(code))) and id(code) not in self._calls.targets:
+            known.strays += 1
+            if known.strays > _PATIENCE + len(self._calls.running):  # what it costs to look
+                known.strays = 0
+                self._let_go([id(code)])
+
+    def _let_go(self, keys: list[int]) -> None:
+        """Stop following those of these that no traced call needs."""
+        with self._lock:
+            taken = {key: self._followed.pop(key) for key in keys if key in self._followed}
+            try:
+                frames = self._calls.running.copy().values()
+                needed = {id(code) for each in frames for code in (each.code, each.callee)}
+                calls = {each.call for each in frames}
+                for key in taken.keys() - needed - self._calls.targets.copy().keys():
+                    if not any(key in call.expected for call in calls):
+                        monitoring.set_local_events(self._tool, taken[key].code, 0)
+                        del taken[key]
+            finally:
+                self._followed.update(taken)
 
     def _inside(self, handle: Callable[..., None]) -> Callable[..., None]:
         """A callback for an event that matters only in a frame of a traced call."""
@@ -112,7 +144,7 @@ class Monitor:
                 if running is not None and running.code is code:
                     handle(frame, running, *details)
                 else:
-                    self._let_go(code)
+                    self._stray(code)
             except Exception as error:
                 self._calls.fail(error)
 
@@ -123,13 +155,16 @@ class Monitor:
             frame = sys._getframe(1)
             running = self._calls.start(frame)
             if running is None:
-                self._let_go(code)
+                self._stray(code)
                 return
             if running.is_root:
                 self._listen_for_errors()
-            if running.node is not None and id(code) not in self._foreseen:
-                self._foreseen.add(id(code))
-                self._foresee(frame)
+                if len(self._followed) >= _MOST_FOLLOWED:
+                    self._let_go(list(self._followed))
+            if running.parent is not None and id(code) not in running.call.foreseen:
+                running.call.foreseen.add(id(code))
+                self._expect(running, self._foresight.of(frame))
+            running.start_clock()
         except Exception as error:
             self._calls.fail(error)
 
@@ -142,13 +177,13 @@ class Monitor:
         try:
             if not self._calls.running:
                 self._listen_for_errors()
-            elif id(code) in self._followed:
-                frame = sys._getframe(1)
-                running = self._calls.running.get(id(frame))
-                if running is not None and running.code is code:
-                    self._calls.end(frame, running, not isinstance(error, GeneratorExit))
-                    if running.is_root:
-                        self._calls.finish(running.call, "raised", error)
+                return
+            frame = sys._getframe(1)
+            running = self._calls.running.get(id(frame))
+            if running is not None and running.code is code:
+                self._calls.end(frame, running, not isinstance(error, GeneratorExit))
+                if running.is_root:
+                    self._calls.finish(running.call, "raised", error)
         except Exception as fault:
             self._calls.fail(fault)
 
@@ -160,43 +195,26 @@ class Monitor:
                 monitoring.register_callback(self._tool, monitoring.events.PY_UNWIND, callback)
 
     def _on_call(
-        self, frame: FrameType, running: Running, offset: int, callee: object, first: object
+        self, frame: FrameType, running: Running, offset: int, callee: Any, first: object
     ) -> None:
         if running.parent is None:
             return
-        if type(first) is FunctionType:
-            self._follow(first.__code__)  # as in map(f, ...)
-        if type(callee) in (BuiltinFunctionType, MethodDescriptorType):
+        if type(first) is FunctionType or type(first) is MethodType:
+            self._expect(running, codes_of(first))  # as in map(f, ...)
+        kind = type(callee)
+        if kind is BuiltinFunctionType or kind is MethodDescriptorType:
             self._calls.enter_c(frame, running, callee)
-        elif issubclass(type(callee), type):
+        elif issubclass(kind, type):
             for name in ("__new__", "__init__", "__enter__", "__exit__"):
-                self._follow_callable(_class_attribute(callee, name))
+                self._expect(running, codes_of(class_attribute(callee, name)))
         else:
-            self._follow_callable(callee, self._calls.options.lines and running.calls_plugins)
-
-    def _follow_callable(self, callee: object, lines: bool = False) -> None:
-        """Wrapped functions too: before 3.12.3, `f(*args)` gives no CALL event."""
-        for _ in range(_MOST_WRAPPINGS):
-            if type(callee) is FunctionType:
-                self._follow(callee.__code__, lines)
-                if callee.__code__.co_flags & inspect.CO_VARARGS:
-                    self._follow(original_code(callee), lines)
-            if (callee := wrapped_by(callee)) is None:
-                break
-
-    def _foresee(self, frame: FrameType) -> None:
-        """Properties and operators start with no CALL event. Follow those of the arguments."""
-        code, values = frame.f_code, frame.f_locals
-        names = _IMPLICIT.union(code.co_names)
-        for kind in {type(values.get(name)) for name in code.co_varnames[: code.co_argcount]}:
-            for base in kind.__mro__[:-1]:
-                for name in names & vars(base).keys():
-                    value = vars(base)[name]
-                    self._follow_callable(value.fget if type(value) is property else value)
-
-
-def _class_attribute(kind: Any, name: str) -> object:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+            lines = self._calls.options.lines and running.calls_plugins
+            codes = list(codes_of(callee))
+            if len(codes) == 1 and not codes[0].co_flags & KINDS:  # it starts at once
+                running.callee = codes[0]
+                self._follow(codes[0], lines)
+            else:
+                self._expect(running, codes, lines)
 
 
 def _take_tool() -> int:

@@ -7,9 +7,8 @@ import linecache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from hotplug.base.origin import Origin, origin_of, source_lines
+from hotplug.base.origin import origin_of, source_lines
 
-MOST_NODES = 200
 _NOTABLE = 0.0001
 """Seconds below which a C function is left out of a tree."""
 
@@ -35,21 +34,15 @@ class Spot(NamedTuple):
         return lines[self.line - 1].rstrip()[:240] if self.line <= len(lines) else ""
 
 
-_lines = functools.lru_cache(maxsize=4)(source_lines)
+_lines = functools.lru_cache(maxsize=4, typed=True)(source_lines)
 
 
 def spot_of(frame: FrameType, line: int | None) -> Spot:
     code, origin = frame.f_code, origin_of(frame.f_globals)
     if origin is None:
         return Spot(code.co_qualname, code.co_filename, line)
-    source = shown_source(origin, code.co_filename)
+    source = origin.sources.get(code.co_filename)
     return Spot(code.co_qualname, code.co_filename, line, origin.label, origin.number, source)
-
-
-def shown_source(origin: Origin, file: str) -> bytes | None:
-    """A file as it was loaded. One that was decrypted keeps its text in this process."""
-    source = origin.sources.get(file)
-    return source if source is None or file.endswith(".py") else b""
 
 
 class Node:
@@ -84,6 +77,9 @@ class Call:
     def __init__(self, target: str, root: Node, callers: list[Spot], thread: str, time: float):
         self.target, self.root, self.callers = target, root, callers
         self.thread, self.time = thread, time
+        self.task: str | None = None
+        self.package = ""
+        """The target's top-level package, which is not folded away even if it is installed."""
         self.args: dict[str, str] | None = None
         self.result: str | None = None
         self.error: str | None = None
@@ -92,7 +88,11 @@ class Call:
         """For each function whose lines are timed: hits and seconds, by line."""
         self.open: set[int] = set()
         """The ids of its frames that have not ended."""
-        self.room = MOST_NODES
+        self.foreseen: set[int] = set()
+        self.expected: set[int] = set()
+        """The ids of the code that has been looked through, and of what that may start."""
+        self.rows = [0, 0]
+        """The size of its tree: Python's rows, and those of C functions."""
         self.is_cut = False
         self.is_done = False
 
@@ -103,6 +103,7 @@ class Call:
             "kind": self.root.kind,
             "time": self.time,
             "thread": self.thread,
+            "task": self.task,
             "ms": _ms(self.root.seconds),
             "outcome": self.outcome,
             "error": self.error,

@@ -7,13 +7,16 @@ from types import CodeType
 
 from hotplug.instruments.tracing.records import Call, Node, Spot
 
+_MOST_ROWS = (400, 300, 200)
+"""The size of a tree at which each level stops growing, so that one branch cannot take it all."""
+
 
 class Running:
     """One frame of a traced call. A hidden frame has no node, and lends its callees `parent`."""
 
     __slots__ = (
-        *("at", "c_began", "c_node", "call", "code", "depth", "is_root", "line", "lines"),
-        *("node", "parent", "since", "since_line", "spans"),
+        *("at", "c_began", "c_node", "call", "callee", "code", "depth", "in_library", "is_claimed"),
+        *("is_root", "line", "lines", "node", "parent", "since", "since_line", "spans"),
     )
 
     def __init__(self, call: Call, code: CodeType, node: Node | None, depth: int) -> None:
@@ -21,6 +24,11 @@ class Running:
         self.parent = node
         """Where its callees go; `None` if they are left out."""
         self.is_root = node is call.root
+        self.is_claimed = False
+        self.in_library = 0
+        """How many frames of libraries lead here without a break."""
+        self.callee: CodeType | None = None
+        """What it is about to call, or called last."""
         self.at: int | None = None
         self.lines: dict[int, list[float]] | None = None
         self.line: list[float] | None = None
@@ -37,10 +45,11 @@ class Running:
 
     def attach(self, key: object, node: Node) -> Node | None:
         """Add a callee to the tree, if there is room."""
-        if self.call.room <= 0 or self.parent is None:
+        most = _MOST_ROWS[min(self.depth, len(_MOST_ROWS) - 1)]
+        if self.call.rows[node.kind == "c"] >= most or self.parent is None:
             self.call.is_cut = True
             return None
-        self.call.room -= 1
+        self.call.rows[node.kind == "c"] += 1
         self.parent.children[key] = node
         return node
 
@@ -58,6 +67,9 @@ class Running:
                 self.parent.count += 1
                 self.parent.seconds += perf_counter() - began
             self.parent = outer
+
+    def start_clock(self) -> None:
+        self.since = self.since_line = perf_counter()
 
     def stop_clock(self, now: float) -> None:
         if self.node is not None and self.since is not None:

@@ -2,36 +2,37 @@
 
 Each target gets a layer in the patch table that it shares with `around`. The layer sets a profile
 function on its own thread, for just as long as the target runs there.
+
+A layer takes three frames and some of the C stack, so deep recursion through it would overflow
+where the program alone does not. It is lifted until the outermost of those calls returns.
 """
 
 from __future__ import annotations
 
-import dis
 import gc
 import inspect
-import sys
 import threading
+from _thread import RLock
 from collections.abc import Callable
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
-from hotplug.base.problems import HotplugError
 from hotplug.hooks.patching import KINDS, Layer, original_code
 from hotplug.instruments.tracing.calls import Calls
-from hotplug.instruments.tracing.running import Running
+from hotplug.instruments.tracing.listening import Claim, Listener
 from hotplug.instruments.tracing.targets import Target
 
 _BENEATH_AROUND = -1
 _MOST_CLOSURES = 1000
-_RETURN, _YIELD = dis.opmap["RETURN_VALUE"], dis.opmap["YIELD_VALUE"]
-_START = bytes([dis.opmap["RESUME"], 0])
+_MOST_NESTED = 16
 
 
 class Swapper:
     def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+        self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
-        self._lock = threading.RLock()
+        self._lifted: set[Layer] = set()
+        self._lock = RLock()
         self._is_closed = False
 
     def add(self, target: Target) -> None:
@@ -54,29 +55,41 @@ class Swapper:
                 self._layers.popitem()[1].remove()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
+
+    def lift(self, layer: Layer) -> None:
+        with self._lock:
+            self._lifted.add(layer)
+            layer.remove()
+
+    def put_back(self, layer: Layer) -> None:
+        if layer in self._lifted:
+            with self._lock:
+                self._lifted.discard(layer)
+                if self._layers.get(layer.function) is layer:
+                    layer.attach()
 
     def _cover(self, function: FunctionType) -> None:
         with self._lock:
             if not self._is_closed and function not in self._layers:
                 layer = self._layers[function] = Layer(function, CellType(), _BENEATH_AROUND)
-                layer.cell.cell_contents = [{layer: (self._wrap(layer.inner), None)}]
+                layer.cell.cell_contents = [{layer: (self._wrap(layer), None)}]
                 layer.attach()
 
     def _cover_closure(self, value: object) -> None:
-        is_wanted = type(value) is FunctionType and id(value.__code__) in self._calls.targets
+        is_wanted = type(value) is FunctionType and id(value.__code__) in self.calls.targets
         if is_wanted and len(self._layers) < _MOST_CLOSURES:
             assert isinstance(value, FunctionType)
             if all(layer.inner is not value for layer in list(self._layers.values())):
                 self._cover(value)
 
-    def _wrap(self, inner: FunctionType) -> Callable[..., Any]:
-        calls = self._calls
+    def _wrap(self, layer: Layer) -> Callable[..., Any]:
+        calls, inner = self.calls, layer.inner
 
         def traced(*args: object, **kwargs: object) -> Any:
             if calls.is_over or threading.get_ident() in calls.busy:
                 return inner(*args, **kwargs)
-            watch, kind = _Watch(calls, inner.__code__), inner.__code__.co_flags & KINDS
+            watch, kind = _Watch(self, layer), inner.__code__.co_flags & KINDS
             if kind == inspect.CO_ASYNC_GENERATOR:
                 return _AsyncSteps(watch, inner(*args, **kwargs))
             if kind:
@@ -92,33 +105,29 @@ class Swapper:
 class _Watch:
     """One call of a function that has a layer."""
 
-    def __init__(self, calls: Calls, code: CodeType) -> None:
-        self._calls, self._code = calls, code
-        self._own: Running | None = None
+    def __init__(self, swapper: Swapper, layer: Layer) -> None:
+        self._swapper, self._layer, self._claim = swapper, layer, Claim(layer.inner.__code__)
 
     def run(
         self, step: Callable[..., Any], args: Any = (), kwargs: Any = None, normal: Any = ()
     ) -> Any:
-        """Run `step` with this thread's events coming here. `normal` exceptions are no failure."""
-        profile, trace = sys.getprofile(), sys.gettrace()
-        if profile is not None and not callable(profile):
-            # cProfile's function is in C, and could not be put back.
-            name = type(profile).__module__
-            self._calls.fail(HotplugError(f"{name} is profiling the thread; stop it, then trace"))
-        if self._calls.is_over:
+        """Run `step` with this thread listened to. `normal` exceptions are no failure."""
+        listener, layer = Listener.of_thread(self._swapper.calls), self._layer
+        if listener is None:
             return step(*args, **kwargs or {})
-        mine, for_lines = self._on_event, self._calls.options.lines and self._on_frame
+        listener.nested[layer] += 1
+        if listener.nested[layer] >= _MOST_NESTED:
+            self._swapper.lift(layer)
         try:
-            if for_lines:
-                sys.settrace(for_lines)
-            sys.setprofile(mine)
             try:
+                listener.enter(self._claim)
                 return step(*args, **kwargs or {})
             finally:
-                if sys.getprofile() in (mine, None):  # unless the program has set its own
-                    sys.setprofile(profile)
-                if for_lines and sys.gettrace() in (for_lines, None):
-                    sys.settrace(trace)
+                listener.leave()
+                listener.nested[layer] -= 1
+                if not listener.nested[layer]:
+                    del listener.nested[layer]
+                    self._swapper.put_back(layer)
         except normal:
             raise
         except BaseException as error:
@@ -126,67 +135,17 @@ class _Watch:
             raise
 
     def finish(self, outcome: str, value: object = None) -> None:
-        if self._own is not None:
+        if self._claim.call is not None:
             try:
-                self._calls.finish(self._own.call, outcome, value)
+                self._swapper.calls.finish(self._claim.call, outcome, value)
             except Exception as error:
-                self._calls.fail(error)
-
-    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
-        calls = self._calls
-        try:
-            if calls.is_over:
-                sys.setprofile(None)  # the call may go on for ever, and must not stay slow
-            elif event == "call" and _instruction(frame) == _START:
-                self._start(frame)
-            elif (running := calls.running.get(id(frame))) and running.code is frame.f_code:
-                if event == "c_call":
-                    calls.enter_c(frame, running, arg)
-                elif event == "call":
-                    calls.resume(running)
-                elif event == "return":
-                    self._leave(frame, running, arg)
-                else:
-                    calls.leave_c(running, event == "c_exception")
-        except Exception as error:
-            calls.fail(error)
-
-    def _start(self, frame: FrameType) -> None:
-        running = self._calls.start(frame)
-        if running is None:
-            return
-        if running.is_root and self._own is None and frame.f_code is self._code:
-            self._own = running
-        if running.lines is not None:
-            frame.f_trace = self._on_line
-
-    def _leave(self, frame: FrameType, running: Running, value: object) -> None:
-        opcode = _instruction(frame)[0]
-        if opcode == _YIELD:
-            self._calls.pause(running)
-            return
-        self._calls.end(frame, running, failed=opcode != _RETURN)
-        if running.is_root and running is not self._own:  # a nested function with no layer
-            outcome = "returned" if opcode == _RETURN else "raised"
-            self._calls.finish(running.call, outcome, value)
-
-    def _on_frame(self, frame: FrameType, event: str, arg: object) -> None:
-        """The thread needs a trace function for any frame's `f_trace` to be called."""
-        if self._calls.is_over:
-            sys.settrace(None)
-
-    def _on_line(self, frame: FrameType, event: str, arg: object) -> Any:
-        try:
-            if self._calls.is_over:
-                sys.settrace(None)
-            elif event == "line" and (running := self._calls.running.get(id(frame))):
-                self._calls.line(running, frame.f_lineno)
-        except Exception as error:
-            self._calls.fail(error)
+                self._swapper.calls.fail(error)
 
 
 class _Steps:
     """A generator or awaitable, watched during each step. `last` is the exception that ends it."""
+
+    __slots__ = ("_last", "_steps", "_watch")
 
     def __init__(self, watch: _Watch, steps: Any, last: type[Exception]) -> None:
         self._watch, self._steps, self._last = watch, steps, last
@@ -236,7 +195,3 @@ class _AsyncSteps:
     async def aclose(self) -> None:
         await _Steps(self._watch, self._items.aclose(), StopAsyncIteration)
         self._watch.finish("closed")
-
-
-def _instruction(frame: FrameType) -> bytes:
-    return frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]

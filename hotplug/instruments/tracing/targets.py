@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from hotplug.base.origin import origin_of
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.base.reports import is_machinery
 from hotplug.hooks import front
+from hotplug.hooks.member import Member
 from hotplug.hooks.patching import original_code
 from hotplug.host.engine import Engine
+from hotplug.loading.generation import Generation
 
 MOST_TARGETS = 100
 _MOST_WRAPPINGS = 20
@@ -67,14 +69,31 @@ class Pattern:
                 break
         return list(found.values())
 
+    def find_in(self, generation: Generation) -> list[Target]:
+        """Matches in one that is about to go live, and in those that it imports."""
+        if self.is_hook:
+            return list(self._adopted(generation))
+        return [target for each in generation.reach() for target in self.find(each.modules)]
+
     def _hook_names(self) -> list[str]:
-        specs = self._engine.registry.current.specs
-        return [n for n, spec in specs.items() if spec.module and not n.startswith("hotplug_")]
+        commit = self._engine.registry.current
+        names = {n for n, spec in commit.specs.items() if spec.module}
+        names.update(name for each in commit.members if each.guest for name in each.guest.impls)
+        return sorted(name for name in names if not name.startswith("hotplug_"))
 
     def _hooks(self) -> Iterator[Target]:
         for name in self._hook_names():
             if fnmatchcase(name, self.text):
                 for function in self._engine.registry.fronts_of(name):
+                    yield Target(name, original_code(function), function)
+        for member in self._engine.registry.current.members:
+            yield from self._adopted(member)
+
+    def _adopted(self, member: Member) -> Iterator[Target]:
+        """An adopted hook has no function of its own, so its implementations stand for it."""
+        for name, impls in member.guest.impls.items() if member.guest else ():
+            for impl in impls if fnmatchcase(name, self.text) else ():
+                for function in functions_in(impl.function, name):
                     yield Target(name, original_code(function), function)
 
     def _functions(self, modules: Mapping[str, object] | None) -> Iterator[Target]:
@@ -123,11 +142,21 @@ class Pattern:
             return [getattr(namespace.get("__spec__"), "name", stem), name]
         return [name.removeprefix(f"{self._engine.ledger.prefix}."), name]
 
+    def _as_module(self) -> str:
+        """Advice for a module's name alone, or a dot in place of the colon."""
+        known = {each for name in self._loaded() for each in self._names(name, {})}
+        parts = self.text.split(".")
+        for length in range(len(parts), 0, -1):
+            if (module := ".".join(parts[:length])) in known:
+                return f"; did you mean '{module}:{'.'.join(parts[length:]) or '*'}'?"
+        return ""
+
     def _why_none(self) -> str:
         if self.is_hook:
-            known = sorted(self._hook_names())
+            known = self._hook_names()
             listing = f"; the hook points are {', '.join(known[:12])}" if known else ""
-            advice = did_you_mean(self.text, known) or f"{listing}; write a function as module:name"
+            advice = self._as_module() or did_you_mean(self.text, known)
+            advice = advice or f"{listing}; write a function as module:name"
             return f"no hook point matches {self.text!r}{advice}"
         namespaces = [namespace for _, namespace in self._modules(self._loaded())]
         if not namespaces:
@@ -150,11 +179,11 @@ class Pattern:
 def functions_in(value: Any, name: str = "") -> list[FunctionType]:
     """The functions that the user wrote, under descriptors and decorators."""
     for _ in range(_MOST_WRAPPINGS):
-        if type(value) is property:
+        if issubclass(type(value), property):
             return [f for part in (value.fget, value.fset, value.fdel) for f in functions_in(part)]
         if type(value) is FunctionType and is_front(original_code(value)):
             break
-        inner = wrapped_by(value) or _enclosed(value, name)
+        inner = _enclosed(value, name) or wrapped_by(value)
         if inner is None:
             break
         value = inner
@@ -173,8 +202,13 @@ def wrapped_by(value: Any) -> Any:
     if issubclass(kind, type) or not callable(value):
         return None
     inner = _namespace(value).get("__wrapped__")
-    call = inspect.getattr_static(kind, "__call__", None)
+    call = class_attribute(kind, "__call__")
     return inner if inner is not None else call if type(call) is FunctionType else None
+
+
+def class_attribute(kind: type, name: str, default: object = None) -> Any:
+    """Unlike `inspect.getattr_static`, which on 3.12 keeps the class, and so its generation."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), default)
 
 
 def is_front(code: CodeType) -> bool:
@@ -184,15 +218,14 @@ def is_front(code: CodeType) -> bool:
 
 def _enclosed(value: object, name: str) -> FunctionType | None:
     """The function inside a decorator that does not use `functools.wraps`."""
-    if type(value) is FunctionType and value.__name__ != name:
-        for cell in value.__closure__ or ():
-            try:
-                inner = cell.cell_contents
-            except ValueError:
-                continue
-            if type(inner) is FunctionType and inner.__name__ == name:
-                return inner
-    return None
+    held = []
+    if type(value) is FunctionType:
+        for cell in value.__closure__ or () if value.__name__ != name else ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                held.append(cell.cell_contents)
+    elif callable(value):
+        held += _namespace(value).copy().values()
+    return next((f for f in held if type(f) is FunctionType and f.__name__ == name), None)
 
 
 def _may_trace(function: FunctionType) -> bool:
@@ -218,7 +251,8 @@ def _look_up(namespace: dict[str, Any], qualname: str) -> object:
     first, *rest = qualname.split(".")
     value = namespace.get(first, _MISSING)
     for part in rest:
-        value = inspect.getattr_static(value, part, _MISSING)
+        kind = cast(type, value if issubclass(type(value), type) else type(value))
+        value = _namespace(value).get(part, class_attribute(kind, part, _MISSING))
     return value
 
 

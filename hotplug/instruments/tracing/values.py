@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from hotplug.instruments.tracing.signals import came_from_handler
+
 MOST_CHARACTERS = 200
 _MOST_ITEMS = 6
 _MOST_LEVELS = 2
@@ -35,13 +37,15 @@ class Values:
 
     def error(self, error: BaseException) -> str:
         """The exception as the call that would make it: `KeyError('eur')`."""
-        name = type(error).__name__
-        return _cut(f"{name}({self._items(error.args, len(error.args), _MOST_LEVELS)})")
+        given = vars(BaseException)["args"].__get__(error)
+        return _cut(f"{type(error).__name__}({self._items(given, len(given), _MOST_LEVELS)})")
 
     def _guarded(self, value: object, levels: int) -> str:
         try:
             return self._text(value, levels)
         except (Exception, SystemExit) as error:
+            if came_from_handler(error):
+                raise
             return f"<{type(value).__qualname__}: repr raised {type(error).__name__}>"
 
     def _text(self, value: Any, levels: int) -> str:

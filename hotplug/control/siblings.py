@@ -1,0 +1,131 @@
+"""Makes one program of the workers of a supervisor that has no host.
+
+No process outlives the others to tell a new worker the orders, or to run the `once` jobs. So two
+files in the runtime folder stand in for it: the orders, and one that the first process locks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import time
+from typing import TYPE_CHECKING
+
+from hotplug.base import log, threads
+from hotplug.base.problems import HotplugError
+from hotplug.control import runtime, written_orders
+from hotplug.control.post import Post
+from hotplug.control.supervisor import Supervisor
+from hotplug.control.written_orders import Written
+from hotplug.host import orders
+from hotplug.host.chores import Chore, Wait
+
+if TYPE_CHECKING:
+    from hotplug.host.engine import Engine
+
+_TRY_EVERY = 1.0
+
+
+class Siblings:
+    """A service of the engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._stem: str | None = None
+        self._first: int | None = None
+        """The descriptor that holds the lock. A forked child does not inherit such a lock."""
+        self._writing = threads.native_lock()
+        self._written: object = None
+
+    def join(self, supervisor: Supervisor) -> None:
+        """Before the first load. Without a runtime folder, the worker stays on its own."""
+        post, lives = self._engine.service(Post), self._engine.lives
+        alike = ascii((post.name, post.cwd, self._engine.settings.plugins)).encode()
+        program = f"{supervisor.pid}-{supervisor.started}-{hashlib.sha256(alike).hexdigest()[:16]}"
+        with contextlib.suppress(OSError, HotplugError):  # opening the socket will report it
+            folder = runtime.make_folder(None)
+            post.program, self._stem = program, os.path.join(folder, program)
+            lives.is_first_process = self._claim()
+
+    def read(self) -> Written | None:
+        if self._stem is None:
+            return None
+        return written_orders.read(f"{self._stem}.orders", self._engine.settings)
+
+    def follow(self) -> None:
+        """After the first load: keep the orders up to date, and stand by to become the first."""
+        if self._stem:
+            engine = self._engine
+            engine.service(Post).on_steered = self._write
+            engine.audience.subscribers = [*engine.audience.subscribers, self._on_event]
+            engine.chores.add(self._stand_by())
+            self._on_event(None)
+
+    def stop(self) -> None:
+        self._stem, audience = None, self._engine.audience
+        audience.subscribers = [each for each in audience.subscribers if each != self._on_event]
+
+    def after_fork(self) -> None:
+        """This process has a parent to ask."""
+        self._writing = threads.native_lock()
+        self.stop()
+        self._resign()
+
+    def _on_event(self, event: object) -> None:
+        if self._first is not None:
+            self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            now = orders.of(self._engine.ledger)
+            gist = written_orders.gist(now)
+            if self._stem is None or gist == self._written:
+                return
+            try:
+                written_orders.write(self._stem, now)
+            except OSError as error:
+                log.warning(
+                    f"workers that start later will not get the operator's orders: "
+                    f"{error.filename}: {error.strerror}; check the runtime folder"
+                )
+            self._written = gist
+
+    def _stand_by(self) -> Chore:
+        lives = self._engine.lives
+        while self._first is None and not lives.stopping:
+            yield Wait(lambda: lives.stopping, time.monotonic() + _TRY_EVERY)
+            with contextlib.suppress(OSError):
+                if self._stem and self._claim():
+                    self._begin_once_jobs()
+        yield Wait(lambda: lives.stopping and not lives.draining())
+        self._resign()
+
+    def _claim(self) -> bool:
+        descriptor = os.open(f"{self._stem}.first", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            return False
+        self._first = descriptor
+        return True
+
+    def _resign(self) -> None:
+        descriptor, self._first = self._first, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+    def _begin_once_jobs(self) -> None:
+        engine = self._engine
+        engine.lives.is_first_process = True
+        with engine.ledger.lock:
+            live = [record.live for record in engine.ledger.records.values() if record.live]
+        for lifetime in (generation.lifetime for generation in live):
+            for job in list(lifetime.begun_jobs):
+                if job.once:
+                    lifetime.begun_jobs.remove(job)
+                    lifetime.jobs.append(job)
+                    lifetime.on_request()

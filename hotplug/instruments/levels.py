@@ -1,0 +1,87 @@
+"""Where every thread is, read in one step, as data that holds no frame.
+
+Frames change as their threads run on, so Python code that walked them would join the callers of one
+moment to the lines of another. And a frame that is held keeps its locals after it has returned: a
+file that the program has dropped would stay open, to be closed later on our thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Set
+from itertools import compress, repeat
+from operator import attrgetter, not_
+from types import CodeType, FrameType
+from typing import Any
+
+from hotplug.base import threads
+from hotplug.instruments import spans
+from hotplug.instruments.standstill import Step, at_once, call, find_tops
+
+Level = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
+"""Of one frame: its `id`, code, globals, instruction and open spans."""
+Position = tuple[int, int, int]
+"""What stays the same while a thread does not move: its number, top frame and instruction."""
+
+_caller, _instruction = attrgetter("f_back"), attrgetter("f_lasti")
+_code, _globals = attrgetter("f_code"), attrgetter("f_globals")
+
+
+class Snapshot:
+    """Of the other threads. It holds their code and globals, so keep it only for one sample.
+
+    A thread that is still at one of the `resting` positions is not walked.
+    """
+
+    def __init__(self, resting: Set[Position] = frozenset()) -> None:
+        self._links: dict[int, tuple[Level, int]] = {}
+        found: dict[int, FrameType] = {}
+        idents: list[int] = []
+        tops: list[FrameType] = []
+        frames: list[FrameType] = []
+        positions: list[Position] = []
+        links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
+        at_once(
+            find_tops(found),
+            call(found.pop, threads.native_ident(), None),
+            call(idents.extend, found),
+            call(tops.extend, found.values()),
+            call(
+                positions.extend, zip(idents, map(id, tops), map(_instruction, tops), strict=False)
+            ),
+            call(frames.extend, compress(tops, map(not_, map(resting.__contains__, positions)))),
+            add_callers(frames),
+            call(self._links.update, zip(map(id, frames), links, strict=False)),
+            *(call(held.clear) for held in (found, tops, frames)),
+        )
+        self.positions = dict(zip(idents, positions, strict=True))
+        """Of each thread, by its number."""
+
+    def stack(self, ident: int) -> list[Level]:
+        """A thread's levels, from the innermost."""
+        found, link = [], self._links.get(self.positions[ident][1])
+        while link:
+            found.append(link[0])
+            link = self._links.get(link[1])
+        return found
+
+
+def levels_of(frames: Iterable[FrameType]) -> list[Level]:
+    """The same for frames that stand still, such as a suspended coroutine's."""
+    return list(_read(list(frames)))
+
+
+def levels_under(top: FrameType | None) -> list[Level]:
+    """A frame of this thread, and all its callers."""
+    frames = [top] if top else []
+    frames.extend(filter(None, map(_caller, frames)))
+    return list(_read(frames))
+
+
+def add_callers(frames: list[FrameType]) -> Step:
+    """A step that adds to a list all the frames under those in it."""
+    return call(frames.extend, filter(None, map(_caller, frames)))  # it reads what it adds
+
+
+def _read(frames: list[FrameType]) -> Iterator[Level]:
+    details = (map(reader, frames) for reader in (id, _code, _globals, _instruction))
+    return zip(*details, map(spans.OPEN.get, frames, repeat(())), strict=False)

@@ -1,0 +1,123 @@
+"""Runs a few steps while no other thread runs Python, and reaches those threads' states.
+
+A thread can lose the GIL between any two bytecodes. So the steps are iterators written in C, and
+one call exhausts them. Where there is no GIL, that call stops the world, as the collector does.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, starmap, takewhile
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+from hotplug.base import threads
+from hotplug.base.problems import HotplugError
+
+Step = Iterable[object]
+_STATE_WORDS = 32
+"""How much of a `PyThreadState` is searched for a field. It is longer than that."""
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
+    """One call, as a step."""
+    return starmap(function, [arguments])
+
+
+def at_once(*steps: Step) -> None:
+    """Exhaust iterators that run no bytecode, with no other thread running in between.
+
+    The collector is off meanwhile. A finalizer would be bytecode, and before Python 3.11.8 one that
+    runs inside `sys._current_frames` can deadlock the process.
+    """
+    was_on: list[bool] = []
+    before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
+    after: list[Step] = [starmap(gc.enable, compress([()], was_on))]
+    if not _has_gil():
+        stop, start = (api(f"_PyEval_{verb}TheWorld", None, "p") for verb in ("Stop", "Start"))
+        before.insert(0, call(stop, _interpreter()))
+        after.append(map(start, [_interpreter()]))
+    ending = chain(*after)
+    whole = chain(*before, *steps, ending)
+    try:
+        deque(whole, maxlen=0)
+    finally:
+        if was_on:  # it has begun
+            deque(ending, maxlen=0)
+
+
+def list_states(states: list[int]) -> Step:
+    """A step that puts the address of every thread's state into an empty list."""
+    first = api("PyInterpreterState_ThreadHead", "p", "p")
+    following = api("PyThreadState_Next", "p", "p")
+    return chain(
+        map(states.append, call(first, _interpreter())),
+        map(states.append, takewhile(bool, map(following, states))),  # it reads what it adds
+    )
+
+
+def find_tops(tops: dict[int, FrameType]) -> Step:
+    """A step that does as `tops.update(sys._current_frames())`, which a stopped world forbids."""
+    if _has_gil():
+        return map(tops.update, call(sys._current_frames))
+    import ctypes
+
+    states: list[int] = []
+    pointers: list[int] = []
+    fields = map(_ident_offset().__add__, compress(states, pointers))
+    idents = map(attrgetter("value"), map(ctypes.c_ulong.from_address, fields))
+    frames = map(api("Py_NewRef", ctypes.py_object, "p"), filter(None, pointers))
+    return chain(
+        list_states(states),
+        call(pointers.extend, map(api("PyThreadState_GetFrame", "p", "p"), states)),
+        call(tops.update, zip(idents, frames, strict=False)),
+        map(api("Py_DecRef", None, "p"), filter(None, pointers)),
+    )
+
+
+def own_state() -> int:
+    state: int = api("PyThreadState_Get", "p")()
+    return state
+
+
+def own_words() -> list[int | None]:
+    """This thread's state as pointers, in which a field can be found by its value."""
+    import ctypes
+
+    return list((ctypes.c_void_p * _STATE_WORDS).from_address(own_state()))
+
+
+@functools.cache
+def api(name: str, *types: Any) -> Any:
+    """A function of Python's C interface: its result's type, then its arguments'. "p" points."""
+    import ctypes
+
+    kind = ctypes.PYFUNCTYPE(*(ctypes.c_void_p if each == "p" else each for each in types))
+    try:
+        return kind((name, ctypes.pythonapi))
+    except AttributeError:
+        raise HotplugError(
+            f"this build of Python has no {name}, so other threads cannot be read safely; "
+            "use Python 3.14 or later"
+        ) from None
+
+
+@functools.cache
+def _ident_offset() -> int:
+    import ctypes
+
+    return own_words().index(threads.native_ident()) * ctypes.sizeof(ctypes.c_void_p)
+
+
+def _interpreter() -> int:
+    interpreter: int = api("PyInterpreterState_Get", "p")()
+    return interpreter
+
+
+def _has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())

@@ -1,0 +1,84 @@
+"""What the tracer reads from live frames: whose code they run, and who called them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from hotplug.base import log, reports
+from hotplug.base.origin import MARK
+from hotplug.hooks import failures
+from hotplug.hooks.patching import is_trampoline
+from hotplug.instruments import walking
+from hotplug.instruments.tracing.records import Spot, spot_of
+from hotplug.instruments.tracing.targets import is_front
+
+COMMAND = os.path.join(os.path.dirname(os.path.dirname(log.__file__)), "cli", "")
+_SEALED = (os.path.join(os.path.dirname(log.__file__), ""), failures.__file__, "<frozen import")
+_MOST_CALLERS = 4
+_THREAD_START, _TASK_START = "Thread._bootstrap_inner", "Handle._run"
+
+_is_machinery = functools.lru_cache(maxsize=1024)(reports.is_machinery)
+_is_library = functools.lru_cache(maxsize=1024)(walking.is_library)
+
+
+def is_hidden(frame: FrameType) -> bool:
+    """Whether a frame is hotplug's own. A hook point's stands for the hook point."""
+    code = frame.f_code
+    if is_trampoline(code):
+        return True
+    return _is_machinery(code.co_filename) and not (MARK in frame.f_globals or is_front(code))
+
+
+def is_sealed(frame: FrameType) -> bool:
+    """Whether it is machinery that leads to no code of the user's that belongs in a tree."""
+    return frame.f_code.co_filename.startswith(_SEALED)
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether it runs installed or generated code, and neither a plugin nor a hook point."""
+    file = frame.f_code.co_filename
+    is_installed = _is_library(file) or file.startswith("<")
+    return is_installed and not (MARK in frame.f_globals or is_front(frame.f_code))
+
+
+def package_of(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def callers_of(frame: FrameType) -> list[Spot]:
+    shown = (f for f in _above(frame) if not is_hidden(f) and not is_front(f.f_code))
+    return [spot_of(each, each.f_lineno) for each in itertools.islice(shown, _MOST_CALLERS)]
+
+
+def _above(frame: FrameType) -> Iterator[FrameType]:
+    """Its callers, as far as the command that runs the program, or its thread's or task's start."""
+    while frame.f_back is not None and frame.f_code.co_qualname != _TASK_START:
+        frame = frame.f_back
+        if (
+            frame.f_code.co_filename.startswith(COMMAND)
+            or frame.f_code.co_qualname == _THREAD_START
+        ):
+            return
+        yield frame
+
+
+def thread_name(ident: int) -> str:
+    """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
+    thread = vars(threading)["_active"].get(ident)
+    return str(thread.name) if thread else f"thread {ident}"
+
+
+def task_name() -> str | None:
+    asyncio: Any = sys.modules.get("asyncio")
+    if not hasattr(asyncio, "current_task") or asyncio._get_running_loop() is None:
+        return None
+    task = asyncio.current_task()
+    return None if task is None else str(task.get_name())

@@ -1,0 +1,17 @@
+"""A signal handler can run in the middle of the tracer. What it raises belongs to the program."""
+
+from __future__ import annotations
+
+import signal
+
+from hotplug.hooks.patching import original_code
+from hotplug.instruments.tracing.targets import functions_in
+
+
+def came_from_handler(error: BaseException) -> bool:
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    codes = {id(original_code(each)) for handler in handlers for each in functions_in(handler)}
+    entry = error.__traceback__
+    while entry is not None and id(entry.tb_frame.f_code) not in codes:
+        entry = entry.tb_next
+    return entry is not None
