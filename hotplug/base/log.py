@@ -49,14 +49,26 @@ def _write(level: int, text: str) -> None:
         logger.log(level, "hotplug: %s", plain(text))
 
 
+def _print(text: str) -> None:
+    stream = sys.stderr
+    if stream is not sys.__stderr__:
+        stream.write(text)
+        stream.flush()
+        return
+    # Past the buffer: what cannot be written would stay there, and turn the exit code into 120.
+    stream.flush()
+    data = text.encode(stream.encoding, "backslashreplace")
+    while data:
+        data = data[os.write(stream.fileno(), data) :]
+
+
 def to_stderr() -> None:
     """Send the log to stderr alone, however the program sets up its own logging."""
     import logging
 
     class Stderr(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            sys.stderr.write(record.getMessage() + "\n")
-            sys.stderr.flush()
+            _print(record.getMessage() + "\n")
 
     global _owned
     if not _owned:

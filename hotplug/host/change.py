@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hotplug.base import log, reports
+from hotplug.base import log, reports, threads
+from hotplug.base.shortage import is_shortage
 from hotplug.hooks.spec import Spec
 from hotplug.host.announcer import Announcer, Step
 from hotplug.host.ledger import Ledger
@@ -24,6 +25,7 @@ from hotplug.loading.generation import Generation
 from hotplug.sources.unit import Unit
 
 _ROUNDS_BEFORE_BRAKING = 3
+_SHORTAGE_PAUSE = 0.5
 
 
 class Batch(NamedTuple):
@@ -65,9 +67,12 @@ class Change:
                 _make_deferred_calls(generation)
         except Restart:
             self.give_up(again=True)
-        except BaseException:
-            self.give_up(again=False)
-            raise
+        except BaseException as error:
+            is_passing = is_shortage(error) and not first  # as when we import a module late
+            threads.sleep(_SHORTAGE_PAUSE if is_passing else 0)
+            self.give_up(again=is_passing)
+            if not is_passing:
+                raise
         finally:
             self._release_brake()
             self.over = True

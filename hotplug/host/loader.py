@@ -9,6 +9,7 @@ import time
 from collections import deque
 
 from hotplug.base import switching, threads
+from hotplug.base.shortage import is_shortage
 from hotplug.host.changes import Changes
 from hotplug.host.chores import Chores
 from hotplug.host.ledger import Ledger
@@ -99,9 +100,11 @@ class Loader:
                 self._lookout.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
                 with self.turn:
                     due = self._turn(pool)
-            except Exception:
-                threads.report_bug("watching")
-                self._release_all()
+            except Exception as error:
+                if not is_shortage(error):
+                    threads.report_bug("watching")
+                    self._release_all()
+                self._lookout.rescan_soon()
                 due = time.monotonic() + 1
                 threads.sleep(0.2)
         self._lookout.relax()

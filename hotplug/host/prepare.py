@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hotplug.base import reports
+from hotplug.base.shortage import Replenished, is_shortage
 from hotplug.hooks.impls import find_impls
 from hotplug.hooks.member import owner_of
 from hotplug.host import admission, outposts
@@ -84,7 +85,11 @@ class Preparation:
         if generation.is_plugin and isinstance(error, ImportError | AttributeError):
             # In an import cycle, it may be another plugin's way in that made a helper fail.
             watches |= {self._first_hit.setdefault(id(error), generation.name)} - {generation.name}
-        self.faults[generation.name] = Fault(problem, watches, needs.retry_after(error))
+        retry = needs.retry_after(error)
+        if is_shortage(error):
+            record = self.ledger.records.get(generation.name)
+            retry = Replenished(record and record.fault and record.fault.retry)
+        self.faults[generation.name] = Fault(problem, watches, retry)
 
     def is_outdated(self, name: str) -> bool:
         """Whether the live generation differs from what a fresh start would load."""

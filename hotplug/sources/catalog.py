@@ -20,6 +20,7 @@ class Catalog:
         self.environment = Environment()
         self.folders: list[Folder] = []
         self.entry_points = EntryPoints(group, self.environment)
+        self._changed: set[str] = set()
 
     @property
     def sources(self) -> list[Source]:
@@ -48,13 +49,15 @@ class Catalog:
     def note(self, path: str) -> bool:
         return any([source.note(path) for source in self.sources])  # noqa: C419 - tell them all
 
-    def scan(self, look: Look) -> dict[str, Unit | None]:
-        """Scan every source, and return what is now on disk under each name that changed."""
+    def scan(self, look: Look) -> None:
         if look.first:
             self.trust.check_identity()
-        changed: set[str] = set()
         for source in self.sources:
-            changed |= source.scan(look)
+            self._changed |= source.scan(look)
+
+    def take_changes(self) -> dict[str, Unit | None]:
+        """What is now on disk under each name that has changed, even in a scan that then failed."""
+        changed, self._changed = self._changed, set()
         return {name: self._unit(name) for name in changed}
 
     def check_start(self) -> None:

@@ -15,6 +15,7 @@ import time
 from types import ModuleType
 from typing import NamedTuple
 
+from hotplug.base.shortage import is_shortage
 from hotplug.sources import reading
 from hotplug.sources.listing import entries
 
@@ -139,8 +140,8 @@ def installer_at_work(directory: str, site: Site) -> bool:
 def _is_locked(root: str) -> bool:
     try:
         descriptor = os.open(os.path.join(root, ".lock"), os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
+    except OSError as error:
+        return is_shortage(error)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
+from hotplug.base.shortage import is_shortage
 from hotplug.sources import listing as listings
 from hotplug.sources.distributions import Distribution, metadata
 from hotplug.sources.environment import Environment
@@ -77,7 +78,12 @@ class EntryPoints:
             return set()
         self._hinted = False
         self.unsettled = {}
-        units = self._read(look)
+        try:
+            units = self._read(look)
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            units, self.unsettled[INSTALLING] = None, look.now + GRACE
         self._map()
         if units is None:
             return set()
@@ -144,6 +150,8 @@ class EntryPoints:
                 for point in listed.select(group=self.group)
             ]
         except Exception as error:
+            if is_shortage(error):
+                raise
             if not known or known[0] != signature:
                 log.warning(
                     f"{distribution.path}: cannot read entry_points.txt "
@@ -182,6 +190,8 @@ class EntryPoints:
         except Refusal:  # too large to hold in memory, which need not keep it from loading
             return _fixed(name, package)
         except OSError as error:
+            if is_shortage(error):
+                raise
             message = f"cannot read the package ({error.strerror}); check its permissions"
             problem = Problem("exception", message, path)
             return Unit(name, False, path, "", problem=problem, module=module)

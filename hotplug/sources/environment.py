@@ -8,6 +8,7 @@ import site as site_module
 import sys
 import time
 
+from hotplug.base.shortage import is_shortage
 from hotplug.sources import distributions, reading
 from hotplug.sources.distributions import PATIENCE, Distribution, Site
 from hotplug.sources.reading import Signature
@@ -18,7 +19,7 @@ class Environment:
         self.installed: dict[Distribution, Signature] = {}
         """Whole distributions, the first of each project on `sys.path`. Replaced, never edited."""
         self.busy = False
-        """An installer is known to be at work. `installed` stays as it was until it is done."""
+        """An installer is at work, or there is no telling. `installed` stays as it was."""
         self.arriving = False
         """Metadata has appeared that no installer has signed off. `installed` waits for it too."""
         self.directories: dict[str, bool] = {}
@@ -27,6 +28,14 @@ class Environment:
         self._broken: dict[Distribution, Signature] = {}
 
     def refresh(self) -> None:
+        try:
+            self._refresh()
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            self.busy = True
+
+    def _refresh(self) -> None:
         sites = {path: self._site(path) for path in distributions.site_folders()}
         listed = sites != self._sites or self._seen is None or self._broken
         self._sites = sites

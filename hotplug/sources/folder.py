@@ -11,6 +11,7 @@ import os
 
 from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
+from hotplug.base.shortage import is_shortage
 from hotplug.sources import listing as listings
 from hotplug.sources import permissions
 from hotplug.sources.decrypting import Assembly, Decryptor
@@ -20,7 +21,7 @@ from hotplug.sources.tree import GRACE, Tree
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Unit, same
 
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EINTR, errno.EAGAIN, errno.ESTALE)
+_PASSING = (errno.EINTR, errno.EAGAIN, errno.ESTALE)
 _MOST_ROUNDS = 5
 
 
@@ -229,7 +230,7 @@ class Folder:
         except Refusal as refusal:
             return Unit(name, is_plugin, refusal.problem.file or shown, "", problem=refusal.problem)
         except OSError as error:
-            if error.errno in _PASSING:
+            if is_shortage(error) or error.errno in _PASSING:
                 return look.now + GRACE
             message = f"cannot read it ({error.strerror}); check its permissions and its folder's"
             return Unit(name, is_plugin, shown, "", problem=Problem("exception", message, shown))

@@ -95,7 +95,7 @@ class Lookout:
         return changes
 
     def rescan_soon(self) -> None:
-        """For a lookout that takes over a catalog: events may have been missed."""
+        """Events may have been missed: by a scan that failed, or before a fork."""
         self._hinted, self._next_rescan = True, 0.0
 
     def relax(self) -> None:
@@ -103,7 +103,7 @@ class Lookout:
 
     def _scan_and_watch(self, look: Look) -> Changes:
         """A directory may change between our listing it and watching it, so look again then."""
-        changes = self.catalog.scan(look)
+        self.catalog.scan(look)
         self._moved = any(folder.moved for folder in self.catalog.folders)
         renew = look.everything or any(folder.listed for folder in self.catalog.folders)
         while (wanted := self.catalog.directories()) != self._watched or renew:
@@ -114,8 +114,8 @@ class Lookout:
             except OSError as error:
                 self._fall_back(error.strerror or "a folder cannot be watched")
                 break
-            changes |= self.catalog.scan(look._replace(everything=True, now=time.monotonic()))
-        return changes
+            self.catalog.scan(look._replace(everything=True, now=time.monotonic()))
+        return self.catalog.take_changes()
 
     def _check_hearing(self, changes: Changes) -> None:
         in_folder = any(unit and unit.files and not unit.module for unit in changes.values())
