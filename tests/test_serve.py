@@ -229,7 +229,8 @@ def test_an_async_main_has_its_plugins_ready_on_its_own_loop(tmp_path, hello):
     assert serve(tmp_path, source, "app:main").stdout == "True\nleft True\n"
 
 
-def test_the_served_process_imports_only_what_it_uses(tmp_path):
+def test_the_served_process_imports_only_what_it_uses(tmp_path, hello):
+    write(hello, saying("hi").replace("import *", "import hookimpl"))  # `*` uses every name
     heavy = ["asyncio", "rich", "importlib_metadata", "packaging", "hotplug.tuning"]
     done = serve(tmp_path, f"print([m for m in {heavy} if m in sys.modules])", "app.py")
     assert done.stdout == "[]\n"

@@ -90,6 +90,26 @@ def test_winners_are_used_at_the_next_start_until_their_source_changes(app, tmp_
     assert answer(tmp_path, "app:main") == "reference"
 
 
+@pytest.mark.parametrize(
+    ("statement", "use"),
+    [
+        ("from lib.pauses import PAUSE", "PAUSE"),
+        ("from lib import pause", "pause()"),
+        ("from lib import pauses", "pauses.PAUSE"),
+        ("import lib.pauses", "lib.pauses.PAUSE"),
+        ("import lib.pauses as p", "p.PAUSE"),
+    ],
+)
+def test_the_programs_modules_that_the_reference_uses_count(app, tmp_path, statement, use):
+    write(tmp_path / "lib/__init__.py", "from lib.pauses import pause")
+    pauses = write(tmp_path / "lib/pauses.py", "PAUSE = 0.02\ndef pause(): return PAUSE")
+    write(app, APP.replace("PAUSE = 0.02", statement).replace("(PAUSE)", f"({use})"))
+    assert answer(tmp_path, "app:main", "--", 1) == "fast"
+    assert answer(tmp_path, "app:main") == "fast"
+    pauses.write_text(pauses.read_text().replace("0.02", "0"))
+    assert answer(tmp_path, "app:main") == "reference"
+
+
 def test_programs_with_other_plugins_folders_do_not_share_the_default_cache(start, user_cache):
     host, total = start(tuning_cache=None)
     host.tune(total, ONE)

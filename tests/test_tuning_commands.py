@@ -41,6 +41,16 @@ APP = """
         while True:
             total({0: threading.Lock()})
 
+    def counts():
+        import itertools
+        @hotplug.hookpoint(firstresult=True, workload=lambda n: 0)
+        def echo(n):
+            return n
+        print("ready")
+        for n in itertools.count():
+            echo(n)
+            n % 100 or time.sleep(0.001)
+
     def workers():
         import multiprocessing
         for size, method in (3, "spawn"), (4, "fork"):
@@ -85,15 +95,18 @@ def test_tune_then_show_dump_and_clear(tmp_path, launch, command):
     assert shown.split("\n")[1].split()[:2] == ["2", "fast"]
     assert "meddles on 2: changed its argument 'items'" in shown
     assert r"rude on 2: raised OSError: \x1b[2J[bold] at plugins/rude.py:6" in shown
+    assert "A time with no ± is rough" in shown
     assert sorted(os.listdir(tmp_path / "out")) == ["best.json", "default.json", "fast.json"]
     program.prints("2:fast")
 
+    assert json.loads(command("cache", "dump", "copy.json", "--json").stdout)["written"] == 1
     assert command("cache", "show").stdout.split("\n")[1].split()[:3] == ["total", "2", "fast"]
     command("cache", "dump", "copy.json")
     assert "removed 1 winner from" in command("cache", "clear").stdout
     program.prints("2:reference")
     program.end()
     assert json.loads(command("cache", "show", "--json").stdout)["winners"] == []
+    assert json.loads(command("cache", "clear", "--json").stdout)["removed"] == 0
     launch("serve", "app:main", "--tuning-cache", "copy.json").prints("2:fast")
     listed = json.loads(command("cache", "show", "--json").stdout)
     assert listed["file"] == str(tmp_path / "copy.json")
@@ -122,6 +135,25 @@ def test_what_cannot_be_tuned_is_explained(program, command):
     assert "fraction" in command("tune", "total", "--tolerance", -1, code=2).stderr
     assert "is a file" in command("tune", "total", "-o", "app.py", code=2).stderr
     assert "cannot write" in command("cache", "dump", "no/such.json", code=1).stderr
+
+
+def test_a_few_live_calls_are_copied_and_not_all_in_a_row(tmp_path, launch, command):
+    source = """
+        import time, hotplug
+        seen = set()
+        hotplug.on_unload(lambda: print("saw", [n - min(seen) + 1 for n in sorted(seen)]))
+        @hotplug.hookimpl
+        def echo(n):
+            seen.add(n)
+            time.sleep(0.01)
+            return n
+    """
+    write(tmp_path / "plugins/echoes.py", source)
+    program = launch("serve", "app:counts")
+    program.prints("ready")
+    command("tune", "echo", "-d", 1)
+    command("disable", "echoes")
+    program.prints("saw [1, 2, 4, 8, 16, 32, 64, 128]")
 
 
 def test_live_arguments_that_cannot_be_copied(launch, command):

@@ -1,5 +1,6 @@
 """What a race measures, what it drops, and what it leaves alone."""
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -58,6 +59,13 @@ def test_the_race_goes_on_when_the_only_quick_strategy_fails_late(host, total):
     tuning = host.tune(total, ONE)
     assert "ZeroDivisionError" in reasons(tuning)["fast"]
     assert tuning.winners[1].strategy == "default"
+
+
+def test_a_strategy_that_is_right_only_at_first_does_not_win(host, total):
+    host.write("fast.py", strategy("0", "KEPT.extend(items); items = KEPT[:2]", "KEPT = []"))
+    tuning = host.tune(total, ONE)
+    assert reasons(tuning)["fast"].startswith("answered differently")
+    assert total([1]) == (1, "reference")
 
 
 def test_hung_strategies_hold_up_neither_calls_nor_the_next_tuning(host, total, probe):
@@ -136,14 +144,19 @@ def test_arguments_that_cannot_be_copied_are_named(host, total):
         host.tune(total, [([threading.Lock()],)])
 
 
-def test_inputs_are_bounded(host, total, probe):
-    host.write("fast.py", strategy("'fast'", "probe.seen.add(tuple(items))", "import probe"))
+def test_inputs_are_bounded(host, probe):
+    @host.hookpoint(firstresult=True, workload=len)
+    def total(items):
+        return sum(items), 0
+
+    host.write("fast.py", strategy("0", "probe.seen.add(tuple(items))", "import probe"))
     probe.seen = set()
-    inputs = (([n] * size,) for n in range(100) for size in range(1, 6))
+    inputs = [([],), *(([n],) for n in range(1100)), ([1, 2],)]
     tuning = host.tune(total, inputs, max_workloads=2)
-    assert list(tuning.winners) == [1, 2]
-    assert len(probe.seen) == 6
-    assert "only the first 2 workloads" in tuning.notes[0]
+    assert list(tuning.winners) == [0, 1]
+    assert probe.seen == {(), *((n,) for n in range(1000))}
+    assert "only the first 2 workloads" in tuning.notes[1]
+    assert "only the first 1,000 inputs of workload 1" in tuning.notes[0]
     with pytest.raises(HotplugError, match="512 MiB"):
         host.tune(total, [(numpy.broadcast_to(0.0, (2**30,)),)])
 
@@ -236,6 +249,9 @@ def test_default_comparison(agrees):
     assert agrees(array([1, 0, numpy.nan]), array([1.00001, 1e-6, numpy.nan]))
     assert agrees({"a": (Box(array([1, 2])),)}, {"a": (Box(array([1.00001, 2])),)})
     assert agrees(Plain(array([1, 2])), Plain(array([1, 2])))
+    assert agrees({"a": array([1, 2])}, collections.defaultdict(list, a=array([1, 2])))
+    assert agrees(numpy.float64(0.3), 0.1 + 0.2)
+    assert not agrees(collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=2, a=1))
     assert not agrees(0.3, 0.1 + 0.2)
     assert not agrees([1], (1,))
     assert not agrees(Plain(1), Plain(2))
@@ -256,7 +272,7 @@ def test_tensors_compare_sensibly_and_are_copied_out_of_their_graph(agrees):
     inside_a_graph = a.clone().requires_grad_() * 2
     assert agrees(a @ b, (a[:, :, None] * b).sum(1), inside_a_graph)
     assert agrees([a.bfloat16()], [(a * 1.001).bfloat16()])
-    assert agrees(torch.arange(3), torch.arange(3))
+    assert agrees(torch.arange(3), torch.arange(3), a[:2])
     assert not agrees(a @ b, b @ a)
     assert not agrees(a, a.double())
     assert not agrees(torch.ones(2), torch.ones(1))

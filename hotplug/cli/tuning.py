@@ -110,6 +110,8 @@ def _show_tuning(result: Tuning, detailed: bool) -> None:
     output.console().print(table)
     if detailed:
         output.echo("\n" + result.recorder.summary(detailed=True).partition("\n\n")[2])
+        if any(record.measurement.rounds == 1 for record in result.recorder.records()):
+            output.echo("\nA time with no ± is rough: it was far behind after one round.")
     if result.dropped:
         output.echo("\ndropped:")
         for line in _dropped_lines(result.dropped, detailed):

@@ -8,6 +8,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from importlib.util import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -41,7 +42,7 @@ def _from_source(code: CodeType, namespace: dict[str, Any]) -> str | None:
         for node in ast.walk(module):
             if isinstance(node, _Function) and _first_line(node) == code.co_firstlineno:
                 used = _with_what_it_uses(node, module)
-                imported = (_imported(x, namespace) for x in used if isinstance(x, ast.alias))
+                imported = (value for x in used for value in _imported(x, namespace))
                 return "\n".join([*map(ast.dump, used), *filter(None, map(_own_source, imported))])
     return None
 
@@ -63,9 +64,17 @@ def _own_source(value: object) -> str:
     return ""
 
 
-def _imported(alias: ast.alias, namespace: dict[str, Any]) -> object:
-    """`import a.b` binds `a`, but is there for `a.b`."""
-    return sys.modules.get(alias.name) if "." in alias.name else namespace.get(_bound(alias))
+def _imported(node: ast.AST, namespace: dict[str, Any]) -> Iterator[object]:
+    """What an import of one name leads to. A constant is known only by the module it is from."""
+    if not isinstance(node, ast.Import | ast.ImportFrom) or _bound(node.names[0]) not in namespace:
+        return  # under `if TYPE_CHECKING`, its module is loaded in some processes only
+    if isinstance(node, ast.Import):
+        yield sys.modules.get(node.names[0].name)
+    else:
+        yield namespace[_bound(node.names[0])]
+        with contextlib.suppress(ImportError):
+            name = "." * node.level + (node.module or "")
+            yield sys.modules.get(resolve_name(name, namespace.get("__package__")))
 
 
 def _bound(alias: ast.alias) -> str:
@@ -93,10 +102,11 @@ def _definitions(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, _Function | ast.ClassDef):
             yield node.name, node
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            source = ast.Constant(getattr(node, "module", None))
+        elif isinstance(node, ast.Import):
+            yield from ((_bound(alias), ast.Import([alias])) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
-                yield from ((_bound(alias), source), (_bound(alias), alias))
+                yield _bound(alias), ast.ImportFrom(node.module, [alias], node.level)
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             for part in ast.walk(node):
                 if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):

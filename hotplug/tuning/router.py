@@ -22,7 +22,6 @@ class Router:
         self.stopped = threads.event()
         self.store = Store(engine, self.stopped)
         self._registry = engine.registry
-        routing.planners[engine.registry] = self.plan
 
     @classmethod
     def of(cls, engine: Engine) -> Router:
@@ -37,7 +36,6 @@ class Router:
     def stop(self) -> None:
         self.stopped.set()
         self.store.stop()
-        routing.planners.pop(self._registry, None)
 
     def after_fork(self) -> None:
         self.busy, self.stopped = threads.native_lock(), threads.event()
