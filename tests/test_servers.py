@@ -99,7 +99,10 @@ def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, cou
     port = free_port()
     module, *arguments = line.format(port=port).split()
     if start:
-        server = launch("-m", module, *arguments, command=[sys.executable])
+        # With or without hotplug, gunicorn never replaces a worker once gevent has taken over
+        # SIGCHLD in its first process. This is gevent's switch against that.
+        env = {"GEVENT_NOWAITPID": "1"} if PATCHED in start else {}
+        server = launch("-m", module, *arguments, command=[sys.executable], env=env)
     else:
         server = launch("serve", "-m", module, "--", *arguments)
     pids = processes(count, server.explain)

@@ -16,7 +16,7 @@ import warnings
 from typing import NamedTuple
 
 from hotplug.base.problems import HotplugError
-from hotplug.control import sockets
+from hotplug.control import sockets, supervisor
 
 _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
@@ -98,6 +98,7 @@ def sweep(folder: str) -> None:
             os.kill(pid, 0)
         except OSError:
             _clear_if_dead(socket)  # it may be alive in another container
+    supervisor.sweep(folder)
 
 
 def _folders() -> tuple[str, ...]:

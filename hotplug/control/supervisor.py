@@ -42,7 +42,7 @@ def find() -> Supervisor | None:
 def sweep(folder: str) -> None:
     """Clear the files that workers have shared, once their supervisor has ended."""
     for name in os.listdir(folder):
-        file = re.fullmatch(_FILE, name) if name.count("-") > 1 else None
+        file = re.fullmatch(_FILE, name)
         if file and not Supervisor(int(file[1]), int(file[2])).is_running():
             with contextlib.suppress(OSError):
                 _clear(os.path.join(folder, name))

@@ -1,0 +1,61 @@
+"""Programs that start workers and run to their end, and plugins that note who ran what."""
+
+import sys
+import textwrap
+
+import pytest
+
+from operating import HOOKS
+from support import wait_until, write
+
+NOTE = """
+import os, hotplug
+def note(text):
+    with open("notes", "a") as file:
+        file.write(f"{text} {os.getpid()}\\n")
+"""
+PRELUDE = """
+import os, sys, threading, time, warnings, hotplug
+from pathlib import Path
+from hooks import greet
+warnings.simplefilter("ignore", DeprecationWarning)
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+def in_child(work):
+    if (pid := os.fork()) == 0:
+        work()
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+    return pid
+
+def save(text):
+    Path("plugins/hello.py").write_text(Path("plugins/hello.py").read_text().replace("one", text))
+"""
+
+
+@pytest.fixture(name="script")
+def script_fixture(tmp_path, launch):
+    """Runs a program to its end, beside `plugins/hello.py`, and returns what it printed."""
+
+    def execute(plugin, source, *arguments):
+        write(tmp_path / "hooks.py", HOOKS)
+        write(tmp_path / "plugins/hello.py", plugin)
+        write(tmp_path / "app.py", PRELUDE + textwrap.dedent(source))
+        program = launch("app.py", *arguments, command=[sys.executable])
+        wait_until(lambda: program.popen.poll() is not None, 90, program.explain)
+        assert program.wait() == 0, program.stderr
+        assert "internal error" not in program.stderr and "Exception ign" not in program.stderr
+        return program.stdout
+
+    return execute
+
+
+def notes(folder):
+    path = folder / "notes"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [(text, int(pid)) for text, pid in map(str.split, lines)]
