@@ -62,3 +62,15 @@ def test_a_layer_leaves_alone_what_the_program_sets_meanwhile():
     own.__signature__ = signature = inspect.Signature()
     layer.remove()
     assert (patching.decorated(own), own.__signature__) == (print, signature)
+
+
+def test_assigned_annotations_and_a_later_decorator_keep_their_signatures():
+    def own(value): ...
+
+    own.__annotations__ = {"value": int}
+    attributes = dict(vars(own))
+    layer = patching.add_layer(own, lambda inner: inner)
+    decorator = functools.wraps(own)(lambda *args: None)
+    assert {str(inspect.signature(each)) for each in (own, decorator)} == {"(value: int)"}
+    layer.remove()
+    assert (vars(own), vars(decorator)) == (attributes, {"__wrapped__": own})

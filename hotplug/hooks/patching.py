@@ -12,7 +12,8 @@ function. For those three, the layer is entered when the result is first awaited
 There is one table of layers for each function, whoever adds them, and they come and go in any
 order and from any thread. Each change is one assignment to a `__code__`, which calls under way do
 not notice. With the last layer the function gets back its own code object.
-`inspect.signature`, `iscoroutinefunction` and their kin stay true throughout.
+`inspect.signature`, `iscoroutinefunction` and their kin stay true throughout: meanwhile the function
+has a `__wrapped__`, as a decorator would. `decorated` tells the program's own from that one.
 
 `original_code(function)` is the code that runs beneath the layers, which is the one to give to
 `sys.monitoring`. Each layer adds a frame that has the function's file and first line, and for
@@ -26,7 +27,6 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -96,6 +96,7 @@ class Layer:
         self.rank = rank
         """A layer lies outside those of lower rank, and outside older ones of its own."""
         self.inner = _copy(function)
+        _add_likeness(self.inner)
 
     def attach(self) -> None:
         with _lock:
@@ -168,10 +169,7 @@ class _Table:
         self.function, self.original = function, function.__code__
         self.layers: dict[Layer, CodeType] = {}
         """Innermost first, each with its trampoline."""
-        self.signature: inspect.Signature | None = None
-        if not {"__signature__", "__wrapped__"} & vars(function).keys():
-            with contextlib.suppress(Exception):
-                self.signature = vars(function)["__signature__"] = _signature(function)
+        self.likeness = _add_likeness(function)
         _tables[function] = self
 
     def add(self, layer: Layer) -> None:
@@ -185,11 +183,13 @@ class _Table:
             self._link()
         if not self.layers:
             del _tables[self.function]
-            if self.signature and vars(self.function).get("__signature__") is self.signature:
-                del vars(self.function)["__signature__"]
+            if self.likeness and vars(self.function).get("__wrapped__") is self.likeness:
+                del vars(self.function)["__wrapped__"]
 
     def rebase(self, code: CodeType) -> None:
         self.original = code
+        if self.likeness:
+            self.likeness.__code__ = code
         self.layers = {layer: _trampoline(code, layer) for layer in self.layers}
         self._link()
 
@@ -218,15 +218,18 @@ def _copy(function: FunctionType) -> FunctionType:
     functools.update_wrapper(copy, function)
     del vars(copy)["__wrapped__"]
     vars(copy).update(vars(function))
+    if getattr(function, "__annotate__", None) is None:  # `update_wrapper` skips these since 3.14
+        copy.__annotations__ = function.__annotations__
     return copy
 
 
-def _signature(function: FunctionType) -> inspect.Signature:
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+def _add_likeness(function: FunctionType) -> FunctionType | None:
+    """A `__signature__` would not do: pluggy ignores it, and `inspect` then ignores `eval_str`."""
+    if "__wrapped__" in vars(function):
+        return None
+    _likenesses.add(likeness := _copy(function))
+    vars(function)["__wrapped__"] = likeness
+    return likeness
 
 
 def _trampoline(original: CodeType, layer: Layer) -> CodeType:
