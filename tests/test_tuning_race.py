@@ -266,7 +266,7 @@ def test_default_comparison(agrees):
 
 @pytest.mark.slow
 def test_tensors_compare_sensibly_and_are_copied_out_of_their_graph(agrees):
-    import torch
+    torch = pytest.importorskip("torch")
 
     a, b = torch.randn(2, 32, 32, generator=torch.Generator().manual_seed(0))
     inside_a_graph = a.clone().requires_grad_() * 2
