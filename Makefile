@@ -4,13 +4,13 @@ VENV ?= .venv$(if $(filter python3,$(PYTHON)),,-$(shell $(PYTHON) -c 'import sys
 BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n 3
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all lint bench soak clean
 
 demo: $(VENV)/.product
 	@echo "Edit plugins/hello.py while this runs: change it, break it, delete it. Ctrl-C stops."
 	@$(BIN)/hotplug serve --app-dir examples/greeter app:main
 
-test: lint
+test: lint $(VENV)/.optional
 	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
 
 # Also needs the system programs that .ci/run installs.
@@ -27,12 +27,20 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
+# Ten minutes. `make soak SOAK_ARGS="--seconds 60 --seed 7"` changes that.
+soak: $(VENV)/.test
+	$(BIN)/python soak/run.py $(SOAK_ARGS)
+
 clean:
 	rm -rf .venv .venv-* .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.optional: $(VENV)/.product requirements/optional.txt
+	-$(BIN)/python -m pip install --quiet --only-binary :all: --requirement requirements/optional.txt
 	@touch $@
 
 $(VENV)/.%: $(VENV)/.product $(wildcard requirements/*.txt)

@@ -27,7 +27,7 @@ def start_hotplug(folder: str) -> float:
 def start_pluggy(folder: str) -> float:
     import pluggy
 
-    importlib.import_module("hotplug")  # the plugins import it, which is not pluggy's cost
+    from hotplug import hookimpl  # noqa: F401 - the plugins import it, which is not pluggy's cost
 
     class Specs:
         @pluggy.HookspecMarker("hotplug")
@@ -74,8 +74,8 @@ def fresh(call: str) -> object:
     return eval(subprocess.check_output([sys.executable, "-c", code], cwd=here))
 
 
-def import_time(module: str) -> float:
-    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+def import_time(statement: str) -> float:
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     cached = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     return float(subprocess.check_output([sys.executable, "-c", code], env=cached))
 
@@ -85,7 +85,7 @@ def main() -> None:
         for folder, count in ((some, 1_000), (many, 10_000)):
             for number in range(count):
                 Path(folder, f"p{number}.py").write_text(plugin_source(number))
-        import_time("hotplug.api.host")  # leaves compiled files, as an install does
+        import_time("import hotplug.api.host")  # leaves compiled files, as an install does
         calls = [f"start_hotplug({some!r})", f"start_pluggy({some!r})", f"start_hotplug({many!r})"]
         ours, theirs, big = map(min, zip(*([*map(fresh, calls)] for _ in range(5)), strict=True))
     peer, ratio = f"import and pluggy {duration(theirs)}", ours / theirs
@@ -107,7 +107,8 @@ def main() -> None:
         ratio <= 12,
     )
 
-    times = [(import_time("hotplug"), import_time("pluggy")) for _ in range(15)]
+    using = "from hotplug import hookimpl, hookpoint"  # a bare import puts off nearly all its work
+    times = [(import_time(using), import_time("import pluggy")) for _ in range(15)]
     ours, theirs = map(min, zip(*times, strict=True))
     peer, ratio = f"pluggy {duration(theirs)}", ours / theirs
     report("import", duration(ours), peer, f"{ratio:.2f} times", "at most 1.5", ratio <= 1.5)

@@ -47,7 +47,7 @@ class Host:
         self._configure(settings.resolve(given_settings(folders, named)))
         self.hookpoint = HookPointDecorator(Registry())
         self._audience = Audience()
-        self.loads_only = False
+        self._loads_only = False
         """Set before the start: load each plugin once, but run no job and open no socket."""
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []

@@ -27,7 +27,7 @@ def start(host: Host, engine: Engine) -> None:
     post.name, post.status = host.name, functools.partial(host._status_of, engine)
     engine.service(Planner)
     points.declare(engine)
-    if host.loads_only or spawning.is_fork_server():
+    if host._loads_only or spawning.is_fork_server():
         engine.lives.runs_jobs = False
         engine.start(follow=False)
     elif parcel := spawning.claim(host):
@@ -64,7 +64,7 @@ def _start_sibling(engine: Engine, post: Post, above: supervisor.Supervisor) -> 
 
 
 def _start_under(given: orders.Orders, engine: Engine, post: Post) -> None:
-    post.inherited = orders.summary(given.disabled, given.rollbacks)
+    post.inherited = given.standing
     lent = orders.adopt(engine, given)
     engine.start()
     orders.take_back(engine, lent)

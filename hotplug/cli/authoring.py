@@ -43,7 +43,7 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
     from hotplug.cli.running import Program
 
     program = Program(words, flags)
-    program.host.loads_only = True
+    program.host._loads_only = True
     logging.getLogger("hotplug").addFilter(_is_not_in_report)
     return functools.partial(_check, program, as_json)
 

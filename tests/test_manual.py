@@ -1,0 +1,187 @@
+"""The README and docs: their examples run, their links lead somewhere, and nothing is left out."""
+
+import dataclasses
+import inspect
+import os
+import re
+import shlex
+import sys
+import typing
+
+import click
+import pytest
+
+import hotplug
+from hotplug.cli.main import commands as cli
+
+from support import ROOT, run, states, wait_until, write
+
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
+PATH = {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text())
+
+
+def file_name(code):
+    """A block that begins by naming a file is the whole of that file."""
+    named = re.match(r"# (\S+\.py)\n", code)
+    return named and named[1]
+
+
+def files(page):
+    return {file_name(code): code for _, code in blocks(page) if file_name(code)}
+
+
+def transcripts():
+    """Each console block that comes straight after some files, with those files."""
+    for page in PAGES:
+        above = {}
+        for language, code in blocks(page):
+            if above and language == "console" and len(lines := code.splitlines()) > 1:
+                yield pytest.param(above, lines, id=f"{page.stem}: {lines[0]}")
+            above = above | {file_name(code): code} if file_name(code) else {}
+
+
+def commands(group=cli, above="hotplug"):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        is_group = isinstance(command, click.Group)
+        yield from (
+            commands(command, f"{above} {name}") if is_group else [(f"{above} {name}", command)]
+        )
+
+
+def flags(command):
+    options = [param for param in command.params if isinstance(param, click.Option)]
+    return {flag for option in options for flag in option.opts + option.secondary_opts}
+
+
+def test_the_first_screen(launch, tmp_path):
+    sources = files(README)
+    write(tmp_path / "app.py", sources["app.py"].replace("sleep(1)", "sleep(0.02)"))
+    hello = write(tmp_path / "plugins/hello.py", sources["plugins/hello.py"])
+    served = launch("serve", "app:main")
+    served.prints("hello world")
+    write(hello, hello.read_text().replace('"hello', '"bonjour'))
+    served.prints("bonjour world")
+    write(hello, hello.read_text() + "RATE = 1 / 0\n")
+    served.logs("reload failed")
+    hello.unlink()
+    served.prints("[]")
+    served.logs("unloaded")
+    shown = next(code for _, code in blocks(README) if code.startswith("hotplug:")).splitlines()
+    assert served.err == [line for line in shown if line[0] != "["]
+    assert set(served.out) == {line for line in shown if line[0] == "["}
+
+
+@pytest.mark.parametrize(("sources", "lines"), list(transcripts()))
+def test_transcripts(sources, lines, tmp_path):
+    for name, code in sources.items():
+        write(tmp_path / name, code)
+    done = run(cwd=tmp_path, env=PATH, command=shlex.split(lines[0].removeprefix("$ ")))
+    assert done.returncode == 0, done.stderr
+    assert "\n".join(lines[1:]) in done.stdout
+
+
+def test_the_instrument(host):
+    host.write("threads.py", files(ROOT / "docs/instruments.md")["plugins/threads.py"])
+    with host.attach("threads", count=1) as attachment:
+        assert re.fullmatch(r"\d+ threads", next(iter(attachment)))
+    assert attachment.result["most"] > 1
+
+
+def test_the_wrapped_flask_view(host, tmp_path, monkeypatch):
+    sources = files(ROOT / "docs/existing-programs.md")
+    write(tmp_path / "shop.py", sources["shop.py"])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "shop", raising=False)
+    client = __import__("shop").app.test_client()
+    try:
+        host.write("sale.py", sources["plugins/sale.py"])
+        assert client.get("/price/tea").json["cents"] == 360
+        host.remove("sale.py")
+        assert client.get("/price/tea").json["cents"] == 400
+    finally:
+        del sys.modules["shop"]
+
+
+def test_the_block_of_needs(host):
+    block = next(code for _, code in blocks(ROOT / "docs/plugins.md") if "# /// script" in code)
+    host.write("needy.py", block)
+    wait_until(lambda: states(host) == {"needy": "waiting"})
+
+
+@each_page
+def test_every_python_block_compiles_and_uses_real_names(page):
+    for language, code in blocks(page):
+        if language == "python":
+            compile(code, page.name, "exec")
+            assert set(re.findall(r"\bhotplug\.(\w+)", code)) <= {*hotplug.__all__, "ray"}
+
+
+@each_page
+def test_every_command_line_has_real_flags(page):
+    known = dict(commands())
+    for _, code in blocks(page):
+        for line in re.findall(r"^(?:\$ )?(hotplug [a-z].*?)(?: -- .*|\s+#.*)?$", code, re.M):
+            [command] = [each for name, each in known.items() if f"{line} ".startswith(f"{name} ")]
+            assert set(re.findall(r" (--?[a-z][a-z-]*)", line)) <= flags(command), line
+
+
+@each_page
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.M)
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors, file
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()
+    ] == []
+
+
+def test_the_public_names():
+    assert " ".join(hotplug.__all__) == (
+        "Attachment Event Frame Host HostStatus HotplugError Instrument PluginStatus Problem "
+        "Profile Recorder Session UsageError around background hookimpl hookpoint keep on_unload "
+        "pinned span start variants while_live"
+    )
+    assert all(inspect.getdoc(getattr(hotplug, name)) for name in hotplug.__all__)
+
+
+def test_the_reference_has_every_name_and_field():
+    reports = (hotplug.HostStatus, hotplug.PluginStatus)
+    names = [
+        *hotplug.__all__,
+        *(name for name in dir(hotplug.Host()) if name[0] != "_"),
+        *(field.name for report in reports for field in dataclasses.fields(report)),
+        *hotplug.Problem._fields,
+        *hotplug.Event._fields,
+        *typing.get_args(typing.get_type_hints(hotplug.Problem)["reason"]),
+        *typing.get_args(typing.get_type_hints(hotplug.Event)["kind"]),
+        *(f"hotplug {name}" for name in cli.list_commands(None)),
+    ]
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in names if not re.search(f"`{name}[`( ]", text)] == []
+
+
+def test_the_manual_has_every_setting_and_flag():
+    table = (ROOT / "docs/serve.md").read_text()
+    assert [name for name in hotplug.Host().settings._fields if f"| `{name}` |" not in table] == []
+    text = "".join(page.read_text() for page in PAGES)
+    for name, command in commands():
+        assert "Example" in command.help + (command.epilog or ""), name
+        for option in command.params:
+            if isinstance(option, click.Option) and not option.hidden:
+                spellings = "|".join(option.opts + option.secondary_opts)
+                assert re.search(rf"[` ]({spellings})[` ,\]]", text), (name, spellings)
