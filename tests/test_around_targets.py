@@ -48,6 +48,7 @@ def test_a_bad_target_is_a_mismatch_that_changes_nothing(host, shop, source, mes
     ("arguments", "message"),
     [
         ("'shop.total'", "did you mean 'shop:total'?"),
+        ("'shop:adder.<locals>.add'", "or wrap 'shop:adder' and change what it returns"),
         ("print", "around takes the name of a function"),
         ("'shop:total', errors='skip'", "errors must be 'isolate' or 'raise'"),
     ],

@@ -12,8 +12,8 @@ function. For those three, the layer is entered when the result is first awaited
 There is one table of layers for each function, whoever adds them, and they come and go in any
 order and from any thread. Each change is one assignment to a `__code__`, which calls under way do
 not notice. With the last layer the function gets back its own code object.
-`inspect.signature`, `iscoroutinefunction` and their kin stay true throughout: meanwhile the function
-has a `__wrapped__`, as a decorator would. `decorated` tells the program's own from that one.
+`inspect.signature`, `iscoroutinefunction` and their kin stay true throughout, because the function
+has a `__wrapped__` meanwhile. `decorated` tells the program's own from that one.
 
 `original_code(function)` is the code that runs beneath the layers, which is the one to give to
 `sys.monitoring`. Each layer adds a frame that has the function's file and first line, and for

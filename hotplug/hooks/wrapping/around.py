@@ -86,6 +86,11 @@ def _check(target: object, errors: object) -> None:
             f"not {target!r}"
         )
     module, _, name = target.partition(":")
+    if ".<locals>." in name:
+        raise UsageError(
+            f"the target {target!r} is made anew by each call; name a global or an attribute that "
+            f"holds one, or wrap {target.partition('.<locals>.')[0]!r} and change what it returns"
+        )
     if not all(module.split(".")) or not all(map(str.isidentifier, name.split("."))):
         guess = ":".join(target.rsplit(".", 1)) if ":" not in target and "." in target else None
         advice = f"; did you mean {guess!r}?" if guess else ""
