@@ -1,8 +1,11 @@
 """The instruments `stacks` and `memory`, attached from Python."""
 
 import asyncio
+import ctypes
 import gc
+import platform
 import sys
+import sysconfig
 import threading
 import tracemalloc
 import types
@@ -18,6 +21,7 @@ from support import answering, hammering, saying, wait_until
 from support_tracing import SHOP, make_module
 
 LEAK = "import json\nKEPT = []"
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs malloc_trim")
 
 
 def functions(stacked):
@@ -106,6 +110,21 @@ def test_tasks_are_found_after_the_program_froze_its_heap(host):
     assert "frozen" in asyncio.run(main())
 
 
+def test_tasks_that_come_and_go_on_other_threads_are_read_safely(host):
+    async def steps(depth):
+        await (steps(depth - 1) if depth else asyncio.sleep(0))
+
+    async def main():
+        for _ in range(20):
+            await asyncio.gather(*(steps(5) for _ in range(10)))
+
+    with hammering(lambda: asyncio.run(main()), threads=2) as seen:
+        wait_until(lambda: any("steps" in functions(task) for task in tasks_of(host).values()))
+        for _ in range(10):
+            assert all(task["state"] in ("running", "waiting") for task in tasks_of(host).values())
+    assert seen == {"None"}
+
+
 def growth_during(host, action, **options):
     with host.attach("memory", duration=600, **options) as watch:
         action()
@@ -121,6 +140,21 @@ def test_growth_is_charged_to_the_plugin_line_that_called_the_library(host, gree
     assert 2_000_000 < line["bytes"] <= worst["bytes"] <= growth["bytes"] < 2_500_000
     assert line["text"].startswith("return KEPT.append(")
     assert not tracemalloc.is_tracing()
+
+
+GENERATED = """
+import dataclasses
+@dataclasses.dataclass
+class Page:
+    data: bytearray = dataclasses.field(default_factory=bytearray(1_000_000).copy)
+KEPT = []
+def grow(): KEPT.append(Page())
+"""
+
+
+def test_generated_code_is_charged_to_the_line_that_called_it(host, tmp_path, monkeypatch):
+    pages = make_module("pages", GENERATED, tmp_path, monkeypatch)
+    assert growth_during(host, pages.grow)["lines"][0]["text"].startswith("def grow()")
 
 
 INSTALLED = """
@@ -180,15 +214,35 @@ def test_threads_that_allocate_without_the_gil_survive_the_end(host):
     assert seen == {"100000"}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="counts on glibc's allocator")
-def test_trim_gives_back_what_the_allocator_held(host):
+def trimmed(host):
+    result = host.attach("memory", growth=False, trim=True).result
+    assert result["growth"] is None
+    return result["trim"]
+
+
+@needs_glibc
+def test_trim_gives_back_what_python_objects_held_or_says_why_not(host):
     blocks = [b"x" * (20_000 + number % 2) for number in range(5000)]
     kept = blocks[::100]
     del blocks
-    result = host.attach("memory", growth=False, trim=True).result
-    assert result["growth"] is None
-    assert result["trim"]["freed_bytes"] > 50_000_000
+    trim = trimmed(host)
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert "cannot be trimmed" in trim["notes"][0]
+    else:
+        assert trim["freed_bytes"] > 50_000_000
     assert len(kept) == 50
+
+
+@needs_glibc
+def test_trim_gives_back_what_c_code_held(host):
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [libc.strdup(b"x" * 20_000) for _ in range(5000)]
+    kept = set(blocks[::100])
+    list(map(libc.free, set(blocks) - kept))
+    trim = trimmed(host)
+    list(map(libc.free, kept))
+    assert trim["freed_bytes"] > 50_000_000
 
 
 def test_trim_empties_torchs_cache_only_on_a_device_in_use(host, monkeypatch):
@@ -201,11 +255,11 @@ def test_trim_empties_torchs_cache_only_on_a_device_in_use(host, monkeypatch):
     )
     idle = types.SimpleNamespace(is_initialized=lambda: False)
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, xpu=idle))
-    assert host.attach("memory", growth=False, trim=True).result["trim"]["torch_bytes"] == 2000
+    assert trimmed(host)["torch_bytes"] == 2000
 
 
 @pytest.mark.slow
 def test_trim_with_real_torch_wakes_no_device(host):
     torch = pytest.importorskip("torch")
-    assert host.attach("memory", growth=False, trim=True).result["trim"]["torch_bytes"] == 0
+    assert trimmed(host)["torch_bytes"] == 0
     assert not torch.cuda.is_initialized()

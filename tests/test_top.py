@@ -1,6 +1,7 @@
 """The instrument `top`, attached from Python."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -150,6 +151,16 @@ def test_the_hottest_line(host, greet):
         line = next(snapshot["lines"][0] for snapshot in top if snapshot["lines"])
     assert (line["plugin"], line["line"]) == ("hot", 4)
     assert line["text"].startswith("return sum(")
+
+
+def test_a_c_call_just_before_a_sleep_is_the_hottest_line(host, greet):
+    host.write("hot.py", answering("sum(range(500_000))"))
+    with (
+        hammering(lambda: (greet(), time.sleep(0.01))),
+        host.attach("top", every=2, count=1, duration=60) as top,
+    ):
+        (snapshot,) = top
+    assert [line["text"] for line in snapshot["lines"][:1]] == ["return sum(range(500_000))"]
 
 
 def test_processes_are_merged_by_their_calls_not_their_percentiles(host, greet):

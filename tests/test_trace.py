@@ -134,6 +134,7 @@ def test_a_running_thread_is_seen_and_the_count_ends_the_trace(host, shop):
         ("shop:", UsageError, "write module:qualname"),
         ("shop:totl", HotplugError, "did you mean 'total'"),
         ("shopp:total", HotplugError, "did you mean 'shop'"),
+        ("src/shop.py:total", HotplugError, "did you mean 'shop'"),
         ("shop:Cart", HotplugError, "is a class"),
         ("time:sleep", HotplugError, "written in C"),
         ("shop.total", HotplugError, "did you mean 'shop:total'"),

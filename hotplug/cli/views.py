@@ -98,7 +98,7 @@ def top(snapshot: Json, name: str, height: int | None = None) -> RenderableType:
     hot = output.table(snapshot["mode"], "hottest lines", "plugin", "", right=(snapshot["mode"],))
     for line in lines:
         where = (_place(line), line["plugin"] or "", line["text"][:60])
-        hot.add_row(f"{line['share']:.0%}", *map(output.text, where))
+        hot.add_row(f"{line['share']:.1%}", *map(output.text, where))
     more = [f"... and {len(hooks) - room:,} more"] if len(hooks) > room else []
     calls = table if hooks else "no plugin answers a hook point"
     return Group(output.text(title, "bold"), calls, *more, "", hot if lines else "no line was busy")
@@ -160,8 +160,7 @@ def _trim(trim: Json) -> Iterator[str]:
     freed = "an unknown amount" if trim["freed_bytes"] is None else _size(trim["freed_bytes"])
     yield f"gave {freed} back to the system{_resident(trim)}"
     yield f"  collected {counted(trim['collected'], 'unreachable object')}"
-    if not trim["allocator"]:
-        yield "  this system's allocator cannot be asked to trim"
+    yield from (f"  {note}" for note in trim["notes"])
     if trim["torch_bytes"] is not None:
         yield f"  torch's cache gave back {_size(trim['torch_bytes'])} of device memory"
 

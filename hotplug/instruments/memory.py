@@ -142,7 +142,7 @@ class Memory(Instrument):
         files = self._files
         stack = list(itertools.takewhile(lambda f: not f.filename.startswith(COMMAND), inner_first))
         plugin = next((files[f.filename].plugin for f in stack if f.filename in files), None)
-        frame = next((f for f in stack if f.filename in files or not is_library(f.filename)), None)
+        frame = next((f for f in stack if f.filename in files or _is_users(f.filename)), None)
         if frame is None:
             frame = next((f for f in stack if not _is_plumbing(f.filename)), inner_first[0])
             if reports.is_machinery(frame.filename):
@@ -155,8 +155,13 @@ def _line(spot: Spot, plugin: str | None) -> Json:
     return {"file": spot.file, "line": spot.line, "plugin": plugin, "text": spot.text().strip()}
 
 
+def _is_users(file: str) -> bool:
+    return not (is_library(file) or _is_plumbing(file))
+
+
 def _is_plumbing(file: str) -> bool:
-    return file.startswith(("<frozen", "<hotplug")) or bool(in_stdlib(file))
+    """The standard library, and generated code such as a dataclass's `__init__`."""
+    return file.startswith("<") or bool(in_stdlib(file))
 
 
 def _start_tracemalloc(frames: int) -> None:

@@ -1,6 +1,6 @@
 """Counts and times the calls of implementations, through stand-ins that a tap puts in a commit.
 
-The program's threads only add to counters, and the reader takes differences, so neither locks.
+Each thread only adds to counters of its own, and the reader takes differences, so neither locks.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ import copy
 import functools
 import inspect
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from time import perf_counter_ns
 from typing import Any
 
+from hotplug.base.threads import native_ident
 from hotplug.hooks.impls import Impl
 
 _STEPS = 16
@@ -25,31 +26,37 @@ class Meter:
 
     def __init__(self) -> None:
         self.generation = 0
-        self.errors = self.nanoseconds = 0
-        self.buckets: Counter[int] = Counter()
-        self._read: tuple[int, int, Counter[int]] = (0, 0, Counter())
+        self._tallies: dict[int, defaultdict[int | str, int]] = {}
+        """By thread: the calls in each bucket, and "errors" and "nanoseconds"."""
+        self._read: Counter[int | str] = Counter()
 
     def add(self, nanoseconds: int) -> None:
-        bucket = int(math.log2(max(nanoseconds, 1)) * _STEPS)
-        self.nanoseconds += nanoseconds
-        self.buckets[bucket] += 1
+        tally = self._own()
+        tally["nanoseconds"] += nanoseconds
+        tally[int(math.log2(nanoseconds or 1) * _STEPS)] += 1
 
     def blame(self, error: BaseException) -> None:
         """Count an error as the host does, and take the stand-in's frame out of its traceback."""
-        self.errors += isinstance(error, Exception | SystemExit)
+        self._own()["errors"] += isinstance(error, Exception | SystemExit)
         if error.__traceback__ is not None:
             BaseException.with_traceback(error, error.__traceback__.tb_next)
 
     def read(self) -> dict[str, Any]:
         """What has happened since the last reading."""
-        errors, nanoseconds, buckets = self._read
-        self._read = now = self.errors, self.nanoseconds, Counter(dict.copy(self.buckets))
+        total: Counter[int | str] = Counter()
+        for tally in self._tallies.copy().values():
+            total.update(dict.copy(tally))
+        new, self._read = total - self._read, total
         return {
             "generation": self.generation,
-            "errors": now[0] - errors,
-            "seconds": (now[1] - nanoseconds) / 1e9,
-            "histogram": {str(bucket): count for bucket, count in (now[2] - buckets).items()},
+            "errors": new.pop("errors", 0),
+            "seconds": new.pop("nanoseconds", 0) / 1e9,
+            "histogram": {str(bucket): count for bucket, count in new.items()},
         }
+
+    def _own(self) -> defaultdict[int | str, int]:
+        me = native_ident()
+        return self._tallies.get(me) or self._tallies.setdefault(me, defaultdict(int))
 
 
 def percentile(histogram: Mapping[str, int], share: float) -> float | None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from hotplug.instruments.interface import Instrument
+from hotplug.instruments.levels import Level, Snapshot, add_callers, levels_of
 from hotplug.instruments.profiles import Frame, Profile
-from hotplug.instruments.snapshots import Snapshot
+from hotplug.instruments.standstill import at_once, call, find_tops
 from hotplug.instruments.walking import MOST_DEPTH, Walker
 
 MOST_TASKS = 10_000
@@ -27,10 +29,13 @@ class Stacks(Instrument):
 
     def result(self) -> Json:
         profile = Profile()
-        walker, tasks, snapshot = Walker(profile), _tasks(), Snapshot()
-        threads = list(_threads(walker, snapshot))
-        running = {frame: ident for ident in snapshot.tops for frame, _ in snapshot.walk(ident)}
-        described = [_task(walker, task, snapshot, running) for task in tasks[:MOST_TASKS]]
+        walker, tasks = Walker(profile), _tasks()
+        awaited = [list(_awaiting(task.get_coro())) for task in tasks[:MOST_TASKS]]
+        snapshot = Snapshot()  # while those frames are held, so that their ids are their own
+        stacks = {ident: snapshot.stack(ident) for ident in snapshot.positions}
+        threads = list(_threads(walker, stacks))
+        running = {level[0]: stack for stack in stacks.values() for level in stack}
+        described = [_task(walker, *each, running) for each in zip(tasks, awaited, strict=False)]
         described.sort(key=lambda task: (len(task["name"]), task["name"]))
         for each in (*threads, *described):
             walker.stack(each["frames"])
@@ -40,10 +45,10 @@ class Stacks(Instrument):
         return {"threads": threads, "tasks": described, "more_tasks": len(tasks) - len(described)}
 
 
-def _threads(walker: Walker, snapshot: Snapshot) -> Iterator[Json]:
+def _threads(walker: Walker, stacks: dict[int, list[Level]]) -> Iterator[Json]:
     known = dict(vars(threading)["_active"])
-    for ident in sorted(snapshot.tops, key=lambda each: each != threading.main_thread().ident):
-        thread, stack = known.get(ident), _shown(walker, snapshot.walk(ident), snapshot)
+    for ident in sorted(stacks, key=lambda each: each != threading.main_thread().ident):
+        thread, stack = known.get(ident), _shown(walker, stacks[ident])
         name = thread.name if thread else f"thread {ident}"
         yield {
             "name": name,
@@ -72,25 +77,33 @@ def _loops() -> Iterable[object]:
     kinds = [sys.modules["asyncio.events"].AbstractEventLoop]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    found, snapshot = gc.get_referrers(*kinds), Snapshot()
-    for frame in (frame for ident in snapshot.tops for frame, _ in snapshot.walk(ident)):
-        if frame.f_code.co_qualname in _LOOP_HOLDERS:
-            holder = frame.f_locals.get("self")
-            found += [holder, getattr(holder, "_loop", None)]
+    found = gc.get_referrers(*kinds)
+    if gc.get_freeze_count():
+        found += _running_loops()
     return {id(each): each for each in found if issubclass(type(each), kinds[0])}.values()
 
 
-def _task(walker: Walker, task: Any, snapshot: Snapshot, running: dict[FrameType, int]) -> Json:
-    """A task that is running has the top of a thread's stack. `running` says whose."""
-    coroutine = task.get_coro()
-    first = getattr(coroutine, "cr_frame", None)
-    if first in running:
-        walk = list(snapshot.walk(running[first]))
-        walk = walk[: [frame for frame, _ in walk].index(first) + 1]
+def _running_loops() -> Iterator[object]:
+    tops: dict[int, FrameType] = {}
+    frames: list[FrameType] = []
+    at_once(find_tops(tops), call(frames.extend, tops.values()), add_callers(frames))
+    for frame in frames:
+        if frame.f_code.co_qualname in _LOOP_HOLDERS:
+            holder = _read(frame.f_locals.get, "self")
+            yield from (holder, getattr(holder, "_loop", None))
+
+
+def _task(
+    walker: Walker, task: Any, frames: list[FrameType], running: dict[int, list[Level]]
+) -> Json:
+    """A task that is running has the top of a thread's stack. `running` has those, by frame."""
+    stack = running.get(id(frames[0])) if frames else None
+    if stack:
+        levels = stack[: [level[0] for level in stack].index(id(frames[0])) + 1]
     else:
-        walk = [(frame, frame.f_lasti) for frame in _awaiting(coroutine)][::-1]
-    state = "running" if first in running else "waiting"
-    return {"name": task.get_name(), "state": state, "frames": _shown(walker, walk, snapshot)}
+        levels = levels_of(reversed(frames))
+    state = "running" if stack else "waiting"
+    return {"name": task.get_name(), "state": state, "frames": _shown(walker, levels)}
 
 
 def _awaiting(step: object) -> Iterator[FrameType]:
@@ -103,19 +116,25 @@ def _awaiting(step: object) -> Iterator[FrameType]:
         link = _link_of(step)
         if link is None:
             return
-        if isinstance(frame := getattr(step, link[0]), FrameType):
+        read = partial(_read, getattr) if type(step) in _RESUMABLE else getattr
+        frame, step = read(step, link[0], None), read(step, link[1], None)
+        if isinstance(frame, FrameType):
             yield frame
-        step = getattr(step, link[1], None)
+
+
+def _read(reader: Callable[..., Any], *arguments: object) -> Any:
+    """Look into a frame that another thread may be running. Without a GIL that needs a stop."""
+    found: list[Any] = []
+    at_once(call(found.extend, call(reader, *arguments)))
+    return found[0]
 
 
 def _link_of(step: object) -> tuple[str, str] | None:
     return next((link for link in _LINKS if hasattr(type(step), link[0])), None)
 
 
-def _shown(
-    walker: Walker, walk: Iterable[tuple[FrameType, int]], snapshot: Snapshot
-) -> list[Frame]:
-    frames = walker.frames(walk, snapshot.spans)[0]
+def _shown(walker: Walker, levels: list[Level]) -> list[Frame]:
+    frames = walker.read(levels)[0]
     return [each for each in frames if not each.function.startswith("<around ")]
 
 

@@ -73,12 +73,13 @@ class Top(Instrument):
         assert self._session is not None
         now = time.perf_counter()
         seconds, self._since, self._number = max(now - self._since, 1e-6), now, self._number + 1
-        live = {member.label for member in self._session.engine.registry.current.members}
+        live = {(each.label, each.number) for each in self._session.engine.registry.current.members}
         hooks = [
             {"hook": hook, "plugin": plugin} | meter.read()
             for (hook, plugin), meter in self._meters.copy().items()
         ]
-        hooks = [_rated(h, seconds) for h in hooks if h["histogram"] or h["plugin"] in live]
+        hooks = [h for h in hooks if h["histogram"] or (h["plugin"], h["generation"]) in live]
+        hooks = [_rated(hook, seconds) for hook in hooks]
         lines = [
             {
                 "function": frame.function,

@@ -8,6 +8,7 @@ import mmap
 import os
 import subprocess
 import sys
+import sysconfig
 from typing import Any
 
 
@@ -28,6 +29,9 @@ def trim() -> dict[str, Any]:
     device = _empty_torch_cache()
     is_trimmed = _trim_allocator()
     after = resident_bytes()
+    notes = [] if is_trimmed else ["this system's allocator cannot be asked to trim"]
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        notes.append("a free-threaded Python keeps its objects in a heap that cannot be trimmed")
     return {
         "rss_before": before,
         "rss_after": after,
@@ -35,6 +39,7 @@ def trim() -> dict[str, Any]:
         "collected": collected,
         "allocator": is_trimmed,
         "torch_bytes": device,
+        "notes": notes,
     }
 
 

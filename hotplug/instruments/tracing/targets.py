@@ -17,7 +17,7 @@ from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.base.reports import is_machinery
 from hotplug.hooks import front
 from hotplug.hooks.member import Member
-from hotplug.hooks.patching import original_code
+from hotplug.hooks.patching import decorated, original_code
 from hotplug.host.engine import Engine
 from hotplug.loading.generation import Generation
 
@@ -161,7 +161,8 @@ class Pattern:
         namespaces = [namespace for _, namespace in self._modules(self._loaded())]
         if not namespaces:
             known = [self._names(name, {})[0] for name in list(sys.modules)]
-            advice = did_you_mean(self._module, known) or "; trace it once it has been imported"
+            stem = os.path.basename(self._module).removesuffix(".py")
+            advice = did_you_mean(stem, known) or "; trace it once it has been imported"
             return f"the program has imported no module that matches {self._module!r}{advice}"
         value = _look_up(namespaces[0], self._qualname)
         if issubclass(type(value), type):
@@ -194,7 +195,7 @@ def wrapped_by(value: Any) -> Any:
     """What a callable hands its calls to, if that can be told from outside."""
     kind = type(value)
     if kind is FunctionType:
-        return vars(value).get("__wrapped__")
+        return decorated(value)
     if kind in (MethodType, staticmethod, classmethod):
         return value.__func__
     if kind in (functools.partial, functools.partialmethod, functools.cached_property):
