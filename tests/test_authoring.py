@@ -5,12 +5,7 @@ import json
 import pytest
 
 from operating import APP, HOOKS, command
-from support import (
-    plugin,
-    run,
-    saying,
-    write,
-)
+from support import plugin, run, saying, write
 
 
 @pytest.mark.parametrize("target", ["app:main", "app:api", "app", "app.py", "-m app"])
@@ -31,6 +26,7 @@ def test_check_loads_plugins_and_runs_nothing(tmp_path, target):
         (saying("hi").replace("def greet", "def gret"), "did you mean 'greet'"),
         (saying("hi").replace("(name)", "(nmae)"), "nmae"),
         ("import hotplug\n@hotplug.around('wave:opne')\ndef f(call): ...", "opne"),
+        ('# /// script\n# dependencies = ["hotplug-absent"]\n# ///', "install with: "),
         (None, "does not exist"),
     ],
 )
@@ -41,6 +37,7 @@ def test_check_fails_on_a_problem(tmp_path, source, said):
     result = run("check", "app:main", cwd=tmp_path)
     assert result.returncode == 1 and said in result.stdout
     assert result.stdout.count("a folder has a problem") == (source is None) and not result.stderr
+    assert "hotplug install" not in result.stdout  # which needs a running program
 
 
 def test_check_does_not_pass_a_target_that_exits_first(tmp_path):

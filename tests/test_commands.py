@@ -71,13 +71,16 @@ def test_status_shows_what_is_wrong(host, greet):
     host.write("hello.py", "\nrates = {}\nrates['eur']")
     host.write("typo.py", saying("hi").replace("def greet", "def gret"))
     host.write("heavy.py", '# /// script\n# dependencies = ["hotplug-absent"]\n# ///')
+    host.write("raises.py", saying("hi").replace("'hi'", "1 / 0"))
+    greet()
     text = command("status").stdout
     assert ["hello", "stale", "1"] in [line.split()[:3] for line in text.splitlines()]
     for expected in (
         "hello.py:2",
         "KeyError: 'eur'",
         "did you mean 'greet'",
-        "hotplug install heavy",
+        "  or with: hotplug install heavy",
+        "raises: calls that raised: 1;",
     ):
         assert expected in text
     assert "\x1b" not in text

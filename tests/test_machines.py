@@ -32,6 +32,10 @@ ray.init(
 )
 actors = [Counter.remote() for _ in range(2)]
 for line in sys.stdin:
+    if line == "replace\\n":
+        for actor in actors:
+            ray.kill(actor)
+        actors = [Counter.remote() for _ in range(2)]
     print(ray.get([actor.step.remote() for actor in actors]))
 ray.shutdown()
 """
@@ -59,8 +63,8 @@ def test_ray_actors_keep_their_state_while_plugins_reload(launch, tmp_path):
     env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_memory_monitor_refresh_ms": "0"}
     driver = launch("driver.py", short, command=[*ISOLATED, *shell], env=env)
 
-    def step(expected):
-        print(file=driver.popen.stdin, flush=True)
+    def step(expected, line=""):
+        print(line, file=driver.popen.stdin, flush=True)
         driver.has_printed(repr([expected] * 2), 180)
 
     step((1, ["one"]))
@@ -69,6 +73,7 @@ def test_ray_actors_keep_their_state_while_plugins_reload(launch, tmp_path):
     step((2, ["two"]))
     assert command("disable", "hello", "--host", "actors").exit_code == 0
     step((3, []))
+    step((1, []), "replace")
 
 
 def test_the_kubernetes_example_follows_its_config_map(launch, tmp_path):

@@ -74,6 +74,8 @@ def test_orders_outlast_every_worker(launch, tmp_path, method):
     supervisor = Supervisor(launch, tmp_path, method)
     pids = [supervisor.add()[0] for _ in range(2)]
     assert processes(2) == pids
+    assert f"2 processes: {pids[0]}, {pids[1]}" in command("status").stdout
+    assert command("ps").stdout.splitlines()[1].split()[2] == "2"
     assert save(tmp_path, "back", saying("back two")) == 0
     assert save(tmp_path, "stale", "x = (") == 1
     assert command("rollback", "back").exit_code == 0

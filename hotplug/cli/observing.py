@@ -29,10 +29,10 @@ def ps(as_json: bool) -> None:
     if as_json:
         output.print_json({"programs": list(map(_describe, programs))})
     elif programs:
-        table = output.table("pid", "name", "workers", "up", "folder", right=("pid", "workers"))
+        table = output.table("pid", "name", "processes", "up", "folder", right=("pid", "processes"))
         for each in programs:
             age = _age(time.time() - each.workers[0].started)
-            cells = (each.pid, each.name, len(each.workers) - 1, age, each.cwd)
+            cells = (each.pid, each.name, len(each.workers), age, each.cwd)
             table.add_row(*map(output.text, cells))
         output.console().print(table)
     if not programs:
@@ -90,7 +90,7 @@ def _only(name: str, hosts: list[Json]) -> list[Json]:
 
 
 def _heading(hosts: list[Json]) -> str:
-    first, *workers = hosts
+    first = hosts[0]
     facts = [
         f"pid {first['pid']}",
         f"Python {first['python']}",
@@ -99,9 +99,8 @@ def _heading(hosts: list[Json]) -> str:
         f"watcher: {_each(host['watcher'] for host in hosts)}",
     ]
     lines = [f"{first['name']}  ({', '.join(facts)})"]
-    if workers:
-        listed = plugin_table.some(worker["pid"] for worker in workers)
-        lines.append(f"{_count(len(workers), 'worker')}: {listed}")
+    if len(hosts) > 1:
+        lines.append(f"{len(hosts)} processes: {plugin_table.some(h['pid'] for h in hosts)}")
     if instruments := _each(name for host in hosts for name in host["instruments"]):
         lines.append(f"instruments: {instruments}")
     return "\n".join(lines)

@@ -74,7 +74,7 @@ def problem_text(headline: str, problem: Json) -> str:
     return "\n  ".join([f"{headline} ({problem['reason']})", *body.split("\n")])
 
 
-def troubles(hosts: list[Json]) -> Iterator[tuple[str, str]]:
+def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str]]:
     """A report and its style for each problem, however many plugins and processes have it."""
     folders = [(problem, host["pid"]) for host in hosts for problem in host["problems"]]
     unsaid = {_cause(problem): problem for problem, _ in folders}
@@ -88,6 +88,8 @@ def troubles(hosts: list[Json]) -> Iterator[tuple[str, str]]:
         yield problem_text(f"a folder has a problem{where(having, hosts)}", problem), "red"
     for (_, place), (first, *others) in shared.items():
         text = problem_text(_headline(first) + place, first[0]["problem"])
+        if running and first[0]["problem"].get("install"):
+            text += f"\n  or with: hotplug install {first[0]['name']}"
         if others:
             text += f"\n  the same for: {some(group[0]['name'] for group in others)}"
         yield text, STYLES.get(first[0]["state"], "")
@@ -118,7 +120,7 @@ def _headline(group: list[Json]) -> str:
 
 def _cells(group: list[Json]) -> list[Any]:
     entry = group[0]
-    errors = sum(each.get("errors", 0) for each in group)
+    errors = _errors(group)
     return [
         output.text(entry["name"]),
         output.text(state_of(entry), STYLES.get(entry["state"], "")),
@@ -129,6 +131,10 @@ def _cells(group: list[Json]) -> list[Any]:
     ]
 
 
+def _errors(group: list[Json]) -> int:
+    return sum(each.get("errors", 0) for each in group)
+
+
 def _hooks(group: list[Json]) -> list[str]:
     return _in_any(group, "hooks") + [f"around {name}" for name in _in_any(group, "wraps")]
 
@@ -136,7 +142,7 @@ def _hooks(group: list[Json]) -> list[str]:
 def _remarks(
     hosts: list[Json], plugins: dict[str, list[list[Json]]], in_detail: bool, running: bool
 ) -> Iterator[tuple[str, str]]:
-    yield from troubles(hosts)
+    yield from troubles(hosts, running)
     for name, groups in plugins.items():
         if len(groups) > 1:
             yield f"{name}: the workers disagree; {_remedy(groups)}", "bold red"
@@ -167,9 +173,9 @@ def _notes(group: list[Json], running: bool) -> Iterator[str]:
         if hook not in awaiting:
             advice = f"; did you mean {guess!r}?" if guess else ""
             yield f"unmatched: no hook point is named {hook!r}{advice}"
-    if (entry.get("problem") or {}).get("install"):
-        yield f"`hotplug install {entry['name']}` installs what it needs"
     if running:
+        if errors := _errors(group):
+            yield f"calls that raised: {errors:,}; see the program's log"
         yield from _in_all(group, "pending")
         answering = [each for each in group if each.get("hooks")]
         if answering and (uncalled := _in_all(answering, "uncalled")):

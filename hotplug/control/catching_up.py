@@ -35,8 +35,7 @@ def _latest(engine: Engine, post: Post) -> dict[str, str] | None:
 
 
 def _standing(engine: Engine) -> dict[str, str]:
-    with engine.ledger.lock:
-        return orders.summary(engine.ledger.disabled, engine.ledger.rollbacks)
+    return orders.of(engine.ledger).standing
 
 
 def _obey(engine: Engine, name: str, order: str | None) -> None:

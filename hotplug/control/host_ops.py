@@ -81,8 +81,7 @@ def hookpoints(engine: Engine, request: Request) -> object:
 
 
 def standing_orders(engine: Engine, request: Request) -> object:
-    with engine.ledger.lock:
-        return orders.summary(engine.ledger.disabled, engine.ledger.rollbacks)
+    return orders.of(engine.ledger).standing
 
 
 def catch_up(engine: Engine, request: Request) -> None:

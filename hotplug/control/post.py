@@ -76,8 +76,7 @@ class Post:
         server, self._server = self._server, None
         self.parent, self.socket, self._listed_as = self.socket, None, None
         self.forked_at, self.steering = time.time(), threads.native_lock()
-        ledger = self._engine.ledger
-        self.inherited = orders.summary(ledger.disabled, ledger.rollbacks)
+        self.inherited = orders.of(self._engine.ledger).standing
         if server:
             server.disown()
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hotplug.base.problems import Problem
-from hotplug.host import orders
 from hotplug.host.ledger import Rollback
 from hotplug.host.orders import Orders
 from hotplug.host.settings import Settings
@@ -25,7 +24,7 @@ _BYTES = "latin-1"
 class Written(NamedTuple):
     orders: Orders
     standing: dict[str, str]
-    """The summary of all the orders, those whose source is left out too."""
+    """Of all the orders, those whose source is left out too."""
 
 
 def gist(given: Orders) -> object:
@@ -34,13 +33,13 @@ def gist(given: Orders) -> object:
         name: [[unit.sha256 for unit in source.values()] for source in sources]
         for name, sources in given.good.items()
     }
-    return orders.summary(given.disabled, given.rollbacks), set(given.rollbacks), good, given.stale
+    return given.standing, set(given.rollbacks), good, given.stale
 
 
 def write(stem: str, given: Orders) -> None:
     content = {
         "version": _VERSION,
-        "standing": orders.summary(given.disabled, given.rollbacks),
+        "standing": given.standing,
         "disabled": sorted(given.disabled),
         "stale": sorted(given.stale),
         "rollbacks": {

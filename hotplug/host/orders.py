@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hotplug.host.engine import Engine
@@ -16,6 +16,12 @@ class Orders(NamedTuple):
     good: dict[str, list[dict[str, Unit]]]
     stale: set[str]
     """The plugins of which an older generation serves."""
+
+    @property
+    def standing(self) -> dict[str, str]:
+        """For each overruled plugin: "disabled", or the digest that it is rolled back to."""
+        digests = {name: rollback.units[name].sha256 for name, rollback in self.rollbacks.items()}
+        return digests | dict.fromkeys(self.disabled, "disabled")
 
 
 def of(ledger: Ledger) -> Orders:
@@ -58,12 +64,6 @@ def take_back(engine: Engine, lent: Mapping[str, Rollback]) -> None:
             ledger.rollbacks.pop(name, None)
             engine.changes.queue(ledger.reconsider(rollback.units))
     engine.loader.wake()
-
-
-def summary(disabled: Collection[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:
-    """For each plugin that is overruled: "disabled", or the digest that it is rolled back to."""
-    digests = {name: rollback.units[name].sha256 for name, rollback in rollbacks.items()}
-    return digests | dict.fromkeys(disabled, "disabled")
 
 
 def _lend(ledger: Ledger, names: Iterable[str]) -> dict[str, Rollback]:
