@@ -99,6 +99,14 @@ def test_slow_candidates_are_dropped_early_and_a_slow_first_call_is_forgiven(hos
     assert total([1]) == (1, "jit")
 
 
+def test_one_that_was_dropped_early_returns_if_the_leader_slows_down(host, total):
+    host.write(
+        "fast.py", strategy("'fast'", "time.sleep(0.002 if P and P.pop() else 0.04)", "P = [1, 1]")
+    )
+    host.write("steady.py", strategy("'steady'", "time.sleep(0.008)"))
+    assert host.tune(total, ONE).winners[1].strategy == "steady"
+
+
 def test_the_incumbent_stays_unless_it_is_clearly_beaten(host, total):
     host.write("fast.py", strategy("'fast'", "time.sleep(0.005)"))
     host.tune(total, ONE)
