@@ -109,7 +109,8 @@ def test_bad_usage_is_explained(app, tmp_path):
         (["--using", "troch"], 2, "did you mean 'torch'"),
         (["--set", "idle"], 2, "--set takes a name and a value"),
         (["-d", "0"], 2, "duration must be"),
-        (["-o", "app.py"], 1, "it is a file"),
+        (["-o", "app.py"], 2, "'app.py' is a file"),
+        (["-o", "app.py/out"], 1, "cannot make the folder"),
     ]:
         done = run("profile", *arguments, cwd=tmp_path)
         assert (done.returncode, message in done.stderr) == (code, True), done.stderr

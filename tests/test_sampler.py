@@ -1,5 +1,6 @@
 """The instrument `profile` and `hotplug.span`, from Python."""
 
+import _thread
 import asyncio
 import contextlib
 import gc
@@ -17,7 +18,7 @@ import hotplug
 from hotplug.instruments import lines, profiles, spans, summary
 
 from profile_support import BURNER, paths, running, share, spin
-from support import plugin, wait_until
+from support import DEADLINE, plugin, wait_until
 
 
 def sampled(host, enough, **options):
@@ -80,6 +81,20 @@ def test_idle_threads_and_hotplugs_own_are_left_out(host):
             jobs.put(None)
     assert "idle threads" in profile.notes[0]
     assert not [track for track in whole.tracks if track.name.startswith("hotplug")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has other threads' CPU clocks")
+@pytest.mark.parametrize("mode", ["wall", "cpu"])
+def test_a_blocked_thread_that_threading_does_not_list_is_left_out(host, mode):
+    def blocked():
+        begun.set()
+        lock.acquire()
+
+    begun, lock = threading.Event(), threading.Lock()
+    with lock, running(spin):
+        _thread.start_new_thread(blocked, ())
+        assert begun.wait(DEADLINE)
+        sampled(host, lambda p: has(p, "spin") and not has(p, "blocked"), mode=mode)
 
 
 def test_waiting_inside_a_hook_call_is_never_idle(host, greet, probe):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from hotplug.base import threads
 from hotplug.base.problems import UsageError
+from hotplug.instruments import standstill
 from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.idling import cpu_time, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
@@ -31,20 +32,23 @@ _PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 class _Thread:
     """What the sampler remembers of one thread."""
 
-    def __init__(self, ident: int, thread: threading.Thread | None, is_new: bool) -> None:
-        self.name = thread.name if thread else f"thread {ident}"
-        self.native_id = thread.native_id if thread else None
-        self.is_ours = self.name.startswith("hotplug-")
-        """A first guess. The bottom of its stack decides, since gevent hides the names."""
-        self.is_skipped = self.is_ours and not self.name.startswith(_PLUGIN_THREADS)
+    def __init__(self, ident: int, name: str, native_id: int | None, age: float) -> None:
+        self.name, self.native_id = name, native_id
+        self.is_ours = False
+        """The bottom of its stack decides, since gevent hides the names."""
+        self.has_ended = False
         self.clock = cpu_time(self.native_id)
         self.track: Track | None = None
         self.position: Position = (ident, 0, 0)
         self.stack = self.last_running = ROOT
         self.is_waiting = self.is_purposeful = False
-        self.owed = (self.clock or 0.0) if is_new else 0.0
+        self.owed = min(self.clock or 0.0, age)
         """CPU time that no stack has been charged with yet."""
         self.seen = self.woke = self.still = 0
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.name.startswith("hotplug-") and not self.name.startswith(_PLUGIN_THREADS)
 
 
 class Sampler(Instrument):
@@ -66,7 +70,7 @@ class Sampler(Instrument):
     def start(self, session: Session) -> None:
         self._pacer = Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(Snapshot().positions.keys(), are_new=False)
+        self._follow_threads(Snapshot().positions.keys(), 0.0)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 
@@ -74,11 +78,13 @@ class Sampler(Instrument):
         assert self._pacer is not None
         resting = {t.position for t in self._threads.values() if t.is_skipped or t.still > _RESTING}
         self._pacer.before_sample()
-        probed = self._probe() if self._profile.mode == "cpu" else {}
+        watched = self._threads.values() if self._profile.mode == "cpu" else ()
+        running = _probe(watched, _PROBE / 2)
         snapshot, now = Snapshot(resting), time.perf_counter()
+        running = _probe(running, 0.0)  # not those that have just fallen asleep
         self._pacer.after_snapshot()
-        self._follow_threads(snapshot.positions.keys(), are_new=True)
         elapsed, busy = now - self._last, 0
+        self._follow_threads(snapshot.positions.keys(), elapsed)
         for ident, thread in self._threads.items():
             if thread.is_skipped:
                 thread.position = snapshot.positions[ident]
@@ -86,7 +92,7 @@ class Sampler(Instrument):
                 used = self._observe(thread, ident, snapshot)
                 busy += used > elapsed * _BUSY if used is not None else not thread.is_waiting
                 if self._profile.mode == "cpu" and used is not None:
-                    self._charge_cpu(thread, used, probed.get(ident), elapsed)
+                    self._charge_cpu(thread, used, thread in running, elapsed)
                 elif not thread.is_waiting or self._shows_waiting(thread):
                     self._charge(thread, thread.stack, elapsed, elapsed)
         self._last = now
@@ -111,25 +117,28 @@ class Sampler(Instrument):
         profile.tracks = [track for track in profile.tracks if track.totals]
         return profile
 
-    def _follow_threads(self, idents: Set[int], are_new: bool) -> None:
+    def _follow_threads(self, idents: Set[int], elapsed: float) -> None:
         # Not `threading.enumerate`, whose lock a thread that we have interrupted may hold.
         active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
         for ident, known in list(self._threads.items()):
             thread = active.get(ident)
-            if ident not in idents or (thread and thread.native_id != known.native_id):
+            is_replaced = known.has_ended or (thread and thread.native_id != known.native_id)
+            if is_replaced or ident not in idents:
                 self._settle(self._threads.pop(ident))
-        for ident in idents - self._threads.keys():
-            self._threads[ident] = _Thread(ident, active.get(ident), are_new)
-
-    def _probe(self) -> dict[int, float | None]:
-        clocks = {ident: cpu_time(thread.native_id) for ident, thread in self._threads.items()}
-        threads.sleep(_PROBE)
-        return clocks
+            elif thread:
+                known.name = thread.name
+        new = {ident: active.get(ident) for ident in idents - self._threads.keys()}
+        unlisted = {} if all(new.values()) else standstill.native_ids()
+        for ident, thread in new.items():
+            name = thread.name if thread else f"thread {ident}"
+            native_id = thread.native_id if thread else unlisted.get(ident)
+            self._threads[ident] = _Thread(ident, name, native_id, elapsed)
 
     def _observe(self, thread: _Thread, ident: int, snapshot: Snapshot) -> float | None:
         """Bring a thread's stack up to date, and return the CPU time that it has used since."""
         before, thread.clock = thread.clock, cpu_time(thread.native_id)
         used = None if before is None or thread.clock is None else thread.clock - before
+        thread.has_ended = before is not None and thread.clock is None
         position = snapshot.positions[ident]
         has_moved = used != 0 or position != thread.position
         thread.woke += thread.seen > 0 and (bool(used) or position != thread.position)
@@ -152,12 +161,10 @@ class Sampler(Instrument):
     def _shows_waiting(self, thread: _Thread) -> bool:
         return self._profile.mode == "wall" and (self._keeps_idle or thread.is_purposeful)
 
-    def _charge_cpu(
-        self, thread: _Thread, used: float, probed: float | None, elapsed: float
-    ) -> None:
+    def _charge_cpu(self, thread: _Thread, used: float, is_running: bool, elapsed: float) -> None:
         """CPU time waits for a sample that finds the thread running, and not asleep after it."""
         thread.owed += used
-        if probed is not None and (thread.clock or 0) - probed > _PROBE / 2:
+        if is_running:
             self._charge(thread, thread.stack, thread.owed, elapsed)
             thread.owed, thread.last_running = 0.0, thread.stack
 
@@ -176,7 +183,8 @@ class Sampler(Instrument):
         profile = self._profile
         idle = [t.track for t in self._threads.values() if t.track and self._is_idle(t)]
         working = [track for track in profile.tracks if all(track is not each for each in idle)]
-        waiting = [t.name for t in self._threads.values() if not (t.track or t.is_ours)]
+        programs = [t for t in self._threads.values() if not (t.is_ours or t.is_skipped)]
+        waiting = [thread.name for thread in programs if not thread.track]
         if working:
             profile.tracks = working
             waiting += [track.name for track in idle]
@@ -192,3 +200,11 @@ class Sampler(Instrument):
             return False
         sleeps = "sleep(" in self._profile.text(self._profile.frames_of(thread.stack)[-1])
         return thread.woke <= (thread.seen * _DOZING if sleeps else 0)
+
+
+def _probe(candidates: Iterable[_Thread], least: float) -> set[_Thread]:
+    """Let the program run for a moment, and return the threads that used more CPU than `least`."""
+    clocks = {thread: cpu_time(thread.native_id) or 0.0 for thread in candidates}
+    if clocks:
+        threads.sleep(_PROBE)
+    return {t for t, before in clocks.items() if (cpu_time(t.native_id) or 0.0) - before > least}

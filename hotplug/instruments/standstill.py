@@ -6,9 +6,11 @@ one call exhausts them. Where there is no GIL, that call stops the world, as the
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, starmap, takewhile
@@ -69,8 +71,7 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
 
     states: list[int] = []
     pointers: list[int] = []
-    fields = map(_ident_offset().__add__, compress(states, pointers))
-    idents = map(attrgetter("value"), map(ctypes.c_ulong.from_address, fields))
+    idents = _field(compress(states, pointers), threads.native_ident())
     frames = map(api("Py_NewRef", ctypes.py_object, "p"), filter(None, pointers))
     return chain(
         list_states(states),
@@ -78,6 +79,17 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
         call(tops.update, zip(idents, frames, strict=False)),
         map(api("Py_DecRef", None, "p"), filter(None, pointers)),
     )
+
+
+def native_ids() -> dict[int, int]:
+    """The system's number for each thread, also for those that `threading` does not list."""
+    states: list[int] = []
+    found: dict[int, int] = {}
+    with contextlib.suppress(ImportError, ValueError, HotplugError):
+        idents = _field(states, threads.native_ident())
+        numbers = _field(states, threading.get_native_id())
+        at_once(list_states(states), call(found.update, zip(idents, numbers, strict=False)))
+    return found
 
 
 def own_state() -> int:
@@ -107,11 +119,12 @@ def api(name: str, *types: Any) -> Any:
         ) from None
 
 
-@functools.cache
-def _ident_offset() -> int:
+def _field(states: Iterable[int], own_value: int) -> Iterator[int]:
+    """Of each state, the field that has this value in this thread's."""
     import ctypes
 
-    return own_words().index(threads.native_ident()) * ctypes.sizeof(ctypes.c_void_p)
+    offset = own_words().index(own_value) * ctypes.sizeof(ctypes.c_void_p)
+    return map(attrgetter("value"), map(ctypes.c_ulong.from_address, map(offset.__add__, states)))
 
 
 def _interpreter() -> int:

@@ -100,7 +100,10 @@ function build() {
   }
   drawLegend();
   zoom(view.root);
-  if (data.hot.length) showSource(frames[data.hot[0][0]].source, frames[data.hot[0][0]].line);
+  // A profile that spans a reload opens with the generations side by side.
+  const hot = data.hot.map(([number]) => frames[number]);
+  const first = hot.find(({ source }) => generationsOf(source).length > 1) ?? hot[0];
+  if (first) showSource(first.source, first.line);
 }
 
 // The flame graph.
