@@ -62,10 +62,12 @@ def test_marked_methods_get_a_hint_that_works(host, manager, logged):
     assert manager.hook.label(item=0) == [1, "own"]
 
 
-def test_a_deprecated_hook_is_warned_of_once_a_generation(host, manager):
+def test_a_deprecated_hook_is_warned_of_once_a_generation(make_host, manager):
     deprecated = hookspec(warn_on_impl=UserWarning("old"))(lambda: None)
     manager.add_hookspecs(types.SimpleNamespace(old=deprecated))
+    host = make_host(adopt="shop")
+    host.write("a.py", impl(1, "old()"))
     with pytest.warns(UserWarning, match="old") as given:
-        host.write("a.py", impl(1, "old()"))
+        host.start()  # on this thread: a free-threaded build records no other's warnings
         manager.register(Builtin(), "late")
     assert (len(given), manager.hook.old()) == (1, [1])
