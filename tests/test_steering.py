@@ -75,6 +75,18 @@ def test_a_rollback_takes_the_helpers_back_too(host, greet):
     assert greet() == ["one"]
 
 
+def test_a_rollback_undoes_a_save_that_a_later_hook_point_has_rejected(host):
+    host.write("hello.py", saying("one"))
+    host.write("hello.py", saying("two").replace("(name)", "(nmae)"))
+
+    @host.hookpoint
+    def greet(name="world"): ...
+
+    assert greet() == []
+    assert command("rollback", "hello").exit_code == 0
+    assert greet() == ["one"]
+
+
 def test_a_rollback_that_fails_changes_nothing(host, greet, probe):
     probe.allowed = True
     host.write("hello.py", saying("one", "import probe\nassert probe.allowed"))

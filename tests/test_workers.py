@@ -80,6 +80,35 @@ def test_a_later_worker_gets_orders_and_the_last_good_source(launch, tmp_path, m
     assert ask(program, "new") == "['back one', 'stale one']"
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_later_worker_outlives_a_save_that_its_parent_could_not_check(launch, tmp_path, method):
+    source = """
+        import multiprocessing, sys, time
+        def work():
+            from hooks import greet
+            while True:
+                print(greet())
+                time.sleep(0.05)
+        if __name__ == "__main__":
+            for line in sys.stdin:
+                multiprocessing.get_context(line.strip()).Process(target=work).start()
+    """
+    write(tmp_path / "hooks.py", HOOKS)
+    write(tmp_path / "app.py", source)
+    write(tmp_path / "plugins/hello.py", saying("one"))
+    program = launch("serve", "app.py")
+    processes(1, program.explain)
+    write(tmp_path / "plugins/hello.py", saying("two").replace("(name)", "(nmae)"))
+    assert command("reload").exit_code == 0
+    print(method, file=program.popen.stdin, flush=True)
+    program.prints("['one']", 60)
+    wait_until(lambda: [host["plugins"][0]["state"] for host in hosts()] == ["live", "stale"])
+    text = command("status").stdout
+    assert "no parameter 'nmae'" in text and "unmatched" not in text
+    write(tmp_path / "plugins/hello.py", saying("three"))
+    program.prints("['three']")
+
+
 def test_a_worker_that_is_starting_during_a_command_catches_up(launch, tmp_path):
     write(tmp_path / "plugins/hello.py", saying("one"))
     source = """

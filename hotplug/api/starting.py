@@ -68,4 +68,5 @@ def _start_under(given: orders.Orders, engine: Engine, post: Post) -> None:
     lent = orders.adopt(engine, given)
     engine.start()
     orders.take_back(engine, lent)
+    orders.guard_against_misfits(engine)
     post.open()

@@ -146,9 +146,11 @@ def _remarks(
     for name, groups in plugins.items():
         if len(groups) > 1:
             yield f"{name}: the workers disagree; {_remedy(groups)}", "bold red"
+        for note in _unmatched([each for group in groups for each in group if "hooks" in each]):
+            yield f"{name}: {note}", "yellow"
         for group in groups:
             entry = group[0]
-            for note in _notes(group, running):
+            for note in _notes(group) if running else ():
                 yield f"{name}: {note}", "yellow"
             if in_detail and "source" in entry:
                 yield f"source: {entry['source']}\nsha256: {entry['sha256']}", ""
@@ -162,26 +164,27 @@ def _remedy(groups: list[list[Json]]) -> str:
     return f"`hotplug reload {name}` has all load it again"
 
 
-def _notes(group: list[Json], running: bool) -> Iterator[str]:
+def _unmatched(entries: list[Json]) -> Iterator[str]:
     """A server's first process often never imports the app, so its lack of hooks is no news."""
-    entry = group[0]
-    awaiting = entry.get("awaiting", {})
-    for hook in _in_all(group, "awaiting"):
+    awaiting = entries[0]["awaiting"]
+    for hook in _in_all(entries, "awaiting"):
         yield f"{hook}: {awaiting[hook]}"
-    for hook in _in_all(group, "unmatched"):
-        guess = next(filter(None, (each["suggestions"].get(hook) for each in group)), None)
+    for hook in _in_all(entries, "unmatched"):
+        guess = next(filter(None, (each["suggestions"].get(hook) for each in entries)), None)
         if hook not in awaiting:
             advice = f"; did you mean {guess!r}?" if guess else ""
             yield f"unmatched: no hook point is named {hook!r}{advice}"
-    if running:
-        if errors := _errors(group):
-            yield f"calls that raised: {errors:,}; see the program's log"
-        yield from _in_all(group, "pending")
-        answering = [each for each in group if each.get("hooks")]
-        if answering and (uncalled := _in_all(answering, "uncalled")):
-            yield f"not called since it loaded: {', '.join(uncalled)}"
-        if lingering := max(each.get("lingering", 0) for each in group):
-            yield f"retired generations that something still holds in memory: {lingering}"
+
+
+def _notes(group: list[Json]) -> Iterator[str]:
+    if errors := _errors(group):
+        yield f"calls that raised: {errors:,}; see the program's log"
+    yield from _in_all(group, "pending")
+    answering = [each for each in group if each.get("hooks")]
+    if answering and (uncalled := _in_all(answering, "uncalled")):
+        yield f"not called since it loaded: {', '.join(uncalled)}"
+    if lingering := max(each.get("lingering", 0) for each in group):
+        yield f"retired generations that something still holds in memory: {lingering}"
 
 
 def _in_any(group: list[Json], field: str) -> list[str]:

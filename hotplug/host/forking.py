@@ -80,6 +80,7 @@ def resume(engine: Engine) -> None:
     engine.load_now(own)
     engine.changes.inherit(put_off)
     orders.take_back(engine, lent)
+    orders.guard_against_misfits(engine)
     engine.lookout.rescan_soon()
     engine.follow()
 

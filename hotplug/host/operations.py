@@ -7,8 +7,9 @@ from collections.abc import Callable
 from hotplug.base import reports
 from hotplug.base.problems import HotplugError, Problem, UsageError, did_you_mean
 from hotplug.host.engine import Engine
-from hotplug.host.ledger import Ledger, Rollback
+from hotplug.host.ledger import Ledger, Record, Rollback
 from hotplug.host.status import shown_problem
+from hotplug.sources.unit import Unit, same_source
 
 
 def reload(engine: Engine, name: str | None) -> bool:
@@ -46,11 +47,11 @@ def rollback(engine: Engine, name: str) -> None:
         record = ledger.records.get(name)
         if name in ledger.disabled:
             raise HotplugError(f"{name} is disabled; enable it first")
-        earlier = (record.good[:-1] if record.serving else record.good[-1:]) if record else []
+        earlier = _earlier(ledger, record) if record else None
         if not earlier:
             raise HotplugError(f"{name} has no earlier good source in this process to go back to")
         before = ledger.rollbacks.get(name)
-        target = Rollback(earlier[0], {each: ledger.disk.get(each) for each in earlier[0]})
+        target = Rollback(earlier, {each: ledger.disk.get(each) for each in earlier})
 
     engine.catalog.check_again(target.units.values())
 
@@ -59,6 +60,14 @@ def rollback(engine: Engine, name: str) -> None:
         return {*target.units, *(before.units if before else ())}
 
     _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
+
+
+def _earlier(ledger: Ledger, record: Record) -> dict[str, Unit] | None:
+    """The latest good source that is neither serving, nor on disk and failing."""
+    for source in reversed(record.good[:-1] if record.serving else record.good):
+        if record.serving or not all(same_source(ledger.disk.get(n), source[n]) for n in source):
+            return source
+    return None
 
 
 def disable(engine: Engine, name: str) -> None:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from hotplug.base import threads
+from hotplug.hooks.member import Member
+from hotplug.host import slowness
 from hotplug.host.engine import Engine
 from hotplug.host.ledger import Ledger, Rollback
 from hotplug.sources.unit import Unit
@@ -64,6 +67,35 @@ def take_back(engine: Engine, lent: Mapping[str, Rollback]) -> None:
             ledger.rollbacks.pop(name, None)
             engine.changes.queue(ledger.reconsider(rollback.units))
     engine.loader.wake()
+
+
+def guard_against_misfits(engine: Engine) -> None:
+    """In a worker. A parent that declares no hook points takes a save that does not fit for good.
+
+    The worker finds out when it declares them, and then goes back to the source before that save.
+    """
+    ledger, report = engine.ledger, engine.registry.on_declare
+
+    def on_declare(rejected: list[Member]) -> None:
+        with ledger.lock:
+            found = filter(None, (ledger.records.get(member.label) for member in rejected))
+            records = [r for r in found if len(r.good) > 1 and engine.is_following]
+            for record in records:
+                record.good = record.good[:-1]
+            lent = _lend(ledger, [record.name for record in records])
+            engine.changes.queue({name for each in lent.values() for name in each.units})
+        report(rejected)
+        if lent:
+            loading = threads.spawn("fall-back", lambda: _load_lent(engine, lent))
+            # Not for long: a plugin may import the module that this thread is running.
+            loading.join(0 if threads.is_ours() else slowness.SLOW)
+
+    engine.registry.on_declare = on_declare
+
+
+def _load_lent(engine: Engine, lent: Mapping[str, Rollback]) -> None:
+    engine.sync(set(), looks=False)
+    take_back(engine, lent)
 
 
 def _lend(ledger: Ledger, names: Iterable[str]) -> dict[str, Rollback]:
