@@ -17,9 +17,8 @@ from hotplug.base.problems import HotplugError
 from hotplug.instruments import trimming
 from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.tracing.frames import COMMAND
 from hotplug.instruments.tracing.records import Spot
-from hotplug.instruments.walking import in_stdlib, is_library
+from hotplug.instruments.walking import COMMAND, in_stdlib, is_library
 
 MOST_LINES = 50
 MOST_BOOKKEEPING = 128 * 2**20

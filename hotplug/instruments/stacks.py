@@ -6,8 +6,14 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+)
 from typing import Any
 
 from hotplug.instruments.interface import Instrument
@@ -19,6 +25,7 @@ from hotplug.instruments.walking import MOST_DEPTH, Walker
 MOST_TASKS = 10_000
 _LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
 _RESUMABLE = (CoroutineType, GeneratorType, AsyncGeneratorType)
+_IN_C = (GetSetDescriptorType, MemberDescriptorType)
 _LOOP_HOLDERS = ("BaseEventLoop.run_forever", "Runner.run")
 
 Json = dict[str, Any]
@@ -30,7 +37,7 @@ class Stacks(Instrument):
     def result(self) -> Json:
         profile = Profile()
         walker, tasks = Walker(profile), _tasks()
-        awaited = [list(_awaiting(task.get_coro())) for task in tasks[:MOST_TASKS]]
+        awaited = _awaiting([task.get_coro() for task in tasks[:MOST_TASKS]])
         snapshot = Snapshot()  # while those frames are held, so that their ids are their own
         stacks = {ident: snapshot.stack(ident) for ident in snapshot.positions}
         threads = list(_threads(walker, stacks))
@@ -89,7 +96,7 @@ def _running_loops() -> Iterator[object]:
     at_once(find_tops(tops), call(frames.extend, tops.values()), add_callers(frames))
     for frame in frames:
         if frame.f_code.co_qualname in _LOOP_HOLDERS:
-            holder = _read(frame.f_locals.get, "self")
+            (holder,) = _read(frame.f_locals.get, ["self"])
             yield from (holder, getattr(holder, "_loop", None))
 
 
@@ -106,31 +113,38 @@ def _task(
     return {"name": task.get_name(), "state": state, "frames": _shown(walker, levels)}
 
 
-def _awaiting(step: object) -> Iterator[FrameType]:
-    """The frames of a suspended coroutine and of all that it awaits, outermost first."""
+def _awaiting(coroutines: list[object]) -> list[list[FrameType]]:
+    """For each coroutine, its frame and those of all that it awaits, outermost first."""
+    chains: list[list[FrameType]] = [[] for _ in coroutines]
+    pending = list(zip(chains, coroutines, strict=True))
     for _ in range(MOST_DEPTH):
-        if _link_of(step) is None:  # a wrapper, such as `__await__` and `__anext__` return
-            step = next(
-                (s for s in gc.get_referents(step) if issubclass(type(s), _RESUMABLE)), None
-            )
-        link = _link_of(step)
-        if link is None:
-            return
-        read = partial(_read, getattr) if type(step) in _RESUMABLE else getattr
-        frame, step = read(step, link[0], None), read(step, link[1], None)
-        if isinstance(frame, FrameType):
-            yield frame
+        rows = [(chain, *found) for chain, step in pending if (found := _resumable(step))]
+        if not rows:
+            break
+        growing, steps, frame_names, next_names = zip(*rows, strict=True)
+        for chain, frame in zip(growing, _read(getattr, steps, frame_names), strict=True):
+            chain += [frame] if isinstance(frame, FrameType) else []
+        pending = list(zip(growing, _read(getattr, steps, next_names), strict=True))
+    return chains
 
 
-def _read(reader: Callable[..., Any], *arguments: object) -> Any:
-    """Look into a frame that another thread may be running. Without a GIL that needs a stop."""
+def _resumable(step: object) -> tuple[object, str, str] | None:
+    """The coroutine or generator that `step` is, or wraps as what `__await__` returns does, with
+    the names of its frame and of what it waits for."""
+    kind = type(step)
+    for link in _LINKS:
+        if all(type(getattr(kind, name, None)) in _IN_C for name in link):
+            return step, *link
+    if step is None or kind.__name__ == "FutureIter":
+        return None
+    return next((_resumable(s) for s in gc.get_referents(step) if type(s) in _RESUMABLE), None)
+
+
+def _read(reader: Callable[..., Any], *arguments: Iterable[object]) -> list[Any]:
+    """`map`, over frames that other threads may be running. Without a GIL those have to stop."""
     found: list[Any] = []
-    at_once(call(found.extend, call(reader, *arguments)))
-    return found[0]
-
-
-def _link_of(step: object) -> tuple[str, str] | None:
-    return next((link for link in _LINKS if hasattr(type(step), link[0])), None)
+    at_once(call(found.extend, map(reader, *arguments)))
+    return found
 
 
 def _shown(walker: Walker, levels: list[Level]) -> list[Frame]:

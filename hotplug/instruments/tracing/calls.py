@@ -18,6 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
+from hotplug.instruments.sampler import PLUGIN_THREADS
 from hotplug.instruments.spans import span
 from hotplug.instruments.tracing import frames
 from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
@@ -31,7 +32,6 @@ _MOST_FRAMES = 20_000
 _MOST_ARGUMENTS = 20
 _MOST_IN_LIBRARY = 8
 """How far a library is followed in search of the user's code. Each frame costs time."""
-_RUN_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 
 
 class Options(NamedTuple):
@@ -175,7 +175,7 @@ class Calls:
         self.busy.add(me)
         try:
             thread = frames.thread_name(me)
-            if thread.startswith("hotplug-") and not thread.startswith(_RUN_PLUGINS):
+            if thread.startswith("hotplug-") and not thread.startswith(PLUGIN_THREADS):
                 return None
             if len(self.running) >= _MOST_FRAMES:
                 self.dropped += 1

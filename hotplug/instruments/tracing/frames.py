@@ -19,7 +19,6 @@ from hotplug.instruments import walking
 from hotplug.instruments.tracing.records import Spot, spot_of
 from hotplug.instruments.tracing.targets import is_front
 
-COMMAND = os.path.join(os.path.dirname(os.path.dirname(log.__file__)), "cli", "")
 _SEALED = (os.path.join(os.path.dirname(log.__file__), ""), failures.__file__, "<frozen import")
 _MOST_CALLERS = 4
 _THREAD_START, _TASK_START = "Thread._bootstrap_inner", "Handle._run"
@@ -62,10 +61,8 @@ def _above(frame: FrameType) -> Iterator[FrameType]:
     """Its callers, as far as the command that runs the program, or its thread's or task's start."""
     while frame.f_back is not None and frame.f_code.co_qualname != _TASK_START:
         frame = frame.f_back
-        if (
-            frame.f_code.co_filename.startswith(COMMAND)
-            or frame.f_code.co_qualname == _THREAD_START
-        ):
+        code = frame.f_code
+        if code.co_filename.startswith(walking.COMMAND) or code.co_qualname == _THREAD_START:
             return
         yield frame
 
