@@ -35,7 +35,9 @@ def test_a_project_that_never_appears_is_warned_of_once(make_host, manager, logg
 
 
 def test_a_plugin_for_a_project_that_is_not_adopted_gets_a_hint(make_host, logged):
-    make_host().start().write("a.py", impl(1))
+    host = make_host().start()
+    host.write("a.py", impl(1))
+    assert plugin(host, "a").unmatched == ["label"]
     assert "a: label is marked for the pluggy project 'shop'" in logged[0]
     assert "--adopt shop" in logged[0]
 
@@ -57,6 +59,7 @@ def test_hotplugs_own_mark_on_an_adopted_hook_gets_a_hint(host, logged):
 def test_marked_methods_get_a_hint_that_works(host, manager, logged):
     source = HEAD + "class Hooks:\n    @hookimpl\n    def label(self, item): return 1\n"
     host.write("a.py", source)
+    assert plugin(host, "a").unmatched == ["Hooks.label"]
     assert "a: Hooks.label is a method, so nothing calls it" in logged[0]
     host.write("a.py", source + logged[0].split("`")[1])
     assert manager.hook.label(item=0) == [1, "own"]

@@ -33,6 +33,8 @@ class Member(Origin):
     """Like `rejected`, for a required plugin, which keeps serving as far as it can."""
     guest: Guest | None = None
     """What it brings to the managers of an adopted project."""
+    strays: tuple[str, ...] = ()
+    """If it answers nothing: its functions that are marked for pluggy, which nothing calls."""
 
     def __init__(
         self, label: str, number: int, sources: Mapping[str, bytes], registry: Registry

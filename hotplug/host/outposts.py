@@ -52,11 +52,12 @@ def collect(
             guest.distribution = distribution_of(settings.group or "", generation.name)
         generation.guest = guest
     is_idle = not (generation.impls or generation.wrappers or generation.guest)
-    if is_idle and (hint := next(_hints(plugin, settings.adopt), None)):
-        log.warning(f"{generation.label}: {hint}")
+    if is_idle and (hints := dict(_hints(plugin, settings.adopt))):
+        generation.strays = tuple(sorted(hints))
+        log.warning(f"{generation.label}: {next(iter(hints.values()))}")
 
 
-def _hints(plugin: object, adopted: str | None) -> Iterator[str]:
+def _hints(plugin: object, adopted: str | None) -> Iterator[tuple[str, str]]:
     """Why a plugin answers nothing, if it was written for the program's own pluggy hooks."""
     names = vars(plugin) if type(plugin) is ModuleType else {}
     for name, value in list(names.items()):
@@ -65,16 +66,12 @@ def _hints(plugin: object, adopted: str | None) -> Iterator[str]:
             continue
         if not is_class:
             for project in _projects(value) - {"hotplug", adopted}:
-                yield (
-                    f"{name} is marked for the pluggy project {project!r}, which is not adopted, "
-                    f"so nothing calls it; start with --adopt {project}"
-                )
+                why = f"is marked for the pluggy project {project!r}, which is not adopted"
+                yield name, f"{name} {why}, so nothing calls it; start with --adopt {project}"
         for key, method in vars(value).items() if is_class and adopted else ():
             if adopted in _projects(method):
-                yield (
-                    f"{name}.{key} is a method, so nothing calls it; make it a function, "
-                    f"or add `{key} = {name}().{key}` to the plugin"
-                )
+                advice = f"make it a function, or add `{key} = {name}().{key}` to the plugin"
+                yield f"{name}.{key}", f"{name}.{key} is a method, so nothing calls it; {advice}"
 
 
 def _projects(value: object) -> set[str]:

@@ -133,7 +133,7 @@ def _of_plugin(
         source=unit.path,
         sha256=unit.sha256,
         hooks=sorted(declared & serving.impls.keys()) if serving else [],
-        unmatched=missing,
+        unmatched=[*missing, *serving.strays] if serving else [],
         errors=sum(g.errors for g in _with_package(serving)) if serving else 0,
         lingering=lingering.get(name, 0),
         problem=problem,
