@@ -76,12 +76,3 @@ def test_a_plugin_declares_a_hook_point(host, greet):
     host.remove("more.py")
     host.write("rival.py", DECLARER.format(4))
     assert rate() == 4
-
-
-def test_a_plugin_calls_its_own_historic_hook_point_as_it_loads(host):
-    declarer = "import hotplug\n@hotplug.hookpoint(historic=True)\ndef configure(n): ...\n"
-    host.write("p.py", HISTORIAN)
-    host.write("base.py", declarer + "configure(1)")
-    assert seen() == [1]
-    host.write("p.py", HISTORIAN + "# again")
-    assert seen() == [1]

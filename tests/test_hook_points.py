@@ -258,6 +258,15 @@ def test_no_historic_call_is_missed_or_doubled(host, probe):
     assert all(len(each) == len(set(each)) for each in probe.seen)
 
 
+def test_a_plugin_calls_its_own_historic_hook_point_as_it_loads(host):
+    declarer = "import hotplug\n@hotplug.hookpoint(historic=True)\ndef configure(n): ...\n"
+    host.write("p.py", HISTORIAN)
+    host.write("base.py", declarer + "configure(1)")
+    assert seen() == [1]
+    host.write("p.py", HISTORIAN + "# again")
+    assert seen() == [1]
+
+
 def test_pinned_calls_use_one_commit(host, greet):
     host.write("p.py", saying("old") + "@hookimpl\ndef late(): return 'old'")
     with hotplug.pinned():

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from support import plugin, states, wait_until
+from support import plugin, states, stays, wait_until
 from support_plugins import version
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def seen(probe):
     return probe.seen
 
@@ -74,7 +74,7 @@ def test_a_job_that_ignores_stop_holds_back_its_successor(make_host, probe, seen
 )
 def test_a_failing_callback_is_logged_and_counted(host, greet, logged, body):
     host.write("p.py", version(1, body))
-    wait_until(lambda: "ZeroDivisionError" in logged[-1])
+    wait_until(lambda: any("ZeroDivisionError" in message for message in logged))
     assert (greet(), plugin(host, "p").errors) == ([1], 1)
 
 
@@ -171,3 +171,19 @@ def test_a_renamed_plugins_job_waits_for_its_predecessor(host, seen):
     host.sync()
     wait_until(lambda: len(seen) == 3)
     assert seen == [("began", 1), ("ended", 1), ("began", 1)]
+
+
+def test_a_loop_that_pauses_between_runs_is_left_to_the_program(make_host, probe, seen):
+    async def main():
+        with make_host() as host:
+            host.use_loop(loop)
+            source = "@on_unload\nasync def bye():\n    await probe.gate.wait()\n    note(1)"
+            await asyncio.to_thread(host.write, "p.py", version(1, source))
+
+    probe.gate = asyncio.Event()
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        runner.run(main())
+        stays(lambda: not loop.is_running(), 0.2)
+        probe.gate.set()
+    assert seen == [1]

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+from typing import cast
 
 verbose = False
 """Whether reports keep the frames of hotplug, pluggy and importlib."""
@@ -51,7 +52,7 @@ def _write(level: int, text: str) -> None:
 
 def _print(text: str) -> None:
     stream = sys.stderr
-    if stream is not sys.__stderr__:
+    if stream is not cast(object, sys.__stderr__):
         stream.write(text)
         stream.flush()
         return

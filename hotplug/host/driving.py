@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
+import time
 from _queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +17,25 @@ from hotplug.host.chores import Chores
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_ABANDONED = 1.0
+"""Seconds for which another thread's loop must stand still. `asyncio.run` ends in several runs."""
+
 
 def drive(chores: Chores, callbacks: Callbacks, until_idle: bool) -> None:
     """Also turns the program's loop, if nobody else does."""
     woken: SimpleQueue[None] = SimpleQueue()
     usual, chores.wake = chores.wake, lambda: woken.put(None)
     program, temporary = callbacks.loop, None
+    is_owner = threading.get_ident() in (program.driver, threading.main_thread().ident)
+    ran_at = time.monotonic()
     try:
         chores.step()
         while chores if until_idle else _idle(program) and chores.is_busy("loop"):
             if program.get() is None and callbacks.pending:
                 program.use(temporary := last_loop())
-            if loop := _idle(program):
+            if (loop := _idle(program)) is None:
+                ran_at = time.monotonic()
+            if loop and (is_owner or loop is temporary or time.monotonic() > ran_at + _ABANDONED):
                 with contextlib.suppress(RuntimeError):  # another thread has started or closed it
                     loop.call_later(0.002, loop.stop)
                     loop.run_forever()

@@ -25,6 +25,7 @@ from hotplug.loading.generation import Generation
 from hotplug.loading.lifetime import Shelf
 
 _TURN = 1.0
+_FIRST_PAUSE = 0.02
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 
 
@@ -224,9 +225,9 @@ class Lives:
             return life.drained and all(user.drained for user in life.users)
 
         # Without the GIL, a token that another thread let go of last may wait for a collection.
-        pause = 0.02
+        pause = _FIRST_PAUSE
         while _FREE_THREADED and not drained() and (began := time.monotonic()) + pause < deadline:
-            yield Wait(drained, began + pause)
+            yield Wait(drained, began + pause, "thread" if pause == _FIRST_PAUSE else None)
             if not drained() and self._collected < began:
                 gc.collect()
                 self._collected = time.monotonic()
