@@ -57,7 +57,10 @@ def test_pool_workers_follow_edits_and_commands(launch, tmp_path, method, how):
     processes(3, program.explain)
     assert ask(program, "old") == "['one']"
     write(tmp_path / "plugins/hello.py", saying("two"))
-    wait_until(lambda: [host["plugins"][0]["generation"] for host in hosts()] == [2, 2, 2])
+    wait_until(
+        lambda: [host["plugins"][0]["generation"] for host in hosts()] == [2, 2, 2],
+        explain=lambda: (hosts(), program.stderr),
+    )
     assert ask(program, "old") == "['two']"
     assert len({host["name"] for host in hosts()}) == 1
     assert command("disable", "hello").stdout == "hello: disabled in 3 processes\n"
@@ -186,6 +189,26 @@ hotplug.keep("shared", list, close=lambda value: note("close"))
     assert by[parent] == ["close", "each", "once", "stopped", "unload"]
     own = ["each", "stopped"] + ([] if method == "fork" else ["close", "unload"])
     assert by[child] == sorted(own)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_pool_worker_ends_by_a_sigterm_that_did_not_wake_it(script, tmp_path, method):
+    source = """
+        import multiprocessing, signal
+        def work():
+            threading.Timer(0.3, signal.raise_signal, [signal.SIGTERM]).start()
+            threading.Event().wait()
+        if __name__ == "__main__":
+            hotplug.start()
+            with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+                [worker] = multiprocessing.active_children()
+                pool.apply_async(work)
+                until(lambda: worker.exitcode == -signal.SIGTERM)
+                print(worker.pid)
+    """
+    plugin = NOTE + "hotplug.keep('k', list, close=lambda _: note('close'), per_process=True)"
+    worker = int(script(plugin, source, method))
+    assert ("close", worker) in notes(tmp_path)
 
 
 def test_status_shows_where_workers_disagree(launch, tmp_path):

@@ -10,7 +10,7 @@ from hotplug.api.routes import Planner
 from hotplug.base import threads
 from hotplug.control import supervisor
 from hotplug.control.post import Post
-from hotplug.host import orders
+from hotplug.host import orders, pool_workers
 from hotplug.host.engine import Engine
 from hotplug.instruments import points
 from hotplug.sources import inheritance
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def start(host: Host, engine: Engine) -> None:
     forks.track(host)
+    pool_workers.listen()
     if host.settings.workers:
         spawning.prepare()
     post = engine.service(Post)  # first, so that it stops last and instruments can still reply

@@ -17,7 +17,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from hotplug.base import switching, threads
-from hotplug.host import exits, orders
+from hotplug.host import exits, orders, pool_workers
 from hotplug.host.engine import Engine
 from hotplug.loading import locks, machinery
 
@@ -42,6 +42,7 @@ def reset_process() -> None:
     switching.after_fork()
     locks.after_fork()
     exits.after_fork()
+    pool_workers.after_fork()
     _drop_imports_under_way()
 
 
