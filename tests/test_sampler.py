@@ -64,6 +64,20 @@ def test_wall_mode_counts_waiting_and_cpu_mode_does_not(host):
         sampled(host, lambda p: share(p, "spin", of="step") > 0.9, mode="cpu")
 
 
+@pytest.mark.parametrize(("mode", "least"), [("wall", 0.3), ("cpu", 0.8)])
+def test_a_c_call_that_holds_the_gil_is_not_blamed_on_the_sleep_after_it(host, mode, least):
+    def step():
+        sum(range(1_000_000))
+        time.sleep(0.005)
+
+    def is_seen(profile):
+        hot = summary.hottest_lines(profile)
+        return sum(line.seconds for line in hot if "sum(" in line.text) / profile.seconds > least
+
+    with running(step):
+        sampled(host, is_seen, mode=mode)
+
+
 def test_idle_threads_and_hotplugs_own_are_left_out(host):
     jobs, lock = queue.Queue(), threading.Lock()
     lock.acquire()

@@ -40,15 +40,26 @@ def waits_for_work(frames: Sequence[Frame]) -> bool:
     return True
 
 
-def cpu_time(native_id: int | None) -> float | None:
-    """The CPU seconds that a thread has used, where the system can tell.
+def cpu_clock(native_id: int | None) -> int | None:
+    """The clock of the CPU seconds that a thread has used, where the system has one.
 
     `time.pthread_getcpuclockid` may crash on a thread that has just ended. Linux also names this
     clock after the thread's number, and that way merely fails.
     """
-    if sys.platform != "linux" or native_id is None:
-        return None
+    return (~native_id << 3) | 6 if sys.platform == "linux" and native_id is not None else None
+
+
+def cpu_time(native_id: int | None) -> float | None:
     try:
-        return time.clock_gettime((~native_id << 3) | 6)
+        return None if (clock := cpu_clock(native_id)) is None else time.clock_gettime(clock)
     except OSError:
         return None
+
+
+def waits_for_cpu(native_id: int | None) -> bool:
+    """Whether Linux has a thread down as able to run, and so not asleep."""
+    try:
+        with open(f"/proc/self/task/{native_id}/stat", "rb", buffering=0) as stream:
+            return stream.read(128).rpartition(b") ")[2].startswith(b"R")
+    except OSError:
+        return False

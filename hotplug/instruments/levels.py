@@ -7,6 +7,7 @@ file that the program has dropped would stay open, to be closed later on our thr
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Set
 from itertools import compress, repeat
 from operator import attrgetter, not_
@@ -29,10 +30,13 @@ _code, _globals = attrgetter("f_code"), attrgetter("f_globals")
 class Snapshot:
     """Of the other threads. It holds their code and globals, so keep it only for one sample.
 
-    A thread that is still at one of the `resting` positions is not walked.
+    A thread that is still at one of the `resting` positions is not walked. `wait` is as for
+    `at_once`. `also` reads something else at the same moment, as far as no `OSError` stops it.
     """
 
-    def __init__(self, resting: Set[Position] = frozenset()) -> None:
+    def __init__(
+        self, resting: Set[Position] = frozenset(), wait: Step = (), also: Step = ()
+    ) -> None:
         self._links: dict[int, tuple[Level, int]] = {}
         found: dict[int, FrameType] = {}
         idents: list[int] = []
@@ -40,7 +44,7 @@ class Snapshot:
         frames: list[FrameType] = []
         positions: list[Position] = []
         links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
-        at_once(
+        steps = (
             find_tops(found),
             call(found.pop, threads.native_ident(), None),
             call(idents.extend, found),
@@ -53,6 +57,8 @@ class Snapshot:
             call(self._links.update, zip(map(id, frames), links, strict=False)),
             *(call(held.clear) for held in (found, tops, frames)),
         )
+        with contextlib.suppress(OSError):
+            at_once(*steps, also, wait=wait)
         self.positions = dict(zip(idents, positions, strict=True))
         """Of each thread, by its number."""
 

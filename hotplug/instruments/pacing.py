@@ -6,6 +6,9 @@ land on a system call or in numpy. With 10 µs it gets it where the program real
 
 Such an interval costs nothing while one thread is busy, as nobody else is asking. Several busy
 threads would pass the GIL round all the time, so then it holds only just before each sample.
+
+At that interval the sampler would lose the GIL again within a few lines of Python, and miss the end
+of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
 """
 
 from __future__ import annotations
@@ -18,10 +21,13 @@ import sys
 import time
 
 from hotplug.base import switching, threads
+from hotplug.instruments.standstill import Step, call
 
 _PROMPT = 10e-6
 _RELAXED = 2e-3
 _LATE = 300e-6
+_LONGEST_WAIT = 0.2
+"""Of a snapshot. The rest before that is the attachment's, which can be ended."""
 _PR_SET_TIMERSLACK = 29
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")
@@ -37,31 +43,37 @@ class Pacer:
         self._random = random.Random()  # the program's own sequence is not ours to advance
         self._contended = False
         self._moment = time.perf_counter()
+        self._held = threads.native_lock()
+        self._held.acquire()
         _wake_promptly()
-        switching.lower(self, _PROMPT)
 
     def pause(self) -> float:
-        """Choose the next moment, and return how long to rest before `before_sample`.
+        """Choose the next moment, and return how long to rest before `until_sample`.
 
         The moments vary, so as not to keep step with a loop in the program.
         """
         now, step = time.perf_counter(), self._period * self._random.uniform(0.5, 1.5)
         self._moment = max(self._moment + step, now + step / 4)
-        return max(self._moment - now - (_RELAXED if self._contended else 0), 0)
+        return max(self._moment - now - (_RELAXED if self._contended else _LONGEST_WAIT), 0)
 
-    def before_sample(self) -> None:
-        if self._contended:
-            switching.lower(self, _PROMPT)
-            early = self._moment - time.perf_counter()
-            threads.sleep(early if early > 0 else self._random.uniform(0, _LATE))
+    def until_sample(self) -> Step:
+        switching.lower(self, _PROMPT)
+        early = self._moment - time.perf_counter()
+        return self.sleep(early if early > 0 else self._random.uniform(0, _LATE * self._contended))
+
+    def sleep(self, seconds: float) -> Step:
+        return call(self._held.acquire, True, seconds)
+
+    def lateness(self, now: float) -> float:
+        """Seconds since the chosen moment, if that is more than waking takes."""
+        late = now - self._moment
+        return late if late > _LATE else 0.0
 
     def after_snapshot(self) -> None:
         """Let this thread finish its work without passing the GIL back and forth."""
         switching.lower(self, _RELAXED)
 
     def after_sample(self, contended: bool) -> None:
-        if not contended:
-            switching.lower(self, _PROMPT)
         self._contended = contended
 
     def close(self) -> None:

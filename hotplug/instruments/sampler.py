@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Set
+from itertools import chain
 
 from hotplug.base import threads
 from hotplug.base.problems import UsageError
-from hotplug.instruments import standstill
 from hotplug.instruments.checks import check_flags, check_number
-from hotplug.instruments.idling import cpu_time, waits_for_work
+from hotplug.instruments.idling import cpu_clock, cpu_time, waits_for_cpu, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.levels import Position, Snapshot
 from hotplug.instruments.pacing import Pacer
 from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile, Track
+from hotplug.instruments.standstill import Step, call, native_ids
 from hotplug.instruments.walking import Walker
 
 MOST_RATE = 2000
 _PROBE = 100e-6
 """How long the threads run between two readings of their clocks, to show which are on a CPU."""
+_LONG_CALL = 0.005
+"""Lateness beyond this may be the wait of a busy system for a CPU, and so is not counted."""
 _BUSY = 0.1
 """The share of a CPU from which a thread counts as competing for the GIL."""
 _DOZING = 0.03
 """A sleeping thread is idle if it wakes between fewer than this share of the samples."""
 _RESTING = 20
 """A thread that has not moved in this many samples is not walked again until it does."""
-_PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
+PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 
 
 class _Thread:
@@ -48,7 +52,7 @@ class _Thread:
 
     @property
     def is_skipped(self) -> bool:
-        return self.name.startswith("hotplug-") and not self.name.startswith(_PLUGIN_THREADS)
+        return self.name.startswith("hotplug-") and not self.name.startswith(PLUGIN_THREADS)
 
 
 class Sampler(Instrument):
@@ -76,12 +80,7 @@ class Sampler(Instrument):
 
     def tick(self) -> None:
         assert self._pacer is not None
-        resting = {t.position for t in self._threads.values() if t.is_skipped or t.still > _RESTING}
-        self._pacer.before_sample()
-        watched = self._threads.values() if self._profile.mode == "cpu" else ()
-        running = _probe(watched, _PROBE / 2)
-        snapshot, now = Snapshot(resting), time.perf_counter()
-        running = _probe(running, 0.0)  # not those that have just fallen asleep
+        snapshot, now, running = self._catch(self._pacer)
         self._pacer.after_snapshot()
         elapsed, busy = now - self._last, 0
         self._follow_threads(snapshot.positions.keys(), elapsed)
@@ -128,11 +127,36 @@ class Sampler(Instrument):
             elif thread:
                 known.name = thread.name
         new = {ident: active.get(ident) for ident in idents - self._threads.keys()}
-        unlisted = {} if all(new.values()) else standstill.native_ids()
+        unlisted = {} if all(new.values()) else native_ids()
         for ident, thread in new.items():
             name = thread.name if thread else f"thread {ident}"
             native_id = thread.native_id if thread else unlisted.get(ident)
             self._threads[ident] = _Thread(ident, name, native_id, elapsed)
+
+    def _catch(self, pacer: Pacer) -> tuple[Snapshot, float, set[_Thread]]:
+        """Wait for the next sample. In CPU mode, also find the threads that are on a CPU."""
+        snapshot, now, clocks = self._look(pacer.until_sample())
+        # A C call that kept us waiting for the GIL has just ended, and a probe would miss it.
+        late = min(pacer.lateness(now), _LONG_CALL)
+        running = {t for t in clocks if late and clocks[t] - (t.clock or 0.0) > late / 2}
+        if clocks and not running:
+            before = clocks
+            snapshot, now, clocks = self._look(pacer.sleep(_PROBE))
+            running = {t for t in clocks if clocks[t] - before.get(t, math.inf) > _PROBE / 2}
+        return snapshot, now, _still_running({thread: clocks[thread] for thread in running})
+
+    def _look(self, wait: Step) -> tuple[Snapshot, float, dict[_Thread, float]]:
+        """The stacks, the time and, in CPU mode, the threads' clocks: all of one moment."""
+        known = self._threads.values()
+        resting = {t.position for t in known if t.is_skipped or t.still > _RESTING}
+        watched = [t for t in known if t.clock is not None and self._profile.mode == "cpu"]
+        readings: list[float] = []
+        reading = (
+            call(time.perf_counter),
+            *(call(time.clock_gettime, cpu_clock(t.native_id)) for t in watched),
+        )
+        snapshot = Snapshot(resting, wait, map(readings.append, chain(*reading)))
+        return snapshot, readings[0], dict(zip(watched, readings[1:], strict=False))
 
     def _observe(self, thread: _Thread, ident: int, snapshot: Snapshot) -> float | None:
         """Bring a thread's stack up to date, and return the CPU time that it has used since."""
@@ -202,9 +226,11 @@ class Sampler(Instrument):
         return thread.woke <= (thread.seen * _DOZING if sleeps else 0)
 
 
-def _probe(candidates: Iterable[_Thread], least: float) -> set[_Thread]:
-    """Let the program run for a moment, and return the threads that used more CPU than `least`."""
-    clocks = {thread: cpu_time(thread.native_id) or 0.0 for thread in candidates}
+def _still_running(clocks: dict[_Thread, float]) -> set[_Thread]:
+    """Not those that had just fallen asleep, which is when a busy system lets the sampler run."""
     if clocks:
         threads.sleep(_PROBE)
-    return {t for t, before in clocks.items() if (cpu_time(t.native_id) or 0.0) - before > least}
+    # In this order, so that a thread cannot run and fall asleep between the two questions.
+    return {
+        t for t in clocks if waits_for_cpu(t.native_id) or (cpu_time(t.native_id) or 0) > clocks[t]
+    }

@@ -31,11 +31,12 @@ def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
     return starmap(function, [arguments])
 
 
-def at_once(*steps: Step) -> None:
+def at_once(*steps: Step, wait: Step = ()) -> None:
     """Exhaust iterators that run no bytecode, with no other thread running in between.
 
     The collector is off meanwhile. A finalizer would be bytecode, and before Python 3.11.8 one that
     runs inside `sys._current_frames` can deadlock the process.
+    `wait` comes first and may block. The steps then follow on the GIL that its end has won.
     """
     was_on: list[bool] = []
     before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
@@ -45,7 +46,7 @@ def at_once(*steps: Step) -> None:
         before.insert(0, call(stop, _interpreter()))
         after.append(map(start, [_interpreter()]))
     ending = chain(*after)
-    whole = chain(*before, *steps, ending)
+    whole = chain(wait, *before, *steps, ending)
     try:
         deque(whole, maxlen=0)
     finally:

@@ -8,7 +8,7 @@ import sysconfig
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from hotplug.base import log, reports
@@ -22,7 +22,7 @@ _MOST_SOURCE = 2**21
 _SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
 
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
-_COMMAND = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
+COMMAND = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
 _SCAFFOLDING = {
     "threading.py": {"Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run"},
     "asyncio/runners.py": {"run", "Runner.run"},
@@ -53,11 +53,6 @@ class Walker:
         self.profile = profile
         self._functions: dict[int, _Function] = {}
         self._loaded: dict[SourceKey, bytes] = {}
-
-    def frames(
-        self, walk: Iterable[tuple[FrameType, int]], opened: Any
-    ) -> tuple[list[Frame], bool]:
-        return self.read((id(f), f.f_code, f.f_globals, at, opened.get(f, ())) for f, at in walk)
 
     def read(self, levels: Iterable[Level]) -> tuple[list[Frame], bool]:
         """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
@@ -137,7 +132,7 @@ def _role(file: str, function: str) -> Role:
         return "hook"
     if log.verbose:
         return "shown"
-    if file.startswith(_COMMAND):
+    if file.startswith(COMMAND):
         return "bottom"
     is_scaffolding = function in _SCAFFOLDING.get(in_stdlib(file), ()) or file == "<frozen runpy>"
     return "hidden" if is_scaffolding or reports.is_machinery(file) else "shown"
