@@ -84,7 +84,6 @@ def test_search_marks_the_matches_and_adds_them_up(page):
 def test_each_generation_has_its_colour_and_its_own_source(page):
     bars = [find(page, ".bar", text)[0] for text in ("main", "tax generation 1", "generation 2")]
     assert len({bar.value_of_css_property("background-color") for bar in bars}) == 3
-    bars[1].click()
     old, new = find(page, "#sources section")
     assert old.location["y"] == new.location["y"] and old.location["x"] < new.location["x"]
     assert "20.0%" in find(old, ".line", "old_way()")[0].text
