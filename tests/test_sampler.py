@@ -157,9 +157,15 @@ def test_stacks_are_of_one_moment(host):
         with hotplug.span("region"):
             inside()
 
+    def has_enough():
+        taken.append(host.attach("profile", duration=0.5, rate=2000).result)
+        return sum(profile.samples for profile in taken) > 400
+
+    taken = []
     with running(step):
-        profile = sampled(host, lambda p: p.samples > 400, rate=2000)
-    tails = {tuple(name.rpartition(".")[2] for name in path[1:]) for path in paths(profile)}
+        wait_until(has_enough, 3 * DEADLINE)
+    seen = paths(profiles.merged(taken))
+    tails = {tuple(name.rpartition(".")[2] for name in path[1:]) for path in seen}
     ours = {tail for tail in tails if "spin" in tail}
     assert ours == {("step", "before", "spin"), ("step", "region", "inside", "spin")}
 

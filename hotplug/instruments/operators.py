@@ -79,8 +79,8 @@ class Operators(Instrument):
         self._start_profiler()
         self._memory = _resident()
         self._lines = Lines(self._on_line)
-        self._first = self._stacks_now()
         self._lines.start()
+        self._first = self._stacks_now()  # only now: a thread that moves on from here says so
         self._mark_edge()
 
     def tick(self) -> None:
@@ -187,7 +187,7 @@ class Operators(Instrument):
         if thread is None or (thread.frame is None and thread.id != threading.get_native_id()):
             thread = self._threads[ident] = _Thread()
         if now - thread.since > _SHORTEST:
-            stack = self._first.pop(ident, None) or self._ended_stack(thread)
+            stack = self._ended_stack(thread) if thread.since else self._first.get(ident, ())
             if (name := thread.marks.get(stack)) is None:
                 name = thread.marks[stack] = f"{_MARK}{id(thread)} {len(thread.marks)}"
                 self._marked[name] = thread, stack
