@@ -7,6 +7,7 @@ every 50 µs. In the busy case the other threads note the first new answer thems
 import contextlib
 import importlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -66,6 +67,27 @@ def jurigging():
         watcher = jurigged.watch(str(path), logger=lambda event: None)
         yield path, lambda: module.value()
         watcher.stop()
+
+
+@contextlib.contextmanager
+def restarting():
+    """`uvicorn --reload` on the smallest application, which says when it has started."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, started = Path(folder, "a.py"), Path(folder, "started")
+        path.write_text(plugin_source(0))
+        Path(folder, "hotplug.py").write_text("def hookimpl(function): return function")
+        Path(folder, "web.py").write_text(
+            "import a, pathlib\nasync def app(scope, receive, send):\n"
+            "    pathlib.Path('started').write_text(str(a.value()))"
+        )
+        started.write_text("")
+        command = [sys.executable, "-Bm", "uvicorn", "web:app", "--reload", "--uds", "socket"]
+        with subprocess.Popen([*command, "--log-level", "error"], cwd=folder) as server:
+            try:
+                time.sleep(3)
+                yield path, lambda: int(started.read_text() or 0)
+            finally:
+                server.terminate()
 
 
 def medians(contenders: list, saves: int, pause: float) -> list[float]:
@@ -154,6 +176,9 @@ def main() -> None:
     busy = with_busy_threads()
     what, theirs = "save to live", f"jurigged {duration(peer)}"
     report(what, duration(one), theirs, f"{peer / one:.0f} times faster", "10", peer >= 10 * one)
+    [restart] = medians([restarting()], saves=10, pause=1)
+    figure = f"{restart / one:.0f} times faster"
+    report(what, duration(one), f"uvicorn --reload {duration(restart)}", figure, "", True)
     bare = f"bare watchdog event {duration(event)}"
     report(what, duration(one), bare, f"{one / event:.2f} times", "at most 2", one <= 2 * event)
     alone, figure = f"one plugin {duration(one)}", f"{many / one:.1f} times"

@@ -45,7 +45,7 @@ def duration(seconds: float) -> str:
 
 def report(what: str, ours: str, peer: str, figure: str, target: str, met: bool) -> None:
     """Print one result as a row of a Markdown table."""
-    verdict = "met" if met else "MISSED"
+    verdict = "MISSED" if not met else "met" if target else ""
     print(f"| {what} | {ours} | {peer} | {figure} | {target} | {verdict} |", flush=True)
 
 

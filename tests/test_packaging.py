@@ -107,7 +107,7 @@ def test_the_lowest_versions_that_are_allowed(repository, programs):
     install = [UV, "pip", "install", "--python", programs / "python"]
     tools = ["editables", "hatchling", "hypothesis", "numpy", "pytest", "pytest-timeout", "uv"]
     pins = [f"{name}=={version}" for name, version in floors.items()]
-    succeed(*install, f"{repository}[age]", *pins, *tools, "setuptools")
+    succeed(*install, f"{repository}[age]", *pins, *tools, "setuptools>=70.1")
     listed = json.loads(succeed(programs / "pip", "list", "--format", "json"))
     installed = {each["name"].replace("_", "-"): Version(each["version"]) for each in listed}
     assert {name: installed[name] for name in floors} == {n: Version(v) for n, v in floors.items()}

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import sys
-from typing import cast
 
 verbose = False
 """Whether reports keep the frames of hotplug, pluggy and importlib."""
@@ -51,10 +50,10 @@ def _write(level: int, text: str) -> None:
 
 
 def _print(text: str) -> None:
-    stream = sys.stderr
-    if stream is not cast(object, sys.__stderr__):
-        stream.write(text)
-        stream.flush()
+    stream = sys.__stderr__
+    if stream is None or sys.stderr is not stream:
+        sys.stderr.write(text)
+        sys.stderr.flush()
         return
     # Past the buffer: what cannot be written would stay there, and turn the exit code into 120.
     stream.flush()

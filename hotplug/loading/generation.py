@@ -169,8 +169,9 @@ class Generation(Member):
     def _create(self, name: str) -> ModuleType:
         file = self.unit.files[name.removeprefix(self.root)]
         folders = [os.path.dirname(file.path)] if file.is_package else None
+        loader: Any = _Loader(name, file)
         spec = importlib.util.spec_from_file_location(
-            name, file.path, loader=_Loader(name, file), submodule_search_locations=folders
+            name, file.path, loader=loader, submodule_search_locations=folders
         )
         assert spec is not None
         spec.has_location = not file.is_namespace
