@@ -83,6 +83,14 @@ def levels_under(top: FrameType | None) -> list[Level]:
     return list(_read(frames))
 
 
+def levels_elsewhere(top: FrameType | None) -> list[Level]:
+    """The same for a frame of a thread that runs on."""
+    frames = [top] if top else []
+    found: list[Level] = []
+    at_once(add_callers(frames), call(found.extend, _read(frames)))
+    return found
+
+
 def add_callers(frames: list[FrameType]) -> Step:
     """A step that adds to a list all the frames under those in it."""
     return call(frames.extend, filter(None, map(_caller, frames)))  # it reads what it adds

@@ -23,7 +23,7 @@ from hotplug.base import threads
 from hotplug.base.problems import HotplugError
 from hotplug.instruments import timelines
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.levels import Snapshot, levels_under
+from hotplug.instruments.levels import Level, Snapshot, levels_elsewhere, levels_under
 from hotplug.instruments.lines import Lines
 from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
 from hotplug.instruments.timelines import Event
@@ -34,8 +34,6 @@ MOST_GROWTH = 512 << 20
 """Bytes by which the process may grow. torch has no limit of its own on what it records."""
 _MARK = "hotplug line "
 _EDGE = "hotplug edge"
-_SHORTEST = 2e-6
-"""A line that takes less time has called no operator."""
 _QUIET = 0.05
 """How long threads get to leave torch's callbacks. Stopping under them crashes the process."""
 
@@ -78,6 +76,8 @@ class Operators(Instrument):
         self._session, self._torch = session, _import_torch(self._may_load)
         self._start_profiler()
         self._memory = _resident()
+        self._shortest = min(self._time_a_mark() for _ in range(50))
+        """A line that takes less time has called no operator: torch records both alike."""
         self._lines = Lines(self._on_line)
         self._lines.start()
         self._first = self._stacks_now()  # only now: a thread that moves on from here says so
@@ -92,7 +92,12 @@ class Operators(Instrument):
         try:
             if self._lines:
                 self._mark_edge()
-                self._last = self._stacks_now()
+                # A thread that is about to leave a mark may not manage to before torch stops.
+                self._last = self._stacks_now() | {
+                    ident: self._stack_at(levels_elsewhere(thread.frame), thread.line)
+                    for ident, thread in self._threads.copy().items()
+                    if thread.since
+                }
                 self._lines.stop()
         finally:
             for thread in list(self._threads.values()):
@@ -167,6 +172,12 @@ class Operators(Instrument):
             threads.sleep(_QUIET)
             self._profiler.__exit__(None, None, None)
 
+    def _time_a_mark(self) -> float:
+        mark, began = self._mark(_MARK), time.perf_counter()
+        with mark:
+            pass
+        return time.perf_counter() - began
+
     def _mark_edge(self) -> None:
         """Only between the two edges are lines followed, and so operators counted."""
         with self._mark(_EDGE):
@@ -186,8 +197,9 @@ class Operators(Instrument):
         thread = self._threads.get(ident)
         if thread is None or (thread.frame is None and thread.id != threading.get_native_id()):
             thread = self._threads[ident] = _Thread()
-        if now - thread.since > _SHORTEST:
-            stack = self._ended_stack(thread) if thread.since else self._first.get(ident, ())
+        if now - thread.since > self._shortest:
+            ended = self._stack_at(levels_under(thread.frame), thread.line)
+            stack = ended if thread.since else self._first.get(ident, ())
             if (name := thread.marks.get(stack)) is None:
                 name = thread.marks[stack] = f"{_MARK}{id(thread)} {len(thread.marks)}"
                 self._marked[name] = thread, stack
@@ -196,12 +208,12 @@ class Operators(Instrument):
         thread.frame, thread.line = frame, frame.f_lineno if frame else 0
         thread.since = time.perf_counter()
 
-    def _ended_stack(self, thread: _Thread) -> Stack:
-        """The stack of the line that this thread has just ended."""
-        frames = self._walker.read(levels_under(thread.frame))[0]
+    def _stack_at(self, levels: list[Level], line: int) -> Stack:
+        """A stack as it was on this line, from which its innermost frame may have moved on."""
+        frames = self._walker.read(levels)[0]
         for index in reversed(range(len(frames))):
             if frames[index].kind == "python":
-                frames[index] = frames[index]._replace(line=thread.line or frames[index].line)
+                frames[index] = frames[index]._replace(line=line or frames[index].line)
                 break
         return tuple(frames)
 
