@@ -78,10 +78,10 @@ def under_load(url: str, folder: Path, versions: range) -> Load:
     return Load(rate, sum(map(int, re.findall(r"\d+", faults))))
 
 
-def reloading(url: str, folder: Path, reloads: int, check: bool) -> tuple[float, float, int]:
+def reloading(url: str, folder: Path, check: bool) -> tuple[float, float, int]:
     """The steady rate, the share of it that reloads cost, and the requests lost."""
     pairs = []
-    for first in range(1, reloads, RATE * SLICE):
+    for first in range(1, RELOADS, RATE * SLICE):
         steady = under_load(url, folder, range(0))
         pairs.append((steady, under_load(url, folder, range(first, first + RATE * SLICE))))
         if check:
@@ -100,13 +100,13 @@ def main() -> None:
         save(folder, 0)
         (folder / "web.py").write_text(HOT)
         with serving(folder, [*HOTPLUG, "serve", "-m", "gunicorn", "--"], []) as url:
-            rate, cost, lost = reloading(url, folder, RELOADS, check=True)
+            rate, cost, lost = reloading(url, folder, check=True)
         save(folder, 0)
         (folder / "web.py").write_text(PLAIN)
         with serving(folder, [sys.executable, "-m", "gunicorn"], ["--reload"]) as url:
-            its_rate, its_cost, its_lost = reloading(url, folder, RELOADS * 4 // 10, check=False)
+            its_rate, its_cost, its_lost = reloading(url, folder, check=False)
     what = f"{RELOADS} reloads at {RATE} a second, 2 gunicorn workers"
-    peer = f"`gunicorn --reload`, {RELOADS * 4 // 10} saves"
+    peer = "`gunicorn --reload`"
     report(f"{what}: requests lost", str(lost), f"{peer}: {its_lost}", str(lost), "0", not lost)
     report(
         f"{what}: throughput lost",
