@@ -25,7 +25,7 @@ _PROBE = 100e-6
 _LONG_CALL = 0.005
 """Lateness beyond this may be the wait of a busy system for a CPU, and so is not counted."""
 _BUSY = 0.1
-"""The share of a CPU from which a thread counts as competing for the GIL."""
+"""The least share of a CPU, and of that outside the busiest thread, that is contention."""
 _DOZING = 0.03
 """A sleeping thread is idle if it wakes between fewer than this share of the samples."""
 _RESTING = 20
@@ -82,21 +82,22 @@ class Sampler(Instrument):
         assert self._pacer is not None
         snapshot, now, running = self._catch(self._pacer)
         self._pacer.after_snapshot()
-        elapsed, busy = now - self._last, 0
+        elapsed, uses = now - self._last, [0.0]
         self._follow_threads(snapshot.positions.keys(), elapsed)
         for ident, thread in self._threads.items():
             if thread.is_skipped:
                 thread.position = snapshot.positions[ident]
             else:
                 used = self._observe(thread, ident, snapshot)
-                busy += used > elapsed * _BUSY if used is not None else not thread.is_waiting
+                uses.append(elapsed * (not thread.is_waiting) if used is None else used)
                 if self._profile.mode == "cpu" and used is not None:
                     self._charge_cpu(thread, used, thread in running, elapsed)
                 elif not thread.is_waiting or self._shows_waiting(thread):
                     self._charge(thread, thread.stack, elapsed, elapsed)
         self._last = now
         self._profile.samples += 1
-        self._pacer.after_sample(contended=busy > 1)
+        whole = sum(uses)
+        self._pacer.after_sample(whole > elapsed * _BUSY and whole - max(uses) > whole * _BUSY)
         self.interval = self._pacer.pause()
 
     def stop(self) -> None:
