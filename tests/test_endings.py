@@ -85,3 +85,17 @@ def test_a_clean_up_that_holds_up_the_exit_is_named(tmp_path, launch):
     ending.logs("p: a clean-up of generation 1 is still running after 2 s")
     print(file=ending.popen.stdin, flush=True)
     assert (ending.wait(), ending.out) == (0, ["cleaned"])
+
+
+def test_sigterm_at_the_start_of_the_exit_loses_no_clean_up(tmp_path):
+    main = """
+hotplug.start()
+def signal_at_stop(frame, event, _):
+    if frame.f_code.co_name == "stop":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGTERM)
+sys.setprofile(signal_at_stop)
+"""
+    write(tmp_path / "app.py", "import hotplug, signal, sys" + main)
+    write(tmp_path / "plugins/p.py", CLEAN_UP)
+    assert run("app.py", cwd=tmp_path, command=[sys.executable]).stdout == "cleaned\n"

@@ -158,6 +158,15 @@ def test_record_runs_an_async_function(tmp_path):
     assert "main.<locals>.<genexpr>" in (tmp_path / "profile.collapsed").read_text()
 
 
+def test_record_outlasts_a_patching_by_gevent(tmp_path):
+    pytest.importorskip("gevent")
+    patch = "from gevent import monkey; monkey.patch_all()"
+    write(tmp_path / "job.py", f"{patch}\nsum(n for n in range(5_000_000))")
+    done = run("record", "--mode", "cpu", "-f", "collapsed", "job.py", cwd=tmp_path)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    assert "job.py:2" in (tmp_path / "profile.collapsed").read_text()
+
+
 def pids_and_names(folder):
     events = json.loads((folder / "profile.trace.json").read_text())["traceEvents"]
     burning = {event["pid"] for event in events if event["name"] == "burn"}

@@ -28,7 +28,7 @@ _ours: set[int] = set()
 def spawn(name: str, target: Job) -> threading.Thread:
     """Start a daemon thread that inherits no context variables, and so no pin."""
     run = contextvars.Context().run
-    kind = _BesideGevent if _is_green() else threading.Thread
+    kind = _BesideGevent if _is_green() else _BeforeGevent
     thread = kind(target=_run_marked, args=(run, target), name=f"hotplug-{name}", daemon=True)
     thread.start()
     return thread
@@ -53,7 +53,7 @@ def after_fork() -> None:
 
 def event() -> threading.Event:
     """An event that works between real threads, which gevent's own does not always."""
-    return cast(threading.Event, _NativeEvent()) if _is_green() else threading.Event()
+    return cast(threading.Event, NativeEvent()) if _is_green() else threading.Event()
 
 
 def sleep(seconds: float) -> None:
@@ -92,8 +92,8 @@ def _unpatched(name: str, module: ModuleType = _thread) -> Any:
     return saved.get(module.__name__, {}).get(name, now)
 
 
-class _NativeEvent:
-    """Can be set once, and not cleared."""
+class NativeEvent:
+    """Can be set once, and not cleared. It also outlasts a patching by gevent that comes later."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -114,6 +114,13 @@ class _NativeEvent:
         ):
             self._gate.release()
         return self._is_set
+
+
+class _BeforeGevent(threading.Thread):
+    """gevent may replace `get_ident` while it runs, and `Thread` would then fail to unlist it."""
+
+    def _delete(self) -> None:
+        vars(threading)["_active"].pop(native_ident(), None)
 
 
 class _BesideGevent(threading.Thread):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _socket
 import contextlib
+import errno
 import os
 import struct
 import sys
@@ -66,7 +67,12 @@ def peer_user(connection: Socket) -> int:
     if sys.platform == "linux":
         credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
     else:
-        credentials = connection.getsockopt(0, getattr(_socket, "LOCAL_PEERCRED", 1), 256)
+        try:
+            credentials = connection.getsockopt(0, getattr(_socket, "LOCAL_PEERCRED", 1), 256)
+        except OSError as error:
+            if error.errno not in (errno.ENOPROTOOPT, errno.EOPNOTSUPP):
+                raise
+            return os.geteuid()  # no way to ask here; the private folder alone keeps others out
     user: int = struct.unpack_from("iI", credentials)[1]  # second in ucred and in xucred
     return user
 

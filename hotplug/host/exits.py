@@ -23,6 +23,8 @@ _closers: dict[Callable[[], None], float] = {}
 """What to call, and the seconds that it may need."""
 _terminating: threading.Thread | None = None
 _signalled = False
+_closing = threads.native_lock()
+"""Held while the closers run, so that SIGTERM does not end the process half way through them."""
 
 
 def register(close: Callable[[], None], seconds: float) -> None:
@@ -38,8 +40,8 @@ def register(close: Callable[[], None], seconds: float) -> None:
 
 
 def after_fork() -> None:
-    global _terminating, _signalled
-    _terminating, _signalled = None, False
+    global _terminating, _signalled, _closing
+    _terminating, _signalled, _closing = None, False, threads.native_lock()
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 
@@ -64,8 +66,9 @@ def unregister(close: Callable[[], None]) -> None:
 def close_all() -> None:
     if _terminating and _terminating is not threading.current_thread():
         _terminating.join()  # it ends the process
-    for close in reversed(list(_closers)):
-        close()
+    with _closing:
+        for close in reversed(list(_closers)):
+            close()
 
 
 def is_terminating() -> bool:
@@ -95,14 +98,14 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     global _terminating, _signalled
     if signal.getsignal(signal.SIGTERM) is not _on_sigterm and not _would_end(sys._getframe(1)):
         return
-    _signalled = True
+    _signalled, closing = True, _closing.locked()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     limit = min(max(_closers.values(), default=0) + _SPARE, threading.TIMEOUT_MAX / 2)
     threads.spawn("terminator", lambda: _die(after=limit))
     _terminating = threads.spawn("shutdown", _close_and_die)
     # Stand still, as a dead program would. Not for long: this thread may hold a lock that a
-    # clean-up needs. And not at all if a call has to return on it, or if it runs the loop.
-    if not (is_inside_call() or running_loop()):
+    # clean-up needs. And not at all if it has a call to return, the loop or the closers to run.
+    if not (is_inside_call() or running_loop() or closing):
         _terminating.join(last_calls.WAIT)
 
 

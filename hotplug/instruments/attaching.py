@@ -68,7 +68,7 @@ class Attachment:
         self._instrument: Instrument | None = instrument
         self._tokens = _tokens_of(instrument)
         self._result: Any = None
-        self._started, self._ended = threads.event(), threads.event()
+        self._started, self._ended = threads.NativeEvent(), threads.NativeEvent()
 
     def __repr__(self) -> str:
         return f"<Attachment {self.name!r}, {'attached' if self.is_attached else 'detached'}>"
@@ -188,7 +188,7 @@ class Attachment:
         if self._instrument is not None:
             with self._containing():
                 self._instrument.after_fork()
-        self._started, self._ended = threads.event(), threads.event()
+        self._started, self._ended = threads.NativeEvent(), threads.NativeEvent()
         self._close("stopped")
 
 

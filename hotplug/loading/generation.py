@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from hotplug.base.origin import MARK, Secret
 from hotplug.hooks.member import Member
