@@ -80,7 +80,7 @@ def adopted(own: int, hot: int) -> None:
         with host_on(folder, adopt=project):
             calls = [f"{name}.hook.value(a=1, b=2, c=3)" for name in names]
             assert [eval(call, names.copy()) for call in calls] == [[1] * (own + hot)] * 2
-            peer, ours = best_of(calls, dict(names), rounds=100)
+            peer, ours = best_of(calls, dict(names), rounds=300)
     report(
         f"call of an adopted hook with {own} of the program's plugins and {hot} hot",
         duration(ours),

@@ -21,7 +21,7 @@ import hotplug
 from harness import report
 
 SECONDS = 5
-ROUNDS, ROUND = 12, 0.3
+ROUNDS, ROUND = 60, 0.2
 NUMBERS = numpy.random.default_rng(1).random(200_000)
 SENDER, RECEIVER = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
 
@@ -147,7 +147,7 @@ def overhead(host, folder, threads, most):
             sampled = speed(threads)
         after = speed(threads)
         ours.append((before + after) / 2 / sampled)
-        if number % 2:
+        if number % 3 == 0:
             with py_spy(folder) as stacks:
                 spied = speed(threads)
             theirs += [after / spied] if stacks else []

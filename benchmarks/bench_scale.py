@@ -87,7 +87,7 @@ def main() -> None:
                 Path(folder, f"p{number}.py").write_text(plugin_source(number))
         import_time("import hotplug.api.host")  # leaves compiled files, as an install does
         calls = [f"start_hotplug({some!r})", f"start_pluggy({some!r})", f"start_hotplug({many!r})"]
-        ours, theirs, big = map(min, zip(*([*map(fresh, calls)] for _ in range(5)), strict=True))
+        ours, theirs, big = map(min, zip(*([*map(fresh, calls)] for _ in range(9)), strict=True))
     peer, ratio = f"import and pluggy {duration(theirs)}", ours / theirs
     report(
         "start, 1,000 plugins",

@@ -104,20 +104,18 @@ class Engine:
         self.changes.queue(forced, forced)
         self.registry.loop.driver = threading.get_ident()
         try:
-            while change := self.changes.take():
-                self._load(change)
-            check()
-            self._drive(until_idle=False)
+            with garbage.bulk_load(len(self.ledger.units)):
+                while change := self.changes.take():
+                    self._load(change)
+                check()
+                self._drive(until_idle=False)
         finally:
             self.registry.loop.driver = None
 
     def _load(self, change: Change) -> None:
         after = min(slowness.SLOW, self.settings.load_timeout)
         remark = ": still loading after {:g} s; the start waits for it"
-        with (
-            slowness.naming(self.pool, lambda: change.prepared.current, remark, after),
-            garbage.bulk_load(len(self.ledger.units)),
-        ):
+        with slowness.naming(self.pool, lambda: change.prepared.current, remark, after):
             self.changes.run(change, first=True)
         self.changes.tend()
 
