@@ -21,7 +21,7 @@ import hotplug
 from harness import report
 
 SECONDS = 5
-ROUNDS, ROUND = 60, 0.2
+ROUNDS, ROUND = 75, 0.3
 NUMBERS = numpy.random.default_rng(1).random(200_000)
 SENDER, RECEIVER = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
 
@@ -132,29 +132,32 @@ def busy(stop, done):
         done.append(None)
 
 
-def speed(threads):
-    done, began = [], time.perf_counter()
-    with working(busy, done, threads=threads):
-        time.sleep(ROUND)
-    return len(done) / (time.perf_counter() - began)
+def speed(done):
+    count, began = len(done), time.perf_counter()
+    time.sleep(ROUND)
+    return (len(done) - count) / (time.perf_counter() - began)
 
 
 def overhead(host, folder, threads, most):
-    ours, theirs = [], []
-    for number in range(ROUNDS):
-        before = speed(threads)
-        with host.attach("profile"):
-            sampled = speed(threads)
-        after = speed(threads)
-        ours.append((before + after) / 2 / sampled)
-        if number % 3 == 0:
-            with py_spy(folder) as stacks:
-                spied = speed(threads)
-            theirs += [after / spied] if stacks else []
+    """Each round is set against the unsampled rounds on either side of it."""
+    ours, theirs, rates, done = [], [], [], []
+    with working(busy, done, threads=threads):
+        before = speed(done)
+        for number in range(ROUNDS):
+            with host.attach("profile") as attachment:
+                sampled = speed(done)
+            rates.append(attachment.result.samples / attachment.result.duration)
+            ours.append((before + (before := speed(done))) / 2 / sampled)
+            if number % 3 == 0:
+                with py_spy(folder) as stacks:
+                    spied = speed(done)
+                ratio = (before + (before := speed(done))) / 2 / spied
+                theirs += [ratio] if stacks else []
     cost = statistics.median(ours)
     peer = f"py-spy {statistics.median(theirs):.3f}x" if theirs else "py-spy could not attach"
     what = f"run time at 100 Hz, {threads} busy thread{'s' * (threads > 1)}"
-    report(what, f"{cost:.3f}x", peer, f"{cost - 1:+.1%}", f"{most:.0%}", cost - 1 <= most)
+    got = f"{cost:.3f}x, {statistics.median(rates):.0f} samples a second"
+    report(what, got, peer, f"{cost - 1:+.1%}", f"{most:.0%}", cost - 1 <= most)
 
 
 def settings():

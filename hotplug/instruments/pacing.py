@@ -5,7 +5,8 @@ it nearly always gets it earlier, when the program happens to release it, so eve
 land on a system call or in numpy. With 10 µs it gets it where the program really is.
 
 Such an interval costs nothing while one thread is busy, as nobody else is asking. Several busy
-threads would pass the GIL round all the time, so then it holds only just before each sample.
+threads would pass the GIL round all the time, so then it is 100 µs, and holds only just before each
+sample. They also keep the sampler waiting its turn, which lowers the rate.
 
 At that interval the sampler would lose the GIL again within a few lines of Python, and miss the end
 of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
@@ -24,7 +25,10 @@ from hotplug.base import switching, threads
 from hotplug.instruments.standstill import Step, call
 
 _PROMPT = 10e-6
+_SHARED = 100e-6
 _RELAXED = 2e-3
+_REMEMBERED = 5
+"""Samples for which contention counts. Between two, one thread may well have kept the GIL."""
 _LATE = 300e-6
 _LONGEST_WAIT = 0.2
 """Of a snapshot. The rest before that is the attachment's, which can be ended."""
@@ -41,7 +45,7 @@ class Pacer:
     def __init__(self, rate: float) -> None:
         self._period = 1 / rate
         self._random = random.Random()  # the program's own sequence is not ours to advance
-        self._contended = False
+        self._contended = 0
         self._moment = time.perf_counter()
         self._held = threads.native_lock()
         self._held.acquire()
@@ -54,12 +58,14 @@ class Pacer:
         """
         now, step = time.perf_counter(), self._period * self._random.uniform(0.5, 1.5)
         self._moment = max(self._moment + step, now + step / 4)
-        return max(self._moment - now - (_RELAXED if self._contended else _LONGEST_WAIT), 0)
+        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), 0)
 
     def until_sample(self) -> Step:
+        if self._contended:
+            switching.lower(self, _SHARED)
+            return self.sleep(self._random.uniform(0, _LATE))
         switching.lower(self, _PROMPT)
-        early = self._moment - time.perf_counter()
-        return self.sleep(early if early > 0 else self._random.uniform(0, _LATE * self._contended))
+        return self.sleep(max(self._moment - time.perf_counter(), 0))
 
     def sleep(self, seconds: float) -> Step:
         return call(self._held.acquire, True, seconds)
@@ -74,7 +80,7 @@ class Pacer:
         switching.lower(self, _RELAXED)
 
     def after_sample(self, contended: bool) -> None:
-        self._contended = contended
+        self._contended = _REMEMBERED if contended else max(self._contended - 1, 0)
 
     def close(self) -> None:
         switching.restore(self)

@@ -44,15 +44,15 @@ class Caller(_Stock):  # type: ignore[misc]
         assert self._call_history is None, (
             "Cannot directly call a historic hook - use call_historic instead."
         )
-        given = self._apply_defaults(kwargs)
+        own, spec = self.own, self.spec
+        given = self._apply_defaults(kwargs) if spec and spec.kwargdefaults else kwargs
         self._verify_all_args_are_provided(given)
-        own, spec, without = self.own, self.spec, self.without
         _hotplug_entry = own.cell.cell_contents[0][own.key]
         try:
             answers, impls = own.memo
             if answers is not _hotplug_entry[0]:
                 impls = own.link.merge(self.name, own, _hotplug_entry[0])
-            impls = _less(impls, without) if without else impls.copy()
+            impls = impls.copy() if type(self) is Caller else _less(impls, self.without)
             first = spec.opts.get("firstresult", False) if spec else False
             return self._hookexec(self.name, impls, given, first)
         except Exception:
