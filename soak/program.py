@@ -17,10 +17,12 @@ import warnings
 
 import hotplug
 
-_BATCH = 40
+_BATCH = 60
 _STEADY = ["a", "b", "c"]
 wrong: list[str] = []
 calls: dict[object, int] = {}
+tallies = {"reloads": 0, "forks": 0}
+"""Of the first process."""
 _serial = itertools.count(1)
 _open: set[tuple[int, int]] = set()
 _held: set[tuple[int, str]] = set()
@@ -141,7 +143,7 @@ def _fork_now_and_then() -> None:
             os.kill(pid, signal.SIGKILL)
         if ended != (pid, 0):
             wrong.append(f"a forked child hung or died: {ended}")
-        calls["forks"] = calls.get("forks", 0) + 1
+        tallies["forks"] += 1
 
 
 def _say(**fields: object) -> None:
@@ -158,7 +160,7 @@ async def _serve() -> None:
             answers = answer()
             seen = {name: stamp for name, stamp, *_ in answers}
             seen |= {"_shared": answers[0][2], "wrapper": work(0)[-1]}
-            _say(calls=dict(calls), wrong=[text[:600] for text in wrong[:3]], seen=seen)
+            _say(calls=dict(calls), wrong=[text[:600] for text in wrong[:3]], seen=seen, **tallies)
             await asyncio.sleep(0.2)
 
 
@@ -166,9 +168,15 @@ def worker() -> None:
     asyncio.run(_serve())
 
 
+def _count(event: hotplug.Event) -> None:
+    if event.kind in ("loaded", "reloaded"):
+        tallies["reloads"] += 1
+
+
 def main() -> None:
     sys.setswitchinterval(0.002)
     for method in ("fork", "spawn"):
         multiprocessing.get_context(method).Process(target=worker, daemon=True).start()
+    hotplug.start().subscribe(_count)
     threading.Thread(target=_fork_now_and_then, daemon=True).start()
     asyncio.run(_serve())

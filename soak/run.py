@@ -51,15 +51,13 @@ def one_round(served: Served, editor: Editor, chance: random.Random, seconds: fl
     )
 
 
-def at_rest(served: Served) -> tuple[int, Holdings]:
-    """Wait until nothing is left behind. Returns the first process's reloads, and what all hold."""
-    hosts: list[dict] = []
+def at_rest(served: Served) -> Holdings:
+    """Wait until nothing is left behind, and return what each process then holds."""
 
     def leftovers() -> list[object]:
-        hosts[:] = served.status()
         return [
             (host["pid"], each)
-            for host in hosts
+            for host in served.status()
             for each in host["instruments"] + host["plugins"]
             if isinstance(each, str) or each["state"] != "live" or each["lingering"]
         ]
@@ -69,9 +67,7 @@ def at_rest(served: Served) -> tuple[int, Holdings]:
     except Broken as error:
         raise Broken(f"{error}\nleft: {leftovers()}") from None
     samples = [time.sleep(0.1) or served.holdings() for _ in range(5)]
-    least = {pid: tuple(map(min, *(sample[pid] for sample in samples))) for pid in samples[0]}
-    first = next(host for host in hosts if host["pid"] == served.process.pid)
-    return sum(plugin["generation"] for plugin in first["plugins"]), least
+    return {pid: tuple(map(min, *(sample[pid] for sample in samples))) for pid in samples[0]}
 
 
 def growth(history: list[Holdings]) -> list[float]:
@@ -97,9 +93,9 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
         if share > 0.8 and len(history) > 5 and served.hears_stderr:
             fault = mischief.closed_stderr
         one_round(served, editor, chance, length / 4 if fault else length, fault)
-        reloads, holdings = at_rest(served)
-        history.append(holdings)
-        calls = sum(count for (_, key), count in served.calls().items() if key != "forks")
+        history.append(holdings := at_rest(served))
+        first, calls = served.latest[served.process.pid], sum(served.calls().values())
+        reloads = first["reloads"]
         megabytes, threads, descriptors = holdings[served.process.pid]
         print(
             f"{time.monotonic() - began:4.0f} s  {reloads:6,} reloads  {calls:10,} calls  "
@@ -107,12 +103,11 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
             f"{fault.__name__.replace('_', ' ') if fault else ''}",
             flush=True,
         )
-    forks = served.calls()[served.process.pid, "forks"]
     served.stop()
     if served.wrong:
         raise Broken(served.wrong[0])
     megabytes, threads, descriptors = growth(history)
-    print(f"{dict(mischief.done, fork=forks)}")
+    print(f"{dict(mischief.done, fork=first['forks'])}")
     print(f"growth: {megabytes:+.1f} MB, {threads:+g} threads, {descriptors:+g} descriptors")
     if threads > 0 or descriptors > 0 or (is_full and megabytes > _MOST_MEGABYTES):
         raise Broken("a process has grown")

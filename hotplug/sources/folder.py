@@ -52,6 +52,8 @@ class Folder:
         """Whether the last scan found another directory at the path."""
         self.listed = False
         """Whether the last scan listed the folder, so that watches may need renewing."""
+        self.is_barred = False
+        """Whether it is there but cannot be listed. No event will tell when it can again."""
         self._trust = trust
         self._decryptors: dict[str, Decryptor] = {}
         self._exposed: Problem | None = None
@@ -128,8 +130,9 @@ class Folder:
             found = listings.list_names(real, self._decryptors)
             self._exposed = self._exposure(real)
         except OSError as error:
-            self._lose(error, look)
+            self._lose(error)
             return set()
+        self.is_barred = False
         swapped = self._real not in (None, real)
         if (status.st_dev, status.st_ino) != self._identity or swapped:
             self._identity, self.moved = (status.st_dev, status.st_ino), True
@@ -170,16 +173,17 @@ class Folder:
         self._set_problem(fault, "" if self._exposed else "new files are refused")
         return changed
 
-    def _lose(self, error: OSError, look: Look) -> None:
+    def _lose(self, error: OSError) -> None:
         """The folder cannot be listed. What it held keeps serving."""
         self.unsettled.clear()
         self._identity = None
         for item in self._items.values():
             item.tree.missing_since = None
-        if isinstance(error, FileNotFoundError):
-            message = "the folder does not exist; waiting for it"
-        else:
+        self.is_barred = not isinstance(error, FileNotFoundError)
+        if self.is_barred:
             message = f"cannot read the folder ({error.strerror}); waiting until that is mended"
+        else:
+            message = "the folder does not exist; waiting for it"
         self._set_problem(
             Problem("requirement", message, self.path),
             "its plugins keep serving" if self.units else "",

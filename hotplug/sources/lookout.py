@@ -90,8 +90,9 @@ class Lookout:
         changes = self._scan_and_watch(look)
         if unprompted:
             self._check_hearing(changes)
-        if look.everything:
-            self._plan_rescan(0 if first else time.monotonic() - started)
+        is_barred = any(folder.is_barred for folder in self.catalog.folders)
+        if look.everything or is_barred:
+            self._plan_rescan(0 if first else time.monotonic() - started, is_barred)
         return changes
 
     def rescan_soon(self) -> None:
@@ -125,12 +126,12 @@ class Lookout:
             if not self._hinted:
                 self._fall_back("a file changed without an event, as on some shared mounts")
 
-    def _plan_rescan(self, cost: float) -> None:
+    def _plan_rescan(self, cost: float, is_barred: bool) -> None:
         """Rescan less often as it gets dearer: with events, an idle host stays near 0.25% CPU."""
-        if self.mode == "events":
+        if self.mode == "events" and not is_barred:
             period = min(max(_BACKSTOP, cost * 400), max(_SLOWEST, cost * 50))
         else:
-            period = max(_POLL, min(cost * 20, _SLOWEST)) if self.mode == "poll" else math.inf
+            period = max(_POLL, min(cost * 20, _SLOWEST)) if self.mode != "off" else math.inf
         self._next_rescan = time.monotonic() + period
 
     def _fall_back(self, why: str) -> None:
