@@ -119,7 +119,8 @@ def visit(served: Served, chance: random.Random, must_succeed: bool) -> None:
             raise Broken(f"hotplug {command[0]} hung") from None
         return
     done["client"] += 1
-    if "Traceback" in errors or (must_succeed and client.returncode):
+    is_too_soon = "is attached: " in errors  # a killed client's instrument is still detaching
+    if "Traceback" in errors or (must_succeed and client.returncode and not is_too_soon):
         raise Broken(f"hotplug {' '.join(command)} failed: {errors}")
 
 

@@ -88,7 +88,8 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
     editor, chance = Editor(served, seed), random.Random(seed)
     served.start()
     began, history, length = time.monotonic(), [], min(seconds / 8, 12)
-    while (share := (time.monotonic() - began) / seconds) < 1 or len(history) < 8:
+    is_enough = False  # a slow machine gets up to twice the time to reach the counts
+    while (share := (time.monotonic() - began) / seconds) < 2 - is_enough or len(history) < 8:
         fault = _FAULTS[len(history) // 2 % 3] if len(history) % 2 else None
         if share > 0.8 and len(history) > 5 and served.hears_stderr:
             fault = mischief.closed_stderr
@@ -96,6 +97,9 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
         history.append(holdings := at_rest(served))
         first, calls = served.latest[served.process.pid], sum(served.calls().values())
         reloads = first["reloads"]
+        is_enough = not is_full or (
+            reloads >= _RELOADS_A_SECOND * seconds and calls >= _CALLS_A_SECOND * seconds
+        )
         megabytes, threads, descriptors = holdings[served.process.pid]
         print(
             f"{time.monotonic() - began:4.0f} s  {reloads:6,} reloads  {calls:10,} calls  "
@@ -111,7 +115,7 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
     print(f"growth: {megabytes:+.1f} MB, {threads:+g} threads, {descriptors:+g} descriptors")
     if threads > 0 or descriptors > 0 or (is_full and megabytes > _MOST_MEGABYTES):
         raise Broken("a process has grown")
-    if is_full and (reloads < _RELOADS_A_SECOND * seconds or calls < _CALLS_A_SECOND * seconds):
+    if not is_enough:
         raise Broken("too few reloads or calls to tell; is the machine busy?")
     print(f"{reloads:,} reloads in the first process, {calls:,} calls in all, none wrong")
 

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 
@@ -313,3 +314,36 @@ def test_an_inotify_limit_turns_on_polling(make_host, monkeypatch, logged, call,
     wait_until(lambda: greet() == ["heard"])
     assert host.status().watcher == "poll"
     assert len([message for message in logged if advice in message]) == 1
+
+
+RENAMER = """
+import os, random, time
+chance, name = random.Random(1), "m0"
+for _ in range(1500):
+    os.rename(name + "{0}", (name := f"m{{chance.randrange(3)}}") + "{0}")
+    time.sleep(chance.choice([0, 0.0003, 0.001]))
+os.rename(name + "{0}", "last{0}")
+"""
+
+
+@pytest.mark.parametrize(("file", "ending"), [("m0.py", ".py"), ("m0/__init__.py", "")])
+def test_a_plugin_that_is_renamed_during_scans_answers_once(make_host, file, ending):
+    host = make_host(watch=True).start()
+    greet = declare_greet(host)
+    host.write(file, saying("once"))
+    with hammering(greet) as seen:
+        subprocess.run([sys.executable, "-c", RENAMER.format(ending)], cwd=host.folder, check=True)
+        wait_until(lambda: states(host) == {"last": "live"})
+    assert seen <= {"['once']", "[]"}
+
+
+def test_copies_and_links_of_a_plugin_are_plugins_too(make_host):
+    host = make_host().start()
+    path = host.write("a/__init__.py", saying("same"))
+    write(host.folder / "b/__init__.py", saying("same"))
+    (host.folder / "c").symlink_to(path.parent)
+    path = host.write("d.py", saying("same"))
+    (host.folder / "e.py").symlink_to(path)
+    (host.folder / "f.py").hardlink_to(path)
+    host.sync()
+    assert states(host) == dict.fromkeys("abcdef", "live")

@@ -13,11 +13,11 @@ from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
 from hotplug.base.shortage import is_shortage
 from hotplug.sources import listing as listings
-from hotplug.sources import permissions
+from hotplug.sources import permissions, twins
 from hotplug.sources.decrypting import Assembly, Decryptor
 from hotplug.sources.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
 from hotplug.sources.reading import STILL
-from hotplug.sources.tree import GRACE, Tree
+from hotplug.sources.tree import GRACE, QUIET, Tree
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Unit, same
 
@@ -274,6 +274,12 @@ class Folder:
             if self._items[name].tree.missing_since and self.is_gone(name)
         ]
         leaving += [name for name, unit in updates.items() if unit is None]
+        if new := [unit for name, unit in updates.items() if unit and name not in self.units]:
+            gone, passing = twins.sort_out(self.units.values(), new)
+            leaving = list(dict.fromkeys([*leaving, *gone]))
+            for name in passing:
+                del updates[name]
+                self.unsettled[name] = look.now + QUIET
         arriving = [unit for unit in updates.values() if unit] if leaving else []
         strangers = []
         for unit in arriving:
