@@ -20,6 +20,8 @@ _FULL_AT = 8
 _QUIET = 2.0
 _CHEAP = 0.05
 _LETTING_GO = 0.2
+_REST = 50
+"""Survivors are tested again only after this many times the last collection's length."""
 
 
 class Lingering:
@@ -30,7 +32,7 @@ class Lingering:
         self._retired: set[weakref.ref[Generation]] = set()
         self._untested: list[weakref.ref[Generation]] = []
         self._since_young = 0
-        self._cost = self._added = 0.0
+        self._cost = self._added = self._collected = 0.0
 
     def add(self, generation: Generation) -> None:
         if generation in self.inherited:
@@ -54,9 +56,11 @@ class Lingering:
             self._collect()
 
     def counts(self) -> dict[str, int]:
-        """By plugin, after a collection if any generation has retired since the last."""
+        """By plugin, after a collection. One that was held at the last may be garbage by now."""
         untested, until = list(self._untested), time.monotonic() + _LETTING_GO
         is_recent = time.monotonic() < self._added + _LETTING_GO
+        if time.monotonic() > self._collected + self._cost * _REST:
+            self._untested += self._retired.copy()
         self._collect()
         # The thread that ran its last callback may not have let go of it quite yet.
         while is_recent and time.monotonic() < until and any(ref() for ref in untested):
@@ -78,4 +82,4 @@ class Lingering:
             clear()
         started = time.thread_time()
         gc.collect()
-        self._cost = time.thread_time() - started
+        self._cost, self._collected = time.thread_time() - started, time.monotonic()

@@ -67,6 +67,7 @@ if sys.version_info >= (3, 12):
                 events.PY_YIELD: self._leave,
                 events.PY_UNWIND: self._leave,
             }
+            callback: Any
             for event, callback in self._callbacks.items():
                 monitoring.register_callback(tool, event, callback)
             monitoring.set_events(tool, sum(self._callbacks))
