@@ -20,7 +20,8 @@ _CLIENTS = (
     ["trace", "program:work", "-d", "1", "--args"],
     ["trace", "answer", "-d", "1", "--lines"],
     ["top", "-d", "1"],
-    ["memory", "-d", "1"],
+    # Before 3.13, tracemalloc itself leaks every distinct stack that it has seen.
+    ["memory", "-d", "1", *(["--frames", "1"] if sys.version_info < (3, 13) else [])],
     ["stacks"],
     ["events"],
 )

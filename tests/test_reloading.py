@@ -1,6 +1,5 @@
 """Good and bad saves of one file, and what they report."""
 
-import gc
 import hashlib
 import linecache
 import pickle
@@ -276,8 +275,7 @@ def test_retired_generations_are_freed_and_held_ones_are_counted(host, greet):
         host.write("hello.py", source.format(number))
     assert plugin(host, "hello").lingering == 1
     del held
-    gc.collect()
-    assert plugin(host, "hello").lingering == 0
+    wait_until(lambda: plugin(host, "hello").lingering == 0)
 
 
 def test_a_required_plugin(make_host):
