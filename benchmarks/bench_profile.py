@@ -20,7 +20,8 @@ import hotplug
 
 from harness import report
 
-SECONDS = 5
+SECONDS = 15
+"""At 100 Hz, chance alone then moves a share by about 1.3 points."""
 ROUNDS, ROUND = 75, 0.3
 NUMBERS = numpy.random.default_rng(1).random(200_000)
 SENDER, RECEIVER = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -166,7 +167,7 @@ def settings():
 
 def best_time():
     times = []
-    for _ in range(300):
+    for _ in range(20):
         began = time.thread_time()
         calls(20_000)
         times.append(time.thread_time() - began)
@@ -174,9 +175,12 @@ def best_time():
 
 
 def after_detaching(host):
-    state, before = settings(), best_time()
-    host.attach("profile", duration=0.2).wait()
-    cost = best_time() / before
+    state, ratios = settings(), []
+    for _ in range(40):
+        before = best_time()
+        host.attach("profile", duration=0.03).wait()
+        ratios.append(best_time() / before)
+    cost = statistics.median(ratios)
     same = "settings as they were" if settings() == state else "SETTINGS CHANGED"
     met = cost < 1.02 and settings() == state
     report("run time after detaching", f"{cost:.3f}x", "", same, "nothing measurable", met)

@@ -96,6 +96,8 @@ def test_a_plugin_that_always_runs_out_is_not_tried_for_ever(host, greet, probe,
     wait_until(lambda: len(probe.seen) == 4)
     stays(lambda: len(probe.seen) == 4, 0.8)
     assert len([message for message in logged if "Too many" in message]) == 1
+    host.write("greedy.py", answering(2, source))
+    wait_until(lambda: len(probe.seen) == 8)
 
 
 @pytest.mark.parametrize(

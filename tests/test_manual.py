@@ -110,9 +110,46 @@ def test_the_wrapped_flask_view(host, tmp_path, monkeypatch):
         del sys.modules["shop"]
 
 
+def block_with(page, text):
+    return next(code for _, code in blocks(ROOT / "docs" / page) if text in code)
+
+
+def test_the_tuned_hook_point(host):
+    names = {"hotplug": host, "slow_but_right": lambda a, b: [x * y for x in a for y in b]}
+    exec(block_with("tuning.md", "workload=lambda"), names)
+    strategy = block_with("tuning.md", "@hotplug.variants").replace(": ...", ": return 'wrong'")
+    host.write("tiled.py", f"import hotplug\n{strategy}")
+    names |= {"host": host, "a": [1], "b": [2], "c": [1, 2], "d": [3]}
+    exec(block_with("tuning.md", "host.tune("), names)
+    assert {record.strategy for record in names["tuning"].winners.values()} == {"default"}
+    assert len(names["tuning"].dropped) == 6
+
+
+def test_the_recorder(capsys):
+    exec(code := block_with("tuning.md", "hotplug.Recorder("), {"hotplug": hotplug})
+    assert code.rpartition("# ")[2].strip() in capsys.readouterr().out
+
+
+def test_the_profile_that_is_made_by_hand():
+    exec(block_with("instruments.md", "hotplug.Profile("), names := {"hotplug": hotplug})
+    assert names["profile"].seconds == 0.25
+
+
+def test_the_spans():
+    names = {"hotplug": hotplug, "model": len, "tokens": "abc"}
+    exec(block_with("profiling.md", "hotplug.span("), names)
+    assert names["scores"] == 3 and inspect.iscoroutinefunction(names["handle"])
+
+
+def test_attaching_from_python(host, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = block_with("instruments.md", "do_the_work").replace("hotplug.start()", "given")
+    exec(code, {"given": host, "do_the_work": lambda: sum(range(10**6))})
+    assert {"profile.html", "profile.speedscope.json"} <= set(os.listdir("out"))
+
+
 def test_the_block_of_needs(host):
-    block = next(code for _, code in blocks(ROOT / "docs/plugins.md") if "# /// script" in code)
-    host.write("needy.py", block)
+    host.write("needy.py", block_with("plugins.md", "# /// script"))
     wait_until(lambda: states(host) == {"needy": "waiting"})
 
 

@@ -14,7 +14,17 @@ import pytest
 import hotplug
 from hotplug.sources import reading, watchers
 
-from support import declare_greet, hammering, plugin, saying, states, stays, wait_until, write
+from support import (
+    answering,
+    declare_greet,
+    hammering,
+    plugin,
+    saying,
+    states,
+    stays,
+    wait_until,
+    write,
+)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="inotify")
 
@@ -347,3 +357,16 @@ def test_copies_and_links_of_a_plugin_are_plugins_too(make_host):
     (host.folder / "f.py").hardlink_to(path)
     host.sync()
     assert states(host) == dict.fromkeys("abcdef", "live")
+
+
+def test_a_config_map_key_that_is_renamed_before_its_link_appears(make_host):
+    host, source = make_host(), answering("keep('k', object)", "from hotplug import keep")
+    write(host.folder / "..1/old.py", source)
+    (host.folder / "..data").symlink_to("..1")
+    greet = declare_greet(host.start())
+    before = greet()
+    write(host.folder / "..2/new.py", source)
+    (host.folder / "..next").symlink_to("..2")
+    (host.folder / "..next").replace(host.folder / "..data")
+    host.sync()
+    assert (states(host), greet()) == ({"new": "live"}, before)

@@ -18,8 +18,11 @@ def is_shortage(error: BaseException) -> bool:
 class Replenished:
     """A reason to retry a load. Only a few times, since the plugin may itself use them all up."""
 
-    def __init__(self, earlier: object) -> None:
-        self._tries: int = earlier._tries + 1 if isinstance(earlier, Replenished) else 1
+    def __init__(self, source: str, earlier: object) -> None:
+        self._source: str = source
+        self._tries: int = 1
+        if isinstance(earlier, Replenished) and earlier._source == source:
+            self._tries += earlier._tries
 
     def __call__(self) -> bool:
         if self._tries > _MOST_TRIES:

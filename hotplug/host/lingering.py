@@ -20,8 +20,10 @@ _FULL_AT = 8
 _QUIET = 2.0
 _CHEAP = 0.05
 _LETTING_GO = 0.2
+_LONGEST_PAUSE = 3600.0
 _REST = 50
-"""Survivors are tested again only after this many times the last collection's length."""
+"""Survivors are tested again only after this many times the last collection's length, and at
+widening intervals: a health check that polls `status` must not keep pausing the program."""
 
 
 class Lingering:
@@ -32,14 +34,14 @@ class Lingering:
         self._retired: set[weakref.ref[Generation]] = set()
         self._untested: list[weakref.ref[Generation]] = []
         self._since_young = 0
-        self._cost = self._added = self._collected = 0.0
+        self._cost = self._added = self._collected = self._pause = 0.0
 
     def add(self, generation: Generation) -> None:
         if generation in self.inherited:
             return
         self._retired.add(weakref.ref(generation, self._retired.discard))
         self._untested.append(weakref.ref(generation))
-        self._since_young += 1
+        self._since_young, self._pause = self._since_young + 1, 0.0
         self._added = time.monotonic()
         self.due = time.monotonic() + (0 if self._since_young >= _YOUNG_EVERY else _QUIET)
 
@@ -59,7 +61,8 @@ class Lingering:
         """By plugin, after a collection. One that was held at the last may be garbage by now."""
         untested, until = list(self._untested), time.monotonic() + _LETTING_GO
         is_recent = time.monotonic() < self._added + _LETTING_GO
-        if time.monotonic() > self._collected + self._cost * _REST:
+        if time.monotonic() > self._collected + max(self._cost * _REST, self._pause):
+            self._pause = min(max(self._pause * 2, _LETTING_GO), _LONGEST_PAUSE)
             self._untested += self._retired.copy()
         self._collect()
         # The thread that ran its last callback may not have let go of it quite yet.

@@ -88,7 +88,8 @@ class Preparation:
         retry = needs.retry_after(error)
         if is_shortage(error):
             record = self.ledger.records.get(generation.name)
-            retry = Replenished(record and record.fault and record.fault.retry)
+            earlier = record and record.fault and record.fault.retry
+            retry = Replenished(generation.unit.sha256, earlier)
         self.faults[generation.name] = Fault(problem, watches, retry)
 
     def is_outdated(self, name: str) -> bool:

@@ -275,7 +275,7 @@ class Folder:
         ]
         leaving += [name for name, unit in updates.items() if unit is None]
         if new := [unit for name, unit in updates.items() if unit and name not in self.units]:
-            gone, passing = twins.sort_out(self.units.values(), new)
+            gone, passing = twins.sort_out(self.units.values(), new, self._place)
             leaving = list(dict.fromkeys([*leaving, *gone]))
             for name in passing:
                 del updates[name]
@@ -296,6 +296,9 @@ class Folder:
             if unit.is_plugin:  # it may be a leaving one, edited on the way
                 del updates[unit.name]
                 self.unsettled[unit.name] = min(waits)
+
+    def _place(self, unit: Unit) -> str:
+        return f"{self._real}{unit.path.removeprefix(self.path)}"
 
     def is_gone(self, name: str) -> bool:
         return name in self.units and not os.path.lexists(self.units[name].path)
