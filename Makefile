@@ -40,7 +40,8 @@ $(VENV)/.product: pyproject.toml
 	@touch $@
 
 $(VENV)/.optional: $(VENV)/.product requirements/optional.txt
-	-$(BIN)/python -m pip install --quiet --only-binary :all: --requirement requirements/optional.txt
+	@$(BIN)/python -m pip install --quiet --only-binary :all: -r requirements/optional.txt 2>/dev/null \
+		|| echo "requirements/optional.txt has no wheel for this Python; its tests will be skipped."
 	@touch $@
 
 $(VENV)/.%: $(VENV)/.product $(wildcard requirements/*.txt)

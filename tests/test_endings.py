@@ -98,4 +98,5 @@ sys.setprofile(signal_at_stop)
 """
     write(tmp_path / "app.py", "import hotplug, signal, sys" + main)
     write(tmp_path / "plugins/p.py", CLEAN_UP)
-    assert run("app.py", cwd=tmp_path, command=[sys.executable]).stdout == "cleaned\n"
+    done = run("app.py", cwd=tmp_path, command=[sys.executable])
+    assert (done.stdout, done.returncode) == ("cleaned\n", -signal.SIGTERM)

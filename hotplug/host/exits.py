@@ -66,9 +66,13 @@ def unregister(close: Callable[[], None]) -> None:
 def close_all() -> None:
     if _terminating and _terminating is not threading.current_thread():
         _terminating.join()  # it ends the process
-    with _closing:
-        for close in reversed(list(_closers)):
-            close()
+    try:
+        with _closing:
+            for close in reversed(list(_closers)):
+                close()
+    finally:
+        if _signalled:
+            _flush_and_die()
 
 
 def is_terminating() -> bool:
@@ -101,8 +105,13 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     _signalled, closing = True, _closing.locked()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     limit = min(max(_closers.values(), default=0) + _SPARE, threading.TIMEOUT_MAX / 2)
-    threads.spawn("terminator", lambda: _die(after=limit))
-    _terminating = threads.spawn("shutdown", _close_and_die)
+    try:
+        threads.spawn("terminator", lambda: _die(after=limit))
+        _terminating = threads.spawn("shutdown", close_all)
+    except RuntimeError:  # none is to be had, as during the exit of Python 3.12
+        if not closing:
+            close_all()
+        return
     # Stand still, as a dead program would. Not for long: this thread may hold a lock that a
     # clean-up needs. And not at all if it has a call to return, the loop or the closers to run.
     if not (is_inside_call() or running_loop() or closing):
@@ -117,9 +126,8 @@ def _would_end(handler: FrameType) -> bool:
     return not {"kill", "raise_signal", "exit", "_exit"}.isdisjoint(handler.f_code.co_names)
 
 
-def _close_and_die() -> None:
+def _flush_and_die() -> None:
     try:
-        close_all()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
     finally:
