@@ -273,7 +273,7 @@ def test_retired_generations_are_freed_and_held_ones_are_counted(host, greet):
     held = greet()
     for number in range(1, 6):
         host.write("hello.py", source.format(number))
-    assert plugin(host, "hello").lingering == 1
+    wait_until(lambda: plugin(host, "hello").lingering == 1)
     del held
     wait_until(lambda: plugin(host, "hello").lingering == 0)
 

@@ -115,11 +115,17 @@ def test_tasks_that_come_and_go_on_other_threads_are_read_safely(host):
         await (steps(depth - 1) if depth else asyncio.sleep(0))
 
     async def main():
-        for _ in range(20):
+        rounds = 0
+        while (rounds := rounds + 1) <= 20 or lasting.is_set():
             await asyncio.gather(*(steps(5) for _ in range(10)))
 
+    lasting = threading.Event()  # or a loop may end while a slow machine is still looking for it
     with hammering(lambda: asyncio.run(main()), threads=2) as seen:
-        wait_until(lambda: any("steps" in functions(task) for task in tasks_of(host).values()))
+        lasting.set()
+        try:
+            wait_until(lambda: any("steps" in functions(task) for task in tasks_of(host).values()))
+        finally:
+            lasting.clear()
         for _ in range(10):
             assert all(task["state"] in ("running", "waiting") for task in tasks_of(host).values())
     assert seen == {"None"}

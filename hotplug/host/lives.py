@@ -69,7 +69,7 @@ class Lives:
     def hand_over(self, joining: list[Generation], leaving: list[Generation]) -> None:
         tokens: dict[Generation, weakref.ref[object]] = {}
         for generation in leaving:
-            if generation.token is not None:
+            if generation.token is not None and generation.joined:  # or else it has had no call
                 tokens[generation] = weakref.ref(generation.token, self._on_drained)
             generation.token = None
         self._chores.add(self._hand_over(joining, leaving, tokens))
