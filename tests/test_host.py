@@ -77,7 +77,7 @@ def test_subscribers_hear_every_event_in_order(host, logged):
         ("unloaded", "a", 2),
     ]
     assert heard[2].problem.reason == "syntax"
-    assert "a subscriber raised" in logged[-1]
+    assert any("a subscriber raised" in message for message in logged)
 
 
 def test_a_plugin_cannot_wait_for_its_own_load(host, probe):

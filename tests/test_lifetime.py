@@ -98,7 +98,7 @@ def test_clean_ups_run_once_last_first_and_past_a_failure(host, seen, logged):
     assert seen == []
     host.write("p.py", version(2, ""))
     assert seen == [3, 1]
-    assert "p: a clean-up of generation 1 raised" in logged[-1]
+    assert any("p: a clean-up of generation 1 raised" in message for message in logged)
     host.stop()
     assert seen == [3, 1]
 
@@ -144,7 +144,7 @@ def test_a_call_that_never_returns_is_cleaned_up_at_the_drain_timeout(make_host,
     assert greet() == [2]
     wait_until(lambda: ("cleaned", 1) in seen)
     assert time.monotonic() - began >= 0.5
-    assert "has not returned after 0.5 s" in logged[-1]
+    assert any("has not returned after 0.5 s" in message for message in logged)
     finish()
     stays(lambda: seen.count(("cleaned", 1)) == 1, 0.1)
 

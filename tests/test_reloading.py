@@ -156,6 +156,19 @@ def test_a_hang_holds_up_neither_other_plugins_nor_its_own_fix(make_host, probe)
     probe.gate.set()
 
 
+@pytest.mark.parametrize("ending", ["pass", "1 / 0"])
+def test_a_load_that_was_given_up_ends_quietly_after_the_stop(make_host, probe, logged, ending):
+    probe.gate = threading.Event()
+    host = make_host(load_timeout=0.2).start()
+    source = "import probe, threading\nprobe.note(threading.current_thread())\nprobe.gate.wait()\n"
+    host.write("a.py", source + ending)
+    host.stop()
+    before = list(logged)
+    probe.gate.set()
+    probe.seen[0].join()
+    assert logged == before
+
+
 def test_the_first_load_has_no_limit_but_names_a_slow_plugin(make_host, logged):
     host = make_host(load_timeout=0.1)
     host.write("slow.py", saying("slow", "import time\ntime.sleep(0.6)"))

@@ -65,8 +65,10 @@ class Preparation:
         try:
             step()
         except BaseException as error:
-            if self.void or (self.interruptible and isinstance(error, KeyboardInterrupt)):
+            if self.interruptible and isinstance(error, KeyboardInterrupt):
                 raise
+            if self.void:  # nobody is waiting for the outcome, and the host may have stopped
+                raise Restart from None
             generation.fail(error)
             self.blame(generation, error)
         finally:
