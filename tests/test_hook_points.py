@@ -249,8 +249,14 @@ def test_async_history_is_replayed_on_the_programs_loop(host):
 
 def test_no_historic_call_is_missed_or_doubled(host, probe):
     configure = host.hookpoint(historic=True, name="configure")(lambda n: None)
-    numbers = iter(range(10**9))
-    with hammering(lambda: configure(next(numbers)), threads=2):
+    numbers, lock = iter(range(10**9)), threading.Lock()
+
+    def call():
+        with lock:  # without the GIL, an iterator can give two threads the same number
+            number = next(numbers)
+        configure(number)
+
+    with hammering(call, threads=2):
         for number in range(40):
             host.write("p.py", f"{HISTORIAN}__import__('probe').note(SEEN)  # {number}")
     total = next(numbers)

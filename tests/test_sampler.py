@@ -87,7 +87,8 @@ def test_idle_threads_and_hotplugs_own_are_left_out(host):
         thread.start()
     try:
         with running(spin):
-            profile = sampled(host, lambda p: {t.name for t in p.tracks} == {"worker"})
+            me = {threading.current_thread().name}  # which does work, on its way to waiting
+            profile = sampled(host, lambda p: {t.name for t in p.tracks} - me == {"worker"})
             whole = sampled(host, lambda p: len(p.tracks) > 21, idle=True)
     finally:
         lock.release()
