@@ -1,10 +1,13 @@
 """Files as people save and name them, and the limits on what a folder may hold."""
 
 import os
+import time
 
 import pytest
 
-from support import declare_greet, hammering, plugin, saying, states, write
+from hotplug.sources import listing
+
+from support import declare_greet, hammering, plugin, saying, states, wait_until, write
 
 TEXT = saying("café")
 
@@ -127,3 +130,19 @@ def test_a_file_moved_over_another_or_to_another_folder(host, greet, tmp_path, l
     assert seen <= {"['a', 'b']", "['a']"}
     assert plugin(host, "b").source == str(tmp_path / "more" / "b.py")
     assert not [message for message in logged if "failed" in message]
+
+
+def test_a_plugin_that_outruns_slow_scans_is_not_taken_for_deleted(host, greet, monkeypatch):
+    paths = [host.write("m0.py", saying("here"))]
+
+    def slow_listing(*arguments, listed=listing.list_names):
+        names = listed(*arguments)
+        if len(paths) < 30:
+            paths.append(paths[-1].rename(paths[-1].with_stem(f"m{len(paths)}")))
+            time.sleep(0.02)
+        return names
+
+    monkeypatch.setattr(listing, "list_names", slow_listing)
+    with hammering(greet) as seen:
+        wait_until(lambda: host.sync() or states(host) == {"m29": "live"})
+    assert seen == {"['here']"}

@@ -209,6 +209,11 @@ class Folder:
             elif not same(unit, self.units.get(name)):
                 updates[name] = unit
         self._pair_renames(updates, look)
+        removed = [name for name, unit in updates.items() if unit is None]
+        if removed and grace and self._is_outrun(names):
+            for name in set(removed) - set(self.renamed.values()):  # it may have a newer name
+                del updates[name]
+                self.unsettled[name] = look.now + QUIET
         for name, unit in updates.items():
             if unit is None:
                 del self.units[name]
@@ -296,6 +301,15 @@ class Folder:
             if unit.is_plugin:  # it may be a leaving one, edited on the way
                 del updates[unit.name]
                 self.unsettled[unit.name] = min(waits)
+
+    def _is_outrun(self, names: set[str]) -> bool:
+        """Whether a name that the folder had when it was listed is already gone."""
+        for name in names:
+            entry, path = self._items[name].entry, f"{self._real}{os.sep}{name}"
+            is_plain = entry is PLAIN_FILE
+            if (is_plain or entry.as_package) and not os.path.lexists(path + ".py" * is_plain):
+                return True
+        return False
 
     def _place(self, unit: Unit) -> str:
         return f"{self._real}{unit.path.removeprefix(self.path)}"
