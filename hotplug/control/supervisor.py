@@ -34,8 +34,10 @@ class Supervisor(NamedTuple):
 
 
 def find() -> Supervisor | None:
+    from hotplug.host.exits import is_multiprocessing_child  # commands import this module too
+
     pid = declared or os.getppid()
-    is_worker = declared or _is_multiprocessing_child() or _is_fork_of(pid)
+    is_worker = declared or is_multiprocessing_child() or _is_fork_of(pid)
     return Supervisor(pid, _stat(pid, _START_TIME)) if is_worker else None
 
 
@@ -56,13 +58,6 @@ def _clear(path: str) -> None:
     with contextlib.suppress(FileNotFoundError), open(first, "r+b") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.unlink(path)
-
-
-def _is_multiprocessing_child() -> bool:
-    process = sys.modules.get("multiprocessing.process")
-    if process is None:
-        return False
-    return bool(process.parent_process()) or hasattr(process.current_process(), "_inheriting")
 
 
 def _is_fork_of(parent: int) -> bool:

@@ -34,7 +34,7 @@ def register(close: Callable[[], None], seconds: float) -> None:
     with contextlib.suppress(ValueError):  # only the main thread may set a handler
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _on_sigterm)
-    if (multiprocessing := sys.modules.get("multiprocessing.util")) and _is_child():
+    if (multiprocessing := sys.modules.get("multiprocessing.util")) and is_multiprocessing_child():
         _close_with_child(multiprocessing)
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 
@@ -46,8 +46,10 @@ def after_fork() -> None:
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 
 
-def _is_child() -> bool:
-    process = sys.modules["multiprocessing.process"]
+def is_multiprocessing_child() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    if process is None:
+        return False
     return bool(process.parent_process()) or hasattr(process.current_process(), "_inheriting")
 
 
