@@ -1,6 +1,7 @@
 """What the tests share: waiting on conditions, plugin sources, and real `hotplug` processes."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import socket
@@ -10,6 +11,8 @@ import textwrap
 import threading
 import time
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 HOTPLUG = [sys.executable, "-m", "hotplug"]
@@ -31,6 +34,12 @@ def stays(condition, seconds=0.4):
     while time.monotonic() < deadline:
         assert condition()
         time.sleep(0.01)
+
+
+def needs(package):
+    """Without importing it: gevent, once imported, changes how hotplug starts threads."""
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} has no build for this Python")
 
 
 def write(path, source):

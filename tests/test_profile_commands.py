@@ -9,7 +9,7 @@ import pytest
 from hotplug.instruments.formats import FILES
 
 from profile_support import BURNER
-from support import ROOT, run, wait_until, write
+from support import ROOT, needs, run, wait_until, write
 
 APP = """
 import hotplug
@@ -159,7 +159,7 @@ def test_record_runs_an_async_function(tmp_path):
 
 
 def test_record_outlasts_a_patching_by_gevent(tmp_path):
-    pytest.importorskip("gevent")
+    needs("gevent")
     patch = "from gevent import monkey; monkey.patch_all()"
     write(tmp_path / "job.py", f"{patch}\nsum(n for n in range(5_000_000))")
     done = run("record", "--mode", "cpu", "-f", "collapsed", "job.py", cwd=tmp_path)

@@ -1,7 +1,6 @@
 """Real servers on loopback."""
 
 import http.client
-import importlib.util
 import json
 import os
 import signal
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from operating import HOOKS, command, hosts, processes
-from support import free_port, run, saying, wait_until, write
+from support import free_port, needs, run, saying, wait_until, write
 
 WEB = """
 import json, os
@@ -35,12 +34,6 @@ UVICORN = "uvicorn web:asgi --workers 2 --host 127.0.0.1 --port {port} --lifespa
 JOB = "import hotplug\n@hotplug.background\ndef job(stop): stop.wait()"
 PATCHED = "import gevent.monkey; gevent.monkey.patch_all()\n"
 START = "import hotplug; hotplug.start()"
-
-
-def needs(package):
-    """Without importing it: gevent, once imported, changes how hotplug starts threads."""
-    if importlib.util.find_spec(package) is None:
-        pytest.skip(f"{package} has no build for this Python")
 
 
 def get(port):

@@ -8,7 +8,7 @@ import pytest
 
 from hotplug import Host, HotplugError, UsageError
 
-from support import plugin, run, states, wait_until, write
+from support import needs, plugin, run, states, wait_until, write
 from support_trust import Site, needs_ssh_keygen
 
 pytestmark = needs_ssh_keygen
@@ -163,7 +163,7 @@ for release in ("bad", "good"):
 @pytest.mark.parametrize("habit", HABITS)
 def test_any_program_can_tell_a_good_release_from_a_bad_one(site, habit):
     if "gevent" in habit:
-        pytest.importorskip("gevent")
+        needs("gevent")
     for version, name in enumerate(("plugins", "bad", "good")):
         site.release(version, folder=site.root / name)
     more_than_a_pipe_holds = "#" * 300_000

@@ -13,7 +13,7 @@ import pytest
 
 from hotplug.base.problems import HotplugError
 
-from support import write
+from support import needs, write
 from support_tracing import SHOP, interpreter_settings, make_module, traced, tree
 
 
@@ -235,7 +235,7 @@ print(json.dumps([trees, sys.getprofile()]))
 
 
 def test_greenlets_have_their_own_trees(tmp_path):
-    pytest.importorskip("gevent")
+    needs("gevent")
     command = [sys.executable, write(tmp_path / "green.py", GREEN), tmp_path / "plugins"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
@@ -12,7 +11,7 @@ from hotplug.base.problems import UsageError
 from hotplug.hooks.declare import hookpoint
 from hotplug.host import settings
 
-_lock = threading.RLock()
+_lock = threads.native_rlock()
 _host: Host | None = None
 _reserved = False
 _inherited = False

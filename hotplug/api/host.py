@@ -52,7 +52,7 @@ class Host:
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         """Engines that have stopped, and whose clean-ups have yet to end."""
-        self._lock = threading.RLock()
+        self._lock = threads.native_rlock()
 
     def _configure(self, chosen: settings.Settings) -> None:
         self.settings = chosen

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import logging
 
 verbose = False
 """Whether reports keep the frames of hotplug, pluggy and importlib."""
@@ -38,10 +43,15 @@ def error(text: str) -> None:
     _write(40, text)
 
 
-def _write(level: int, text: str) -> None:
+@functools.cache
+def _logger() -> logging.Logger:
     import logging  # here, so that `import hotplug` does not pay for it
 
-    logger = logging.getLogger("hotplug")
+    return logging.getLogger("hotplug")
+
+
+def _write(level: int, text: str) -> None:
+    logger = _logger()
     if _owned:
         logger.disabled = False  # dictConfig and fileConfig switch off every existing logger
     # A closed stderr or a broken handler must not end a call or a load.
@@ -67,13 +77,15 @@ def to_stderr() -> None:
     import logging
 
     class Stderr(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
+        def handle(self, record: logging.LogRecord) -> bool:
+            """Without the handler's lock, which gevent replaces with one unfit for real threads."""
             _print(record.getMessage() + "\n")
+            return True
 
     global _owned
     if not _owned:
         _owned = True
-        logger = logging.getLogger("hotplug")
+        logger = _logger()
         logger.addHandler(Stderr())
         logger.setLevel(logging.INFO)
         logger.propagate = False

@@ -7,9 +7,10 @@ beside busy threads a reload or a sample takes many times longer unless the inte
 from __future__ import annotations
 
 import sys
-import threading
 
-_lock = threading.RLock()
+from hotplug.base import threads
+
+_lock = threads.native_rlock()
 _requests: dict[object, float] = {}
 _program = 0.0  # the interval that the program chose
 _applied = 0.0  # the interval that we last set, as the interpreter reports it
@@ -35,7 +36,7 @@ def restore(owner: object) -> None:
 def after_fork() -> None:
     """In a forked child: the threads that made the requests have not come along."""
     global _lock
-    _lock = threading.RLock()
+    _lock = threads.native_rlock()
     for owner in list(_requests):
         restore(owner)
 

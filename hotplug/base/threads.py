@@ -1,12 +1,14 @@
 """Every thread that hotplug starts, starts here. Their names begin with `hotplug-`.
 
 They are real threads under gevent too: a greenlet would stand still while the program computes,
-and hold the program up while a plugin loads. `_queue.SimpleQueue` is the queue that gevent spares.
+and hold the program up while a plugin loads. gevent's locks lose wake-ups between real threads, so
+every lock and event is made here too. `_queue.SimpleQueue` is the queue that gevent spares.
 """
 
 from __future__ import annotations
 
 import _thread
+import contextlib
 import contextvars
 import sys
 import threading
@@ -14,7 +16,7 @@ import time
 from _queue import SimpleQueue
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     import select
 
 Job = Callable[[], object]
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
 _ours: set[int] = set()
 
 
@@ -51,20 +54,27 @@ def after_fork() -> None:
     _ours.clear()  # the system gives the numbers of the parent's threads to new ones
 
 
-def event() -> threading.Event:
-    """An event that works between real threads, which gevent's own does not always."""
-    return cast(threading.Event, NativeEvent()) if _is_green() else threading.Event()
-
-
 def sleep(seconds: float) -> None:
     """For our own threads, on each of which gevent's `time.sleep` would set up an event loop."""
     _unpatched("sleep", time)(seconds)
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    """For a wait on plugin code, which under gevent may be another greenlet of this thread."""
+    pause = _SHORTEST_PAUSE
+    while not condition():
+        (sleep if is_ours() else time.sleep)(pause)
+        pause = min(pause * 2, _LONGEST_PAUSE)
 
 
 def native_lock() -> _thread.LockType:
     """A lock that blocks the whole thread, whatever gevent has patched."""
     lock: _thread.LockType = _unpatched("allocate_lock")()
     return lock
+
+
+def native_rlock() -> _thread.RLock:
+    return _thread.RLock()  # gevent replaces only that of `threading`
 
 
 def native_poll() -> select.poll:
@@ -92,28 +102,39 @@ def _unpatched(name: str, module: ModuleType = _thread) -> Any:
     return saved.get(module.__name__, {}).get(name, now)
 
 
-class NativeEvent:
-    """Can be set once, and not cleared. It also outlasts a patching by gevent that comes later."""
+if TYPE_CHECKING:
+    from threading import Event as _Event
+else:
+    _Event = _unpatched("Event", threading)
+
+
+class Event(_Event):
+    """Waits on native locks, even if gevent patches the process after it was made."""
 
     def __init__(self) -> None:
-        self._is_set = False
-        self._unset, self._gate = native_lock(), native_lock()
-        self._gate.acquire()
-
-    def is_set(self) -> bool:
-        return self._is_set
+        self._flag = False
+        self._waiters: set[_thread.LockType] = set()
 
     def set(self) -> None:
-        self._is_set = True
-        if self._unset.acquire(blocking=False):
-            self._gate.release()
+        self._flag = True
+        with contextlib.suppress(KeyError):
+            while True:
+                self._waiters.pop().release()
+
+    def clear(self) -> None:
+        self._flag = False
 
     def wait(self, timeout: float | None = None) -> bool:
-        if not self._is_set and self._gate.acquire(
-            True, -1 if timeout is None else max(timeout, 0)
-        ):
-            self._gate.release()
-        return self._is_set
+        if self._flag:
+            return True
+        waiter = native_lock()
+        waiter.acquire()
+        self._waiters.add(waiter)
+        try:
+            seconds = -1 if timeout is None else max(timeout, 0)
+            return self._flag or waiter.acquire(timeout=seconds) or self._flag
+        finally:
+            self._waiters.discard(waiter)
 
 
 class _BeforeGevent(threading.Thread):

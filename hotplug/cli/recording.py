@@ -31,8 +31,8 @@ class Recording:
         self._order, self._pid = order, os.getpid()
         self._attachment: Attachment | None = None
         self._options = {"duration": math.inf} | order.options
-        self._ending = threading.Event()
-        self._finishing = threading.Lock()
+        self._ending = threads.Event()
+        self._finishing = threads.native_lock()
         self._workers: Attached | None = None
         self._follower: threading.Thread | None = None
 

@@ -24,7 +24,7 @@ _PIECE = 1 << 16
 class Request:
     def __init__(self, connection: sockets.Socket) -> None:
         self.args: dict[str, Any] = {}
-        self.ending = threads.event()
+        self.ending = threads.Event()
         """Set when the client asks to end early or goes away, and when the host stops."""
         self.gone = False
         self.connection = connection

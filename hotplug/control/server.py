@@ -19,8 +19,6 @@ from hotplug.control import protocol, runtime, sockets
 from hotplug.control.request import Request
 
 if TYPE_CHECKING:
-    import threading
-
     from hotplug.host.engine import Engine
 
 _PULSE = 1.0
@@ -37,7 +35,7 @@ class _Client:
         self.request = Request(connection)
         self.received = bytearray()
         self.deadline = time.monotonic() + _TO_ASK
-        self.answered: threading.Event | None = None
+        self.answered: threads.Event | None = None
         """There from the moment that its request is whole."""
 
 
@@ -189,7 +187,7 @@ class Server:
         """Start the request's thread, or say why not."""
         if sum(bool(each.answered) for each in self._clients.values()) >= _MOST_REQUESTS:
             return f"the process is already serving {_MOST_REQUESTS} commands; end some of them"
-        client.answered = answered = threads.event()
+        client.answered = answered = threads.Event()
 
         def answer() -> None:
             try:

@@ -6,10 +6,10 @@ under `lock`. A commit goes ahead, under the same lock, only if nothing is left 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.base.loops import ProgramLoop, running_loop
 from hotplug.hooks.codegen import compile_call
 from hotplug.hooks.member import Member
@@ -21,8 +21,8 @@ _BRAKE = 0.002
 
 class History:
     def __init__(self, loop: ProgramLoop) -> None:
-        self.lock = threading.RLock()
-        self.brake: threading.Event | None = None
+        self.lock = threads.native_rlock()
+        self.brake: threads.Event | None = None
         """Set while a replay cannot catch up. Each historic call then pauses for a moment."""
         self._loop = loop
         self._calls: dict[Slot, list[tuple[object, ...]]] = {}

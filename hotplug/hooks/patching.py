@@ -27,12 +27,13 @@ import contextlib
 import functools
 import inspect
 import os
-import threading
 import warnings
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakSet
+
+from hotplug.base import threads
 
 KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PREFIX = "<around "
@@ -77,7 +78,7 @@ while True:
         else: _hotplug_step = _hotplug_items.asend(_hotplug_item)""",
 }
 
-_lock = threading.RLock()
+_lock = threads.native_rlock()
 _tables: dict[FunctionType, _Table] = {}
 _likenesses: WeakSet[FunctionType] = WeakSet()
 
@@ -266,7 +267,7 @@ def _template(kind: int, free: int) -> CodeType:
 
 def _new_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = threads.native_rlock()
 
 
 if hasattr(os, "register_at_fork"):

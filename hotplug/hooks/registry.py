@@ -6,13 +6,13 @@ declares a hook point. They share `_lock`, under which no plugin code ever runs.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
-from hotplug.base import log
+from hotplug.base import log, threads
 from hotplug.base.loops import ProgramLoop
 from hotplug.base.problems import Problem, UsageError
 from hotplug.base.reports import Place, render
@@ -43,7 +43,7 @@ class Registry:
         self.taps: tuple[Tap, ...] = ()
         self.outposts: dict[object, Outpost] = {}
         """Empty unless `around` or adoption is in use. Replaced, never edited."""
-        self._lock = threading.RLock()
+        self._lock = threads.native_rlock()
         self._cell = CellType(self.current.table)
         self._pin_aware: pinning.PinAwareTable | None = None
         self._slots: dict[Slot, int] = {}
@@ -51,7 +51,7 @@ class Registry:
         pinning.track(self)
 
     @property
-    def lock(self) -> threading.RLock:
+    def lock(self) -> AbstractContextManager[object]:
         return self._lock
 
     @property

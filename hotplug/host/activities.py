@@ -91,7 +91,7 @@ class _Hold:
 class _OnThread:
     def __init__(self, run: Run, function: Callback, callbacks: Callbacks) -> None:
         self._run, self.function, self._callbacks = run, function, callbacks
-        self._stop = threads.event()
+        self._stop = threads.Event()
 
     @property
     def over(self) -> bool:

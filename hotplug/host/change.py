@@ -54,7 +54,7 @@ class Change:
         """True once it has committed and reported, or has been given up."""
         self._ledger, self._lives, self._announcer, self._queue = ledger, lives, announcer, queue
         self._decided = False
-        self._brake: threading.Event | None = None
+        self._brake: threads.Event | None = None
 
     def run(self, first: bool = False) -> None:
         self.thread = threading.get_ident()
@@ -128,7 +128,7 @@ class Change:
     def _replay(self, outcome: Outcome, brake: bool) -> None:
         registry = self._ledger.registry
         if brake and self._brake is None:
-            registry.history.brake = self._brake = threading.Event()
+            registry.history.brake = self._brake = threads.Event()
         specs = registry.specs_after(outcome.joining, outcome.leaving)
         for generation in outcome.joining:
             if registry.is_behind(generation, specs):

@@ -82,7 +82,7 @@ class Engine:
         )
         self.pool = threads.Pool()
         self._declared_at: float | None = None
-        self._cleaning = threading.RLock()
+        self._cleaning = threads.native_rlock()
         self.chores.wake = self.changes.wake = self.loader.wake
         self.ledger.on_live = lambda helper: self.lives.hand_over([helper], [])
 

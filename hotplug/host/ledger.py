@@ -5,11 +5,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from hotplug.base import threads
 from hotplug.base.problems import Problem, Refusal
 from hotplug.hooks.registry import Registry
 from hotplug.host.settings import Settings
@@ -59,7 +59,7 @@ class Rollback(NamedTuple):
 class Ledger:
     def __init__(self, settings: Settings, registry: Registry) -> None:
         self.settings, self.registry = settings, registry
-        self.lock = threading.RLock()
+        self.lock = threads.native_rlock()
         self.prefix = ""
         self.records: dict[str, Record] = {}
         self.counts: dict[str, int] = {}

@@ -26,7 +26,7 @@ class Request:
     """A `sync`: first the files settle, then their changes end, then their callbacks return."""
 
     def __init__(self, forced: set[str], on_loop: bool, looks: bool = True) -> None:
-        self.done = threads.event()
+        self.done = threads.Event()
         self.looks = looks
         """False to wait for what is queued, and leave the disk alone."""
         self.forced = forced
@@ -53,7 +53,7 @@ class Loader:
         self._stopping = False
         self._retry_at, self._retry_pause = 0.0, 0.01
         self._thread: threading.Thread | None = None
-        self.turn = threading.RLock()
+        self.turn = threads.native_rlock()
         """Held while the loader changes anything, so that a fork can come between two turns."""
 
     def start(self, pool: threads.Pool) -> None:

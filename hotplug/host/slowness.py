@@ -19,7 +19,7 @@ Current = Callable[[], tuple[str, float]]
 @contextlib.contextmanager
 def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
     """While this thread is in the block, log each thing that runs for longer than `after`."""
-    done, thread = threads.event(), threading.get_ident()
+    done, thread = threads.Event(), threading.get_ident()
 
     def watch() -> None:
         named = None

@@ -6,7 +6,6 @@ queue, and learn of it through `_ended`. `_lock` guards the list of all that are
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import math
 import threading
@@ -25,7 +24,7 @@ from hotplug.instruments.interface import Ending, Instrument, Session
 
 _END = object()
 _STOP_PATIENCE = 10.0
-_lock = _thread.RLock()  # the one that gevent spares
+_lock = threads.native_rlock()
 _attached: list[Attachment] = []
 """Those of every host, because claims are on the process."""
 
@@ -68,7 +67,7 @@ class Attachment:
         self._instrument: Instrument | None = instrument
         self._tokens = _tokens_of(instrument)
         self._result: Any = None
-        self._started, self._ended = threads.NativeEvent(), threads.NativeEvent()
+        self._started, self._ended = threads.Event(), threads.Event()
 
     def __repr__(self) -> str:
         return f"<Attachment {self.name!r}, {'attached' if self.is_attached else 'detached'}>"
@@ -188,7 +187,7 @@ class Attachment:
         if self._instrument is not None:
             with self._containing():
                 self._instrument.after_fork()
-        self._started, self._ended = threads.NativeEvent(), threads.NativeEvent()
+        self._started, self._ended = threads.Event(), threads.Event()
         self._close("stopped")
 
 
@@ -228,7 +227,7 @@ class Attachments:
 
     def after_fork(self) -> None:
         global _lock
-        _lock = _thread.RLock()
+        _lock = threads.native_rlock()
         for attachment in self._own():
             attachment._abandon()
 

@@ -31,12 +31,18 @@ class Shelf:
     """One plugin's kept values. `lock` guards both dicts, and is not held round a factory."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = threads.native_rlock()
         self.values: dict[str, Kept] = {}
-        self.making: dict[str, tuple[Lifetime, int, threading.Event]] = {}
+        self.making: dict[str, tuple[Lifetime, int]] = {}
+        """Who is running each key's factory, and on which thread."""
         self.live: Lifetime | None = None
         self.is_wanted = True
         """False once the plugin's source is gone, rather than disabled or waiting."""
+
+    def maker_of(self, key: str) -> int | None:
+        """The thread in the key's factory. A load that was given up may never finish that."""
+        making = self.making.get(key)
+        return making[1] if making and not making[0].closed else None
 
     def hand_to(self, live: Lifetime | None) -> None:
         """Name the live generation, and forget what only failed loads had asked for."""
@@ -93,25 +99,23 @@ class Lifetime:
     def keep(
         self, key: str, factory: Callable[[], Any], close: Callback | None, per_process: bool
     ) -> Any:
-        shelf = self.shelf
+        shelf, mine = self.shelf, (self, threading.get_ident())
         while True:
             with shelf.lock:
                 if kept := shelf.values.get(key):
                     return self._hold(key, kept, close, per_process)
-                maker, thread, done = shelf.making.get(key) or (None, 0, threading.Event())
-                if maker is None or maker.closed:  # a load that was given up may never finish
-                    mine = shelf.making[key] = (self, threading.get_ident(), threading.Event())
+                if (thread := shelf.maker_of(key)) is None:
+                    shelf.making[key] = mine
                     break
             if thread == threading.get_ident():
                 raise RecursionError(f"the factory of keep({key!r}) asks for that same key")
-            done.wait(0.05)
+            threads.wait_until(lambda: shelf.maker_of(key) is None)
         try:
             return self._store(key, factory(), close, per_process)
         finally:
             with shelf.lock:
                 if shelf.making.get(key) is mine:
                     del shelf.making[key]
-            mine[2].set()
 
     def _store(self, key: str, value: Any, close: Callback | None, per_process: bool) -> Any:
         with self.shelf.lock:

@@ -6,9 +6,10 @@ import contextlib
 import threading
 from collections.abc import Hashable, Iterator
 
+from hotplug.base import threads
 from hotplug.base.loops import running_loop
 
-_changed = threading.Condition()
+_lock = threads.native_rlock()
 _owners: dict[Hashable, int] = {}
 _awaited: dict[int, Hashable] = {}
 _lenders: set[int] = set()
@@ -18,31 +19,31 @@ _lenders: set[int] = set()
 def module_lock(key: Hashable) -> Iterator[None]:
     """Where waiting would close a cycle, go on without the lock and see a half-run module."""
     me = threading.get_ident()
-    with _changed:
-        while key in _owners and not _leads_to(me, key):
-            _awaited[me] = key
-            try:
-                _changed.wait()
-            finally:
-                del _awaited[me]
-        mine = key not in _owners
-        if mine:
-            _owners[key] = me
+    is_nested = _owners.get(key) == me
     try:
+        threads.wait_until(lambda: _may_go_on(me, key))
         yield
     finally:
-        if mine:
-            with _changed:
-                del _owners[key]
-                _changed.notify_all()
+        _awaited.pop(me, None)
+        if not is_nested and _owners.get(key) == me:
+            del _owners[key]
+
+
+def _may_go_on(me: int, key: Hashable) -> bool:
+    """Takes the lock if it is free."""
+    with _lock:
+        _owners.setdefault(key, me)
+        if _leads_to(me, key):
+            _awaited.pop(me, None)
+            return True
+        _awaited[me] = key
+        return False
 
 
 @contextlib.contextmanager
 def lent_to_the_loop() -> Iterator[None]:
     """This thread waits for the program's loop, which must therefore not wait for its locks."""
-    with _changed:
-        _lenders.add(me := threading.get_ident())
-        _changed.notify_all()
+    _lenders.add(me := threading.get_ident())
     try:
         yield
     finally:
@@ -51,8 +52,7 @@ def lent_to_the_loop() -> Iterator[None]:
 
 def after_fork() -> None:
     """In a forked child: free the locks of the threads that have not come along."""
-    global _changed
-    _changed = threading.Condition()
+    threads.free_after_fork(_lock)
     _awaited.clear()
     _lenders.clear()
     for key in [key for key, owner in _owners.items() if owner != threading.get_ident()]:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import builtins
 import itertools
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.base.origin import MARK
 from hotplug.loading import imports
 from hotplug.loading.compiling import Import
 from hotplug.loading.generation import Generation, Scope, running
 from hotplug.sources.unit import package_unit
 
-_lock = threading.RLock()
+_lock = threads.native_rlock()
 _scopes: dict[str, Scope] = {}
 _ordinary: Any = None
 

@@ -19,7 +19,7 @@ class Router:
         """For each hook point whose inputs are being captured, what is shown them."""
         self.busy = threads.native_lock()
         """Held for the length of a tuning: two at once would spoil each other's times."""
-        self.stopped = threads.event()
+        self.stopped = threads.Event()
         self.store = Store(engine, self.stopped)
         self._registry = engine.registry
 
@@ -38,7 +38,7 @@ class Router:
         self.store.stop()
 
     def after_fork(self) -> None:
-        self.busy, self.stopped = threads.native_lock(), threads.event()
+        self.busy, self.stopped = threads.native_lock(), threads.Event()
         self.store.after_fork(self.stopped)
         captured, self.watches = self.watches, {}
         if captured:

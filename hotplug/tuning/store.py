@@ -21,10 +21,10 @@ _LOOK_EVERY = 0.5
 
 
 class Store:
-    def __init__(self, engine: Engine, stopped: threading.Event) -> None:
+    def __init__(self, engine: Engine, stopped: threads.Event) -> None:
         self.cache = cache.Cache(cache.path_for(engine.settings))
         self._registry, self._stopped = engine.registry, stopped
-        self._lock = threading.RLock()
+        self._lock = threads.native_rlock()
         self._saved: dict[Hashable, Entry] | None = None
         self._unsaved: dict[Hashable, Entry] = {}
         """Winners that could not be written. They last as long as the process."""
@@ -102,8 +102,8 @@ class Store:
         if self._follower and self._follower is not threading.current_thread():
             self._follower.join(1)
 
-    def after_fork(self, stopped: threading.Event) -> None:
-        self._lock, self._stopped, self._follower = threading.RLock(), stopped, None
+    def after_fork(self, stopped: threads.Event) -> None:
+        self._lock, self._stopped, self._follower = threads.native_rlock(), stopped, None
         self._stamp = object()  # the parent may have been between its read and its routing
         self._start_following()
 

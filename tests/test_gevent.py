@@ -1,0 +1,87 @@
+"""gevent replaces the locks of `threading` with ones that lose wake-ups between real threads."""
+
+import sys
+
+import pytest
+
+from support import needs, run, saying, write
+
+PATCH = "import gevent.monkey; gevent.monkey.patch_all()"
+START = "import hotplug; host = hotplug.start(watch=False, control=False)"
+RELOADING = """
+import pathlib, sys
+
+def acquire(lock, *arguments, usual=gevent.thread.LockType.acquire, **options):
+    caller = sys._getframe(1)
+    while caller.f_globals["__name__"] == "threading" and caller.f_back:
+        caller = caller.f_back
+    if caller.f_globals["__name__"].startswith("hotplug"):
+        print("a lock of gevent's in", caller.f_code.co_qualname)
+    return usual(lock, *arguments, **options)
+
+gevent.thread.LockType.acquire = gevent.thread.LockType.__enter__ = acquire
+
+@hotplug.hookpoint(historic=True)
+def greet(name="world"): ...
+
+sys.setswitchinterval(1e-6)
+path = pathlib.Path("plugins/hello.py")
+for version in range(10):
+    path.write_text(path.read_text().replace(f"v{version}'", f"v{version + 1}'"))
+    host.sync()
+    assert greet() == [f"v{version + 1}"] and host.status().plugin("hello").state == "live"
+host.attach("stacks").wait()
+host.stop()
+print("done")
+"""
+JOB = "import hotplug\n@hotplug.background\ndef job(stop):\n    while not stop.wait(0.01): pass"
+SLOW_FACTORY = """
+import time, hotplug
+
+def make():
+    time.sleep(0.1)
+    return object()
+
+@hotplug.hookimpl
+def greet():
+    return hotplug.keep("slow", make)
+"""
+SLOW_MODULE = "import time\ntime.sleep(0.1)\nVALUE = object()"
+IMPORTING = """
+import hotplug
+
+@hotplug.hookimpl
+def greet():
+    return __import__("_" + "slow".lower(), globals()).VALUE
+"""
+TOGETHER = """
+@hotplug.hookpoint(errors="raise")
+def greet(): ...
+
+calls = gevent.joinall([gevent.spawn(greet) for _ in range(5)], raise_error=True)
+print(len({id(call.value[0]) for call in calls}))
+"""
+either_order = pytest.mark.parametrize(
+    "opening", [f"{PATCH}\n{START}", f"{START}\n{PATCH}"], ids=["patched first", "started first"]
+)
+
+
+def program(source, folder):
+    needs("gevent")
+    result = run("-c", source, command=[sys.executable], cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@either_order
+def test_no_thread_of_the_host_waits_on_a_lock_of_gevents(tmp_path, opening):
+    write(tmp_path / "plugins/hello.py", saying("v0", JOB))
+    assert program(opening + RELOADING, tmp_path) == "done\n"
+
+
+@either_order
+@pytest.mark.parametrize("plugin", [SLOW_FACTORY, IMPORTING], ids=["keep", "import"])
+def test_greenlets_wait_for_the_one_that_makes_a_value(tmp_path, opening, plugin):
+    write(tmp_path / "plugins/hello.py", plugin)
+    write(tmp_path / "plugins/_slow.py", SLOW_MODULE)
+    assert program(opening + TOGETHER, tmp_path) == "1\n"
