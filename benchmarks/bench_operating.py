@@ -78,16 +78,14 @@ def under_load(url: str, folder: Path, versions: range) -> Load:
     return Load(rate, sum(map(int, re.findall(r"\d+", faults))))
 
 
-def reloading(url: str, folder: Path, check: bool) -> tuple[float, float, int]:
+def reloading(url: str, folder: Path, rest: float) -> tuple[float, float, int]:
     """The steady rate, the share of it that reloads cost, and the requests lost."""
     pairs = []
     for first in range(1, RELOADS, RATE * SLICE):
         steady = under_load(url, folder, range(0))
         pairs.append((steady, under_load(url, folder, range(first, first + RATE * SLICE))))
-        if check:
-            wait_for(url, f"v{first + RATE * SLICE - 1}")
-        else:
-            time.sleep(2)  # its last restart
+        wait_for(url, f"v{first + RATE * SLICE - 1}")
+        time.sleep(rest)
     cost = 1 - statistics.median(busy.rate / steady.rate for steady, busy in pairs)
     return statistics.median(s.rate for s, _ in pairs), cost, sum(busy.lost for _, busy in pairs)
 
@@ -100,11 +98,11 @@ def main() -> None:
         save(folder, 0)
         (folder / "web.py").write_text(HOT)
         with serving(folder, [*HOTPLUG, "serve", "-m", "gunicorn", "--"], []) as url:
-            rate, cost, lost = reloading(url, folder, check=True)
+            rate, cost, lost = reloading(url, folder, rest=0)
         save(folder, 0)
         (folder / "web.py").write_text(PLAIN)
         with serving(folder, [sys.executable, "-m", "gunicorn"], ["--reload"]) as url:
-            its_rate, its_cost, its_lost = reloading(url, folder, check=False)
+            its_rate, its_cost, its_lost = reloading(url, folder, rest=2)  # for its last restart
     what = f"{RELOADS} reloads at {RATE} a second, 2 gunicorn workers"
     peer = "`gunicorn --reload`"
     report(f"{what}: requests lost", str(lost), f"{peer}: {its_lost}", str(lost), "0", not lost)

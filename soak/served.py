@@ -16,12 +16,6 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PATIENCE = 60
-_OBEY_MODES = """
-import ctypes, os, sys
-for capability in (1, 2):  # those by which root reads and writes whatever the mode says
-    ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)
-os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-"""
 
 
 class Broken(Exception):
@@ -46,14 +40,13 @@ class Served:
         self.env |= {"HOME": str(folder / "home"), "HOTPLUG_RUNTIME_DIR": str(folder / "run")}
 
     def start(self) -> None:
-        self.process = self.popen(
-            "-c", _OBEY_MODES, "-m", "hotplug", "serve", "program:main", output=subprocess.PIPE
-        )
+        serve = [self.python, "-m", "hotplug", "serve", "program:main"]
+        self.process = self.popen(HERE / "obeying_modes.py", *serve, output=subprocess.PIPE)
         for reader in (self._read_reports, self._read_log):
             threading.Thread(target=reader, daemon=True).start()
         self.wait_until(lambda: len(self.latest) == 3, "three processes to start")
 
-    def popen(self, *arguments: str, output: int) -> subprocess.Popen:
+    def popen(self, *arguments: str | Path, output: int) -> subprocess.Popen:
         return subprocess.Popen(
             [self.python, *arguments],
             cwd=self.folder,

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import HOTPLUG, answering, run, saying, stays, wait_until, write
+from support import HOTPLUG, ROOT, answering, run, saying, stays, wait_until, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses prlimit and /dev/full")
 
@@ -22,12 +22,7 @@ def main():
         print(greet("world"), flush=True)
     return 7
 """
-OBEYING_MODES = """
-import ctypes, os, sys
-for capability in (1, 2):  # those by which root reads and writes whatever the mode says
-    ctypes.CDLL(None).prctl(24, capability, 0, 0, 0)
-os.execv(sys.argv[1], sys.argv[1:])
-"""
+OBEYING_MODES = ROOT / "soak/obeying_modes.py"
 
 
 @pytest.fixture
@@ -37,7 +32,7 @@ def hello(tmp_path):
 
 
 def serve(launch, shell='exec "$@"', **options):
-    command = [sys.executable, "-c", OBEYING_MODES, "/bin/sh", "-c", shell, "sh", *HOTPLUG]
+    command = [sys.executable, OBEYING_MODES, "/bin/sh", "-c", shell, "sh", *HOTPLUG]
     program = launch("serve", "app:main", command=command, **options)
     program.prints("one")
     return program

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hotplug.api import forks, spawning
-from hotplug.api.routes import Planner
 from hotplug.base import threads
 from hotplug.control import supervisor
 from hotplug.control.post import Post
 from hotplug.host import orders, pool_workers
 from hotplug.host.engine import Engine
-from hotplug.instruments import points
+from hotplug.instruments.points import Points
 from hotplug.sources import inheritance
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
+    from hotplug.hooks.impls import Impl
+    from hotplug.hooks.routing import Plan
+    from hotplug.hooks.spec import Spec
 
 
 def start(host: Host, engine: Engine) -> None:
@@ -26,8 +29,8 @@ def start(host: Host, engine: Engine) -> None:
         spawning.prepare()
     post = engine.service(Post)  # first, so that it stops last and instruments can still reply
     post.name, post.status = host.name, functools.partial(host._status_of, engine)
-    engine.service(Planner)
-    points.declare(engine)
+    engine.service(Points)
+    engine.registry.planner = functools.partial(_plan, engine)
     if host._loads_only or spawning.is_fork_server():
         engine.lives.runs_jobs = False
         engine.start(follow=False)
@@ -38,6 +41,12 @@ def start(host: Host, engine: Engine) -> None:
     else:
         engine.start()
         post.open()
+
+
+def _plan(engine: Engine, spec: Spec, strategies: Sequence[Impl]) -> Plan:
+    from hotplug.tuning.router import Router  # only once a hook point has `workload=`
+
+    return Router.of(engine).plan(spec, strategies)
 
 
 def _start_worker(engine: Engine, post: Post, parcel: spawning.Parcel) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
+from hotplug.base.words import counted
 from hotplug.cli import output
 from hotplug.instruments import formats, summary
 from hotplug.instruments.formats.naming import shown_path
@@ -85,8 +86,8 @@ def _facts(profile: Profile) -> dict[str, Any]:
 
 
 def _show_profile(console: Console, facts: dict[str, Any]) -> None:
-    counts = [_some(facts["samples"], "sample")] if facts["samples"] else []
-    counts += [_some(facts["threads"], "thread")]
+    counts = [counted(facts["samples"], "sample")] if facts["samples"] else []
+    counts += [counted(facts["threads"], "thread")]
     counts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
     heading = f"{facts['mode']} time over {facts['duration']:.1f} s: {', '.join(counts)}"
     console.print(output.text(heading))
@@ -135,7 +136,3 @@ def show_value(console: Console, value: Any, pid: int | None) -> None:
 
 def _owner(row: dict[str, Any]) -> str:
     return f"{row['plugin']} generation {row['generation']}" if row["plugin"] else ""
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

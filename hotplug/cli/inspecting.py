@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from hotplug.base.words import counted
 from hotplug.cli import asking, output, views
 from hotplug.cli.asking import Worker, host_option, json_option
 from hotplug.cli.attached import Attached
@@ -85,7 +86,7 @@ def trace(host: str | None, as_json: bool, count: int | None, **options: Any) ->
 
 def _until(seconds: float | None, calls: float) -> str:
     limits = [f"{seconds:g} s"] if seconds else []
-    limits += [views.counted(int(calls), "call")] if calls < math.inf else []
+    limits += [counted(int(calls), "call")] if calls < math.inf else []
     return f" for {' or '.join(limits)}; Ctrl-C ends it" if limits else "; Ctrl-C ends it"
 
 
@@ -103,9 +104,9 @@ def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
     outcomes = attached.outcomes.values()
     seen = sum(outcome.result["seen"] for outcome in outcomes)
     if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
-        output.note(f"{views.counted(dropped, 'call')} came too fast to show; try --slower-than")
+        output.note(f"{counted(dropped, 'call')} came too fast to show; try --slower-than")
     if outcomes and slower_than:
-        output.note(f"showed {shown:,} of {views.counted(seen, 'call')}")
+        output.note(f"showed {shown:,} of {counted(seen, 'call')}")
     elif outcomes and not shown:
         output.note("no call began meanwhile; `hotplug stacks` shows those that began earlier")
     attached.check()

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.base.words import counted, some
 from hotplug.cli import asking, output, plugin_table
 from hotplug.cli.plugin_table import Json
 from hotplug.control import client
@@ -94,20 +95,16 @@ def _heading(hosts: list[Json]) -> str:
     facts = [
         f"pid {first['pid']}",
         f"Python {first['python']}",
-        _count(first["cpus"], "CPU"),
-        _count(first["gpus"], "GPU"),
+        counted(first["cpus"], "CPU"),
+        counted(first["gpus"], "GPU"),
         f"watcher: {_each(host['watcher'] for host in hosts)}",
     ]
     lines = [f"{first['name']}  ({', '.join(facts)})"]
     if len(hosts) > 1:
-        lines.append(f"{len(hosts)} processes: {plugin_table.some(h['pid'] for h in hosts)}")
+        lines.append(f"{len(hosts)} processes: {some(h['pid'] for h in hosts)}")
     if instruments := _each(name for host in hosts for name in host["instruments"]):
         lines.append(f"instruments: {instruments}")
     return "\n".join(lines)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def _each(words: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hotplug.base import log
+from hotplug.base.words import some
 from hotplug.cli import output
 
 Json = dict[str, Any]
@@ -17,7 +18,6 @@ STYLES = {
     "disabled": "dim",
     "absent": "red",
 }
-_MOST_LISTED = 6
 
 
 def versions(hosts: Iterable[Json]) -> dict[str, list[list[Json]]]:
@@ -52,12 +52,6 @@ def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) ->
         output.echo()
     for line, style in lines:
         console.print(output.text(line, style), soft_wrap=True)
-
-
-def some(items: Iterable[object]) -> str:
-    listed = list(map(str, items))
-    more = f" and {len(listed) - _MOST_LISTED:,} more" if len(listed) > _MOST_LISTED else ""
-    return ", ".join(listed[:_MOST_LISTED]) + more
 
 
 def generations(group: list[Json]) -> str:

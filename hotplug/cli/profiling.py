@@ -12,6 +12,7 @@ import click
 
 from hotplug.base.log import short_path
 from hotplug.base.problems import UsageError
+from hotplug.base.words import counted
 from hotplug.cli import asking, findings, options, output
 from hotplug.cli.attached import Attached
 from hotplug.cli.findings import Order
@@ -195,5 +196,5 @@ def merge(paths: tuple[str, ...], file: str, as_json: bool) -> None:
     if as_json:
         output.print_json({"file": file, "merged": [str(trace.path) for trace in traces]})
     else:
-        count = f"{len(traces)} trace{'s' * (len(traces) > 1)}"
+        count = counted(len(traces), "trace")
         output.echo(f"wrote {short_path(file)} from {count}; open it at https://ui.perfetto.dev")

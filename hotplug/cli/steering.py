@@ -10,6 +10,7 @@ from collections import Counter
 import click
 
 from hotplug.base.problems import HotplugError
+from hotplug.base.words import some
 from hotplug.cli import asking, output, plugin_table
 from hotplug.cli.plugin_table import Json
 from hotplug.control import client
@@ -93,7 +94,7 @@ def _steer(program: asking.Program, op: str, name: str | None, as_json: bool) ->
     elif hosts:
         _report(hosts, name)
     if hosts and exchange.ended:
-        pids = plugin_table.some(sorted(worker.pid for worker in exchange.ended))
+        pids = some(sorted(worker.pid for worker in exchange.ended))
         output.note(f"pid {pids} ended before it had answered; if it crashed, the log may say why")
     exchange.check()
     if not succeeded:

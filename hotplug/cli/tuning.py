@@ -13,6 +13,7 @@ import click
 
 from hotplug.base import log
 from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.words import counted
 from hotplug.cli import asking, options, output
 from hotplug.control import client
 from hotplug.host import settings
@@ -173,7 +174,7 @@ def show(as_json: bool, **which: str | None) -> None:
         output.print_json({"version": entries.VERSION, "file": found.path, "winners": rows})
     elif winners:
         _show_winners(winners)
-        output.echo(f"\n{_count(len(winners))} in {log.short_path(found.path)}")
+        output.echo(f"\n{counted(len(winners), 'winner')} in {log.short_path(found.path)}")
     else:
         output.echo(f"no winners in {log.short_path(found.path)}; `hotplug tune HOOK` finds some")
 
@@ -201,7 +202,7 @@ def dump(file: str, as_json: bool, **which: str | None) -> None:
     if as_json and file != "-":
         output.print_json({"file": file, "written": len(winners)})
     elif file != "-":
-        output.echo(f"wrote {_count(len(winners))} to {file}")
+        output.echo(f"wrote {counted(len(winners), 'winner')} to {file}")
 
 
 @cache.command()
@@ -223,7 +224,7 @@ def clear(as_json: bool, **which: str | None) -> None:
     if as_json:
         output.print_json({"file": found.path, "removed": count})
     else:
-        output.echo(f"removed {_count(count)} from {log.short_path(found.path)}")
+        output.echo(f"removed {counted(count, 'winner')} from {log.short_path(found.path)}")
 
 
 @contextlib.contextmanager
@@ -268,7 +269,3 @@ def _show_winners(winners: list[entries.Entry]) -> None:
         )
         table.add_row(*map(output.text, cells))
     output.console().print(table)
-
-
-def _count(winners: int) -> str:
-    return f"{winners:,} winner{'s' * (winners != 1)}"

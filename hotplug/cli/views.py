@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from hotplug.base.log import short_path
+from hotplug.base.words import counted
 from hotplug.cli import output
 from hotplug.instruments.walking import in_stdlib
 
@@ -28,10 +29,6 @@ def show(view: RenderableType) -> None:
     with console.capture() as captured:
         console.print(view)
     output.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def call(traced: Json, pid: int | None) -> Iterator[str]:

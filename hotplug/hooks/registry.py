@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from types import CellType, FunctionType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
 from hotplug.base import log, threads
@@ -27,6 +27,9 @@ from hotplug.hooks.order import call_order, listed
 from hotplug.hooks.sites import Outpost, Sites
 from hotplug.hooks.spec import Slot, Spec
 
+if TYPE_CHECKING:
+    from hotplug.hooks.routing import Planner
+
 Members = Collection[Member]
 Gate = Callable[[Callable[..., Any], bool], Callable[..., Any]]
 """Given a generated call and whether it is async, returns what to call in its place."""
@@ -40,6 +43,8 @@ class Registry:
         self.current = Commit((), {}, [Sites((), ())], None)
         self.on_declare: Callable[[list[Member]], None] = lambda rejected: None
         """Told, outside the lock, of each declaration and of the plugins that it put out."""
+        self.planner: Planner | None = None
+        """Knows the tuned winners, while a host runs."""
         self.taps: tuple[Tap, ...] = ()
         self.outposts: dict[object, Outpost] = {}
         """Empty unless `around` or adoption is in use. Replaced, never edited."""

@@ -1,20 +1,17 @@
 """Where a hook point with `workload=` learns which strategy to run.
 
-The layer that stores winners enters a planner for its registry. Each commit asks it for a plan,
-which is therefore a function of that commit's implementations.
+Each commit asks its registry's planner for a plan, which is therefore a function of that commit's
+implementations.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hotplug.base import log, reports
-
-if TYPE_CHECKING:
-    from hotplug.hooks.impls import Impl
-    from hotplug.hooks.registry import Registry
-    from hotplug.hooks.spec import Spec
+from hotplug.hooks.impls import Impl
+from hotplug.hooks.spec import Spec
 
 Run = Callable[..., Any]
 """Takes the hook point's arguments by position."""
@@ -30,11 +27,11 @@ class Plan(NamedTuple):
     """Is shown the arguments of every call, while inputs are being captured."""
 
 
-planners: dict[Registry, Callable[[Spec, Sequence[Impl]], Plan]] = {}
+Planner = Callable[[Spec, Sequence[Impl]], Plan]
 
 
 def plan(spec: Spec, strategies: Sequence[Impl]) -> Plan:
-    planner = planners.get(strategies[0].member.registry) if strategies else None
+    planner = strategies[0].member.registry.planner if strategies else None
     return planner(spec, strategies) if planner else Plan({})
 
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.problems import Problem, did_you_mean
+from hotplug.base.words import some
 from hotplug.host.callbacks import Callbacks
 from hotplug.host.chores import Chore, Chores
 from hotplug.host.ledger import Fault, Ledger, Record
@@ -72,7 +73,7 @@ class Announcer:
                 self._emit("waiting" if _is_waiting(step) else "failed", step)
                 troubled.setdefault(step.fault.problem[:4], []).append(step)
         if loaded:
-            log.info(f"live: {_some(loaded)}")
+            log.info(f"live: {some(loaded, _MOST_NAMES)}")
         for group in troubled.values():
             _report(group)
         self.warn_unmatched(s.after for s in steps if s.after and s.after is not s.before)
@@ -147,10 +148,5 @@ def _report(group: list[Step]) -> None:
         headline = f"{lead.name}: load failed"
     text = reports.render(headline, lead.fault.problem)
     if others := [step.name for step in group if step is not lead]:
-        text += f"\n  held back with it: {_some(others)}"
+        text += f"\n  held back with it: {some(others, _MOST_NAMES)}"
     (log.warning if _is_waiting(lead) else log.error)(text)
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

@@ -175,6 +175,7 @@ class Engine:
         """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""
         for service in reversed(list(self.services.values())):
             service.stop()
+        self.registry.planner = None
         self.loader.stop()
         self.changes.give_up_all()
         self.lookout.watcher.close()

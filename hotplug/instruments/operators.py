@@ -27,6 +27,7 @@ from hotplug.instruments.levels import Level, Snapshot, levels_elsewhere, levels
 from hotplug.instruments.lines import Lines
 from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
 from hotplug.instruments.timelines import Event
+from hotplug.instruments.trimming import roughly_resident
 from hotplug.instruments.walking import Walker
 
 MOST_MARKS = 100_000
@@ -75,7 +76,7 @@ class Operators(Instrument):
     def start(self, session: Session) -> None:
         self._session, self._torch = session, _import_torch(self._may_load)
         self._start_profiler()
-        self._memory = _resident()
+        self._memory = roughly_resident()
         self._shortest = min(self._time_a_mark() for _ in range(50))
         """A line that takes less time has called no operator: torch records both alike."""
         self._lines = Lines(self._on_line)
@@ -84,7 +85,7 @@ class Operators(Instrument):
         self._mark_edge()
 
     def tick(self) -> None:
-        if self._marks > MOST_MARKS or _resident() - self._memory > MOST_GROWTH:
+        if self._marks > MOST_MARKS or roughly_resident() - self._memory > MOST_GROWTH:
             self._profile.note("stopped early: the record of operators had reached its limit")
             self._session.finish()
 
@@ -255,15 +256,3 @@ def _import_torch(may_load: bool) -> Any:
                 "leave out --using torch, or add --set load=true to import it there"
             )
     return importlib.import_module("torch")
-
-
-def _resident() -> int:
-    """The bytes of memory that the process holds; where that is not known, the most it has held."""
-    try:
-        with open("/proc/self/statm") as stream:
-            return int(stream.read().split()[1]) * os.sysconf("SC_PAGESIZE")
-    except OSError:
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024

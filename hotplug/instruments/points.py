@@ -17,7 +17,7 @@ def hotplug_instruments() -> Mapping[str, type[Instrument]] | None:
 
 
 class Points:
-    """The hook points as one host calls them."""
+    """The hook points as one host calls them. Every host declares them before its first load."""
 
     def __init__(self, engine: Engine) -> None:
         spec = describe(hotplug_instruments, None, False, False, None)
@@ -28,8 +28,3 @@ class Points:
 
     def after_fork(self) -> None:
         pass
-
-
-def declare(engine: Engine) -> None:
-    """Called by every host just before its first load."""
-    engine.service(Points)

@@ -10,6 +10,7 @@ from itertools import chain
 
 from hotplug.base import threads
 from hotplug.base.problems import UsageError
+from hotplug.base.words import counted, some
 from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.idling import cpu_clock, cpu_time, waits_for_cpu, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
@@ -214,8 +215,7 @@ class Sampler(Instrument):
             profile.tracks = working
             waiting += [track.name for track in idle]
         if waiting:
-            names = ", ".join(sorted(waiting)[:4]) + (", ..." if len(waiting) > 4 else "")
-            count = f"{len(waiting)} idle thread{'s' * (len(waiting) > 1)}"
+            count, names = counted(len(waiting), "idle thread"), some(sorted(waiting), 4)
             profile.note(f"left out {count} ({names}); --set idle=true keeps them")
 
     def _is_idle(self, thread: _Thread) -> bool:

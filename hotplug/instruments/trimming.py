@@ -6,6 +6,7 @@ import ctypes
 import gc
 import mmap
 import os
+import resource
 import subprocess
 import sys
 import sysconfig
@@ -21,6 +22,14 @@ def resident_bytes() -> int | None:
         return int(subprocess.run(command, capture_output=True, timeout=5).stdout) * 1024
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
+
+
+def roughly_resident() -> int:
+    """Cheap enough to poll: where the figure needs `ps`, the most that the process has held."""
+    if sys.platform == "linux":
+        return resident_bytes() or 0
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def trim() -> dict[str, Any]:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterable, Iterator
 
 from hotplug.base import log
 from hotplug.base.problems import Problem, Refusal
 from hotplug.base.shortage import is_shortage
 from hotplug.sources import listing as listings
-from hotplug.sources import permissions, twins
+from hotplug.sources import permissions, renames
 from hotplug.sources.decrypting import Assembly, Decryptor
 from hotplug.sources.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
 from hotplug.sources.reading import STILL
@@ -208,12 +209,7 @@ class Folder:
                 self.unsettled[name] = unit
             elif not same(unit, self.units.get(name)):
                 updates[name] = unit
-        self._pair_renames(updates, look)
-        removed = [name for name, unit in updates.items() if unit is None]
-        if removed and grace and self._is_outrun(names):
-            for name in set(removed) - set(self.renamed.values()):  # it may have a newer name
-                del updates[name]
-                self.unsettled[name] = look.now + QUIET
+        self._review(updates, look, self._listed_paths(names) if grace else ())
         for name, unit in updates.items():
             if unit is None:
                 del self.units[name]
@@ -271,45 +267,20 @@ class Folder:
             return refusal.problem
         return None
 
-    def _pair_renames(self, updates: dict[str, Unit | None], look: Look) -> None:
-        """Keep a plugin from being live under two names while its old one waits out its grace."""
-        leaving = [
-            name
-            for name in self.unsettled
-            if self._items[name].tree.missing_since and self.is_gone(name)
-        ]
-        leaving += [name for name, unit in updates.items() if unit is None]
-        if new := [unit for name, unit in updates.items() if unit and name not in self.units]:
-            gone, passing = twins.sort_out(self.units.values(), new, self._place)
-            leaving = list(dict.fromkeys([*leaving, *gone]))
-            for name in passing:
-                del updates[name]
-                self.unsettled[name] = look.now + QUIET
-        arriving = [unit for unit in updates.values() if unit] if leaving else []
-        strangers = []
-        for unit in arriving:
-            old = next((n for n in leaving if self.units[n].sha256 == unit.sha256 != ""), None)
-            if old is None and unit.name not in self.units:
-                strangers.append(unit)
-            elif old is not None:
-                leaving.remove(old)
-                updates[old], self.renamed[unit.name] = None, old
-                self.unsettled.pop(old, None)
-                self._items[old].tree = Tree()
-        waits = [self.unsettled[n] for n in leaving if n in self.unsettled and n[0] != "_"]
-        for unit in strangers if waits else ():
-            if unit.is_plugin:  # it may be a leaving one, edited on the way
-                del updates[unit.name]
-                self.unsettled[unit.name] = min(waits)
+    def _review(self, updates: dict[str, Unit | None], look: Look, listed: Iterable[str]) -> None:
+        missing = [n for n in self.unsettled if self._items[n].tree.missing_since]
+        review = renames.Review(self.units, updates, self.unsettled, look.now + QUIET)
+        review.pair(list(filter(self.is_gone, missing)), self._place)
+        review.doubt_removals(listed)
+        self.renamed |= review.renamed
+        for old in review.renamed.values():
+            self._items[old].tree = Tree()
 
-    def _is_outrun(self, names: set[str]) -> bool:
-        """Whether a name that the folder had when it was listed is already gone."""
+    def _listed_paths(self, names: set[str]) -> Iterator[str]:
         for name in names:
-            entry, path = self._items[name].entry, f"{self._real}{os.sep}{name}"
-            is_plain = entry is PLAIN_FILE
-            if (is_plain or entry.as_package) and not os.path.lexists(path + ".py" * is_plain):
-                return True
-        return False
+            entry = self._items[name].entry
+            if entry is PLAIN_FILE or entry.as_package:
+                yield f"{self._real}{os.sep}{name}{'' if entry.as_package else '.py'}"
 
     def _place(self, unit: Unit) -> str:
         return f"{self._real}{unit.path.removeprefix(self.path)}"

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from hotplug.base import log
 from hotplug.base.problems import HotplugError, Problem, Refusal
+from hotplug.base.words import some
 from hotplug.sources import listing, manifest, permissions, reading, signatures
 from hotplug.sources.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
@@ -134,7 +135,8 @@ class Verifier:
             f"listed in {MANIFEST} but missing": list(listed.keys() - found.keys()),
             f"not listed in {MANIFEST}": list(found.keys() - listed.keys()),
         }
-        causes = "; ".join(f"{why}: {_some(paths)}" for why, paths in faults.items() if paths)
+        found = {why: some(sorted(paths), _MOST_NAMES) for why, paths in faults.items() if paths}
+        causes = "; ".join(f"{why}: {paths}" for why, paths in found.items())
         first = next(min(paths) for paths in faults.values() if paths)
         advice = "make the folder match the release, or sign it again with `hotplug sign`"
         raise untrusted(f"{causes}; {advice}", os.path.join(self._shown, first))
@@ -165,8 +167,3 @@ def file_checksum(path: str) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()
     finally:
         os.close(descriptor)
-
-
-def _some(paths: list[str]) -> str:
-    more = f" and {len(paths) - _MOST_NAMES:,} more" if len(paths) > _MOST_NAMES else ""
-    return ", ".join(sorted(paths)[:_MOST_NAMES]) + more

@@ -16,9 +16,9 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 
-from hotplug.base import log
+from hotplug.base import files, log
 from hotplug.host.settings import Settings
-from hotplug.tuning import entries, files
+from hotplug.tuning import entries
 from hotplug.tuning.entries import Entry, Unusable
 
 MOST_ENTRIES = 10_000

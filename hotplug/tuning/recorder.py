@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotplug.base import log
+from hotplug.base import files, log
 from hotplug.base.problems import HotplugError, UsageError
-from hotplug.tuning import files, forms
+from hotplug.tuning import forms
 from hotplug.tuning.forms import Config
 
 VERSION = 1

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from hotplug.base import files
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
 from hotplug.instruments.profiles import Profile
 
@@ -36,14 +37,14 @@ def write(profile: Profile, folder: str | os.PathLike[str], formats: Iterable[st
     return store(Path(folder), {file: each.render(profile) for file, each in modules.items()})
 
 
-def store(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
+def store(folder: Path, contents: Mapping[str, bytes]) -> list[Path]:
     prepare(folder)
     receipt = _receipt(folder)
-    for name, data in files.items():
+    for name, data in contents.items():
         replace(folder / name, data)
         receipt[name] = hashlib.sha256(data).hexdigest()
     replace(folder / RECEIPT, json.dumps({"version": 1, "files": receipt}).encode())
-    return [folder / name for name in files]
+    return [folder / name for name in contents]
 
 
 def prepare(folder: Path) -> None:
@@ -71,14 +72,9 @@ def clean(folder: Path) -> None:
 
 def replace(path: Path, data: bytes) -> None:
     """Write a file in one step, so that a failure leaves the one that was there."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as stream:
-            stream.write(data)
-        draft.replace(path)
+        files.replace(str(path), data)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise HotplugError(f"cannot write {path} ({error.strerror})") from None
 
 
