@@ -1,6 +1,7 @@
 """The README and docs: their examples run, their links lead somewhere, and nothing is left out."""
 
 import dataclasses
+import importlib
 import inspect
 import os
 import re
@@ -15,26 +16,9 @@ import hotplug
 from hotplug.cli.main import commands as cli
 
 from support import ROOT, run, states, wait_until, write
+from support_manual import BLOCK, PAGES, PATH, README, block_with, blocks, file_name, files
 
-README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
-PATH = {"PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
-
-
-def blocks(page):
-    return BLOCK.findall(page.read_text())
-
-
-def file_name(code):
-    """A block that begins by naming a file is the whole of that file."""
-    named = re.match(r"# (\S+\.py)\n", code)
-    return named and named[1]
-
-
-def files(page):
-    return {file_name(code): code for _, code in blocks(page) if file_name(code)}
 
 
 def transcripts():
@@ -110,10 +94,6 @@ def test_the_wrapped_flask_view(host, tmp_path, monkeypatch):
         del sys.modules["shop"]
 
 
-def block_with(page, text):
-    return next(code for _, code in blocks(ROOT / "docs" / page) if text in code)
-
-
 def test_the_tuned_hook_point(host):
     names = {"hotplug": host, "slow_but_right": lambda a, b: [x * y for x in a for y in b]}
     exec(block_with("tuning.md", "workload=lambda"), names)
@@ -146,6 +126,18 @@ def test_attaching_from_python(host, tmp_path, monkeypatch):
     code = block_with("instruments.md", "do_the_work").replace("hotplug.start()", "given")
     exec(code, {"given": host, "do_the_work": lambda: sum(range(10**6))})
     assert {"profile.html", "profile.speedscope.json"} <= set(os.listdir("out"))
+
+
+def test_the_inspecting_instruments_from_python(host, tmp_path, monkeypatch, capsys):
+    write(tmp_path / "shop/pricing.py", "import time\ndef total(): time.sleep(0.01)")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        names = {"host": host, "checkout": importlib.import_module("shop.pricing").total}
+        exec(block_with("tracing.md", "host.attach("), names)
+    finally:
+        del sys.modules["shop"], sys.modules["shop.pricing"]
+    assert float(capsys.readouterr().out.split()[0]) >= 10
+    assert names["snapshots"] and names["threads"] and names["growth"]["seconds"] >= 2
 
 
 def test_the_block_of_needs(host):
