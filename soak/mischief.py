@@ -20,11 +20,12 @@ _CLIENTS = (
     ["trace", "program:work", "-d", "1", "--args"],
     ["trace", "answer", "-d", "1", "--lines"],
     ["top", "-d", "1"],
-    # Before 3.13, tracemalloc itself leaks every distinct stack that it has seen.
-    ["memory", "-d", "1", *(["--frames", "1"] if sys.version_info < (3, 13) else [])],
     ["stacks"],
     ["events"],
 )
+_MEMORY = ["memory", "-d", "1"]
+_MEMORY_LEAKS = sys.version_info < (3, 13)
+"""There tracemalloc itself leaks each stack that it has seen, which would hide a leak of ours."""
 done: Counter[str] = Counter()
 
 
@@ -105,9 +106,9 @@ class Editor:
         done["install"] += 1
 
 
-def visit(served: Served, chance: random.Random, must_succeed: bool) -> None:
+def visit(served: Served, chance: random.Random, must_succeed: bool, is_measured: bool) -> None:
     """Run one client, and perhaps kill it halfway."""
-    command = chance.choice(_CLIENTS)
+    command = chance.choice(_CLIENTS if is_measured and _MEMORY_LEAKS else [*_CLIENTS, _MEMORY])
     client = served.popen("-m", "hotplug", *command, output=subprocess.PIPE)
     is_doomed = chance.random() < 0.5
     try:

@@ -17,7 +17,7 @@ import warnings
 
 import hotplug
 
-_BATCH = 100
+_BATCH = 200
 _STEADY = ["a", "b", "c"]
 wrong: list[str] = []
 calls: dict[object, int] = {}
@@ -72,9 +72,15 @@ class Checker:
     def __init__(self) -> None:
         self.stamps: dict[str, int] = {}
         self.kept: dict[str, int] = {}
+        self.good: list[tuple] = []
+        """The last answers that passed. The same again need no second look."""
 
     def check(self, answers: list[tuple], others: bool = True) -> None:
-        if fault := self._fault(answers, others):
+        if others and answers and answers == self.good:
+            return
+        fault = self._fault(answers, others)
+        self.good = answers if others and not fault else []
+        if fault:
             wrong.append(f"{fault}: {answers}")
 
     def _fault(self, answers: list[tuple], others: bool) -> str | None:

@@ -20,17 +20,19 @@ from served import Broken, Served
 
 _RELOADS_A_SECOND = 10_000 / 600
 _CALLS_A_SECOND = 10_000_000 / 600
-_MOST_MEGABYTES = 10
+_MOST_MEGABYTES = 3
 _FAULTS = (mischief.no_descriptors, mischief.unreadable_folder, mischief.full_disk)
 Holdings = dict[int, tuple[float, int, int]]
 
 
-def one_round(served: Served, editor: Editor, chance: random.Random, seconds: float, fault) -> None:
+def one_round(
+    served: Served, editor: Editor, chance: random.Random, seconds: float, fault, is_measured: bool
+) -> None:
     before, until = served.calls(), time.monotonic() + seconds
 
     def visit() -> None:
         while time.monotonic() < until:
-            mischief.visit(served, chance, must_succeed=fault is not mischief.no_descriptors)
+            mischief.visit(served, chance, fault is not mischief.no_descriptors, is_measured)
 
     with fault(served) if fault else contextlib.nullcontext(), ThreadPoolExecutor() as pool:
         others = [pool.submit(visit), pool.submit(editor.install)]
@@ -93,7 +95,7 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
         fault = _FAULTS[len(history) // 2 % 3] if len(history) % 2 else None
         if share > 0.8 and len(history) > 5 and served.hears_stderr:
             fault = mischief.closed_stderr
-        one_round(served, editor, chance, length / 4 if fault else length, fault)
+        one_round(served, editor, chance, length / 4 if fault else length, fault, share > 0.2)
         history.append(holdings := at_rest(served))
         first, calls = served.latest[served.process.pid], sum(served.calls().values())
         reloads = first["reloads"]

@@ -280,3 +280,25 @@ def test_a_renamed_plugin_waits_while_its_old_name_is_imported(host, greet):
     assert (greet(), plugin(host, "b").problem.reason) == (["a"], "conflict")
     host.write("user.py", "from . import b")
     assert (greet(), states(host)) == (["a"], {"b": "live", "user": "live"})
+
+
+def test_an_import_in_a_function_is_tried_again_until_it_works(host, greet, probe):
+    probe.is_ready = False
+    late = "import probe\nprobe.note(1)\nassert probe.is_ready\nWORD = 'late'"
+    host.write("pack/late.py", late, sync=False)
+    fetch = "def fetch():\n    from .late import WORD\n    return WORD"
+    host.write("pack/__init__.py", answering("fetch()", fetch))
+    assert (greet(), greet(), probe.seen) == ([], [], [1, 1])
+    probe.is_ready = True
+    assert (greet(), greet(), probe.seen) == (["late"], ["late"], [1, 1, 1])
+
+
+def test_a_half_run_module_is_not_given_out_once_it_has_failed(host, greet, probe):
+    probe.is_ready = False
+    late = "import probe\nfrom . import fetch\nfetch()\nassert probe.is_ready\nWORD = 'late'"
+    host.write("pack/late.py", late, sync=False)
+    fetch = "def fetch():\n    import hotplug_plugins.pack.late as late\n    return late"
+    host.write("pack/__init__.py", answering("fetch().WORD", fetch))
+    assert greet() == []
+    probe.is_ready = True
+    assert greet() == ["late"]

@@ -292,3 +292,26 @@ def test_the_lines_of_a_thread_that_already_runs_can_be_followed():
             wait_until(lambda: count[0] > reached + 100_000)
             done.append(True)
     assert not seen and threading.gettrace() is None
+
+
+def test_a_thread_that_leaves_its_rest_for_a_moment_is_seen_back_there(host):
+    def waiter():
+        while jobs.get():
+            spin(600_000)
+
+    def is_seen_at_both():
+        with host.attach("profile", idle=True, duration=60) as attachment:
+            for _ in range(3):
+                time.sleep(0.5)
+                jobs.put(True)
+            time.sleep(0.2)
+        return 0 < share(attachment.result, "spin", of="waiter") < 0.15
+
+    jobs = queue.SimpleQueue()
+    thread = threading.Thread(target=waiter)
+    thread.start()
+    try:
+        wait_until(is_seen_at_both, 3 * DEADLINE)
+    finally:
+        jobs.put(False)
+        thread.join()

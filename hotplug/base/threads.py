@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Job = Callable[[], object]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
+_FOR_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 _ours: set[int] = set()
 
 
@@ -48,6 +49,11 @@ def _run_marked(run: Callable[[Job], object], target: Job) -> None:
 def is_ours() -> bool:
     """Whether hotplug started the calling thread."""
     return native_ident() in _ours
+
+
+def runs_no_plugins(name: str) -> bool:
+    """Whether a thread of this name does only hotplug's own work."""
+    return name.startswith("hotplug-") and not name.startswith(_FOR_PLUGINS)
 
 
 def after_fork() -> None:

@@ -163,9 +163,10 @@ class Attachment:
             self._session.fail(error)
 
     def _tick_until_end(self, instrument: Instrument) -> Ending:
-        deadline = time.monotonic() + (math.inf if self.duration is None else self.duration)
+        if self.duration is not None:
+            self._session.deadline = time.monotonic() + self.duration
         while True:
-            left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX / 2)
+            left = min(self._session.deadline - time.monotonic(), threading.TIMEOUT_MAX / 2)
             interval = math.inf if instrument.interval is None else instrument.interval
             try:
                 return self._session.endings.get(timeout=max(min(interval, left), 0))

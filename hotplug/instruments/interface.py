@@ -17,6 +17,7 @@ they hold no frame, function or generation.
 from __future__ import annotations
 
 import functools
+import math
 from _queue import SimpleQueue
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar
@@ -87,6 +88,8 @@ class Session:
         self.dropped = 0
         self.items: SimpleQueue[Any] = SimpleQueue()
         self.endings: SimpleQueue[Ending] = SimpleQueue()
+        self.deadline = math.inf
+        """When the time is up, by `time.monotonic`. Set once `start` has returned."""
         self.count = count
         """The limit on items, or `None`."""
         self._numbers = iter(range(1, 2**62))  # `next` on it is one atomic step

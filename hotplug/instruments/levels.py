@@ -7,8 +7,7 @@ file that the program has dropped would stay open, to be closed later on our thr
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from itertools import compress, repeat
 from operator import attrgetter, not_
 from types import CodeType, FrameType
@@ -28,23 +27,28 @@ _code, _globals = attrgetter("f_code"), attrgetter("f_globals")
 
 
 class Snapshot:
-    """Of the other threads. It holds their code and globals, so keep it only for one sample.
+    """Of the other threads. It holds their code and globals, so do not keep it."""
 
-    A thread that is still at one of the `resting` positions is not walked. `wait` is as for
-    `at_once`. `also` reads something else at the same moment, as far as no `OSError` stops it.
-    """
-
-    def __init__(
-        self, resting: Set[Position] = frozenset(), wait: Step = (), also: Step = ()
-    ) -> None:
+    def __init__(self) -> None:
+        self.positions: dict[int, Position] = {}
+        """Of each thread, by its number."""
         self._links: dict[int, tuple[Level, int]] = {}
+
+    @classmethod
+    def now(cls) -> Snapshot:
+        snapshot = cls()
+        at_once(*snapshot.steps(set()))
+        return snapshot
+
+    def steps(self, resting: set[Position]) -> list[Step]:
+        """They fill it. A thread that is at one of `resting` is not walked, until it has left."""
         found: dict[int, FrameType] = {}
         idents: list[int] = []
         tops: list[FrameType] = []
         frames: list[FrameType] = []
         positions: list[Position] = []
         links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
-        steps = (
+        return [
             find_tops(found),
             call(found.pop, threads.native_ident(), None),
             call(idents.extend, found),
@@ -52,15 +56,13 @@ class Snapshot:
             call(
                 positions.extend, zip(idents, map(id, tops), map(_instruction, tops), strict=False)
             ),
+            call(self.positions.update, zip(idents, positions, strict=False)),
+            call(resting.intersection_update, positions),
             call(frames.extend, compress(tops, map(not_, map(resting.__contains__, positions)))),
             add_callers(frames),
             call(self._links.update, zip(map(id, frames), links, strict=False)),
             *(call(held.clear) for held in (found, tops, frames)),
-        )
-        with contextlib.suppress(OSError):
-            at_once(*steps, also, wait=wait)
-        self.positions = dict(zip(idents, positions, strict=True))
-        """Of each thread, by its number."""
+        ]
 
     def stack(self, ident: int) -> list[Level]:
         """A thread's levels, from the innermost."""

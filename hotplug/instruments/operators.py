@@ -221,7 +221,7 @@ class Operators(Instrument):
     def _stacks_now(self) -> dict[int, Stack]:
         """Of each thread, as far as its innermost line of the user's own."""
         assert self._lines is not None
-        snapshot, is_own = Snapshot(), self._lines.is_own
+        snapshot, is_own = Snapshot.now(), self._lines.is_own
         stacks = {}
         for ident in snapshot.positions:
             levels = dropwhile(lambda level: not is_own(level[1], level[2]), snapshot.stack(ident))

@@ -10,6 +10,10 @@ sample. They also keep the sampler waiting its turn, which lowers the rate.
 
 At that interval the sampler would lose the GIL again within a few lines of Python, and miss the end
 of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
+
+Python code that runs a hundred times a second finds the processor's caches cold each time. So while
+threads do not contend, several snapshots are taken in a row with no bytecode between them, and are
+then read together.
 """
 
 from __future__ import annotations
@@ -29,9 +33,10 @@ _SHARED = 100e-6
 _RELAXED = 2e-3
 _REMEMBERED = 5
 """Samples for which contention counts. Between two, one thread may well have kept the GIL."""
+_MOST_IN_A_ROW = 16
 _LATE = 300e-6
 _LONGEST_WAIT = 0.2
-"""Of a snapshot. The rest before that is the attachment's, which can be ended."""
+"""Of the snapshots in a row. The rest before that is the attachment's, which can be ended."""
 _PR_SET_TIMERSLACK = 29
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")
@@ -45,27 +50,41 @@ class Pacer:
     def __init__(self, rate: float) -> None:
         self._period = 1 / rate
         self._random = random.Random()  # the program's own sequence is not ours to advance
-        self._contended = 0
+        self._calm = 0
+        """Samples since contention last counted; negative while it does."""
         self._moment = time.perf_counter()
         self._held = threads.native_lock()
         self._held.acquire()
         _wake_promptly()
 
     def pause(self) -> float:
-        """Choose the next moment, and return how long to rest before `until_sample`.
+        """Choose the next moment, and return how long to rest before `until_samples`.
 
         The moments vary, so as not to keep step with a loop in the program.
         """
-        now, step = time.perf_counter(), self._period * self._random.uniform(0.5, 1.5)
+        now, step = time.perf_counter(), self._step()
         self._moment = max(self._moment + step, now + step / 4)
-        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), 0)
+        return max(self._moment - now - (0 if self._calm < 0 else _LONGEST_WAIT), 0)
 
-    def until_sample(self) -> Step:
-        if self._contended:
+    def until_samples(self, within: float) -> list[Step]:
+        """The wait for the chosen moment, and for some later ones in the next `within` seconds."""
+        if self._calm < 0:
             switching.lower(self, _SHARED)
-            return self.sleep(self._random.uniform(0, _LATE))
+            return [self.sleep(self._random.uniform(0, _LATE))]
         switching.lower(self, _PROMPT)
-        return self.sleep(max(self._moment - time.perf_counter(), 0))
+        waits = [self._until_moment(0)]
+        end = time.perf_counter() + min(within, _LONGEST_WAIT) - 1.5 * self._period
+        while len(waits) < min(2 * self._calm, _MOST_IN_A_ROW) and self._moment < end:
+            self._moment += (step := self._step())
+            waits.append(self._until_moment(step / 4))
+        return waits
+
+    def _step(self) -> float:
+        return self._period * self._random.uniform(0.5, 1.5)
+
+    def _until_moment(self, least: float) -> Step:
+        left = map(self._moment.__sub__, call(time.perf_counter))
+        return map(self._held.acquire, [True], map(max, left, [least]))
 
     def sleep(self, seconds: float) -> Step:
         return call(self._held.acquire, True, seconds)
@@ -79,8 +98,11 @@ class Pacer:
         """Let this thread finish its work without passing the GIL back and forth."""
         switching.lower(self, _RELAXED)
 
-    def after_sample(self, contended: bool) -> None:
-        self._contended = _REMEMBERED if contended else max(self._contended - 1, 0)
+    def after_samples(self, count: int, contended: bool, is_steady: bool) -> None:
+        """Threads that come and go inside a row of samples could contend unnoticed."""
+        self._calm = -_REMEMBERED if contended else self._calm + count
+        if not is_steady:
+            self._calm = min(self._calm, 0)
 
     def close(self) -> None:
         switching.restore(self)

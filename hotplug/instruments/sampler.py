@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Set
-from itertools import chain
+from itertools import repeat
+from operator import attrgetter
 
 from hotplug.base import threads
 from hotplug.base.problems import UsageError
 from hotplug.base.words import counted, some
 from hotplug.instruments.checks import check_flags, check_number
-from hotplug.instruments.idling import cpu_clock, cpu_time, waits_for_cpu, waits_for_work
+from hotplug.instruments.idling import cpu_time, waits_for_cpu, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.levels import Position, Snapshot
+from hotplug.instruments.levels import Snapshot
+from hotplug.instruments.looks import Followed, Look, listed_threads
 from hotplug.instruments.pacing import Pacer
-from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile, Track
-from hotplug.instruments.standstill import Step, call, native_ids
+from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile
+from hotplug.instruments.standstill import Step, in_turn, native_ids
 from hotplug.instruments.walking import Walker
 
 MOST_RATE = 2000
@@ -31,29 +34,6 @@ _DOZING = 0.03
 """A sleeping thread is idle if it wakes between fewer than this share of the samples."""
 _RESTING = 20
 """A thread that has not moved in this many samples is not walked again until it does."""
-PLUGIN_THREADS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
-
-
-class _Thread:
-    """What the sampler remembers of one thread."""
-
-    def __init__(self, ident: int, name: str, native_id: int | None, age: float) -> None:
-        self.name, self.native_id = name, native_id
-        self.is_ours = False
-        """The bottom of its stack decides, since gevent hides the names."""
-        self.has_ended = False
-        self.clock = cpu_time(self.native_id)
-        self.track: Track | None = None
-        self.position: Position = (ident, 0, 0)
-        self.stack = self.last_running = ROOT
-        self.is_waiting = self.is_purposeful = False
-        self.owed = min(self.clock or 0.0, age)
-        """CPU time that no stack has been charged with yet."""
-        self.seen = self.woke = self.still = 0
-
-    @property
-    def is_skipped(self) -> bool:
-        return self.name.startswith("hotplug-") and not self.name.startswith(PLUGIN_THREADS)
 
 
 class Sampler(Instrument):
@@ -67,39 +47,54 @@ class Sampler(Instrument):
         self._rate, self._keeps_idle = rate, idle
         self._profile = Profile(mode)
         self._walker = Walker(self._profile)
-        self._threads: dict[int, _Thread] = {}
+        self._threads: dict[int, Followed] = {}
         self._waits: dict[int, bool] = {}
         self._pacer: Pacer | None = None
         self._began = self._last = 0.0
 
     def start(self, session: Session) -> None:
-        self._pacer = Pacer(self._rate)
+        self._session, self._pacer = session, Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(Snapshot().positions.keys(), 0.0)
+        self._follow_threads(Snapshot.now().positions.keys(), listed_threads(), 0.0)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 
     def tick(self) -> None:
-        assert self._pacer is not None
-        snapshot, now, running = self._catch(self._pacer)
-        self._pacer.after_snapshot()
-        elapsed, uses = now - self._last, [0.0]
-        self._follow_threads(snapshot.positions.keys(), elapsed)
+        self.sample(within=self._session.deadline - time.monotonic())
+
+    def sample(self, within: float) -> None:
+        """Take the next sample, and perhaps some more in the next `within` seconds."""
+        pacer, since, idents = self._pacer, self._last, set(self._threads)
+        assert pacer is not None
+        if self._profile.mode == "cpu":
+            looks, running = self._catch(pacer)
+        else:
+            looks, running = self._look(pacer.until_samples(within)), set()
+        pacer.after_snapshot()
+        for look in looks:
+            self._record(look, running, is_latest=look is looks[-1])
+        elapsed, known = self._last - since, [t for t in self._threads.values() if not t.is_skipped]
+        uses = [elapsed * (not t.is_waiting) if t.used is None else t.used for t in known]
+        is_steady = all(look.snapshot.positions.keys() == idents for look in looks)
+        pacer.after_samples(len(looks), _is_contended(uses, elapsed), is_steady)
+        self.interval = pacer.pause()
+
+    def _record(self, look: Look, running: set[Followed], is_latest: bool) -> None:
+        elapsed = look.time - self._last
+        self._follow_threads(look.snapshot.positions.keys(), look.listed, elapsed)
         for ident, thread in self._threads.items():
             if thread.is_skipped:
-                thread.position = snapshot.positions[ident]
-            else:
-                used = self._observe(thread, ident, snapshot)
-                uses.append(elapsed * (not thread.is_waiting) if used is None else used)
-                if self._profile.mode == "cpu" and used is not None:
-                    self._charge_cpu(thread, used, thread in running, elapsed)
-                elif not thread.is_waiting or self._shows_waiting(thread):
-                    self._charge(thread, thread.stack, elapsed, elapsed)
-        self._last = now
+                thread.position = look.snapshot.positions[ident]
+                continue
+            self._observe(thread, ident, look.snapshot)
+            if is_latest:
+                thread.read_clock()
+            if self._profile.mode == "cpu" and thread.used is not None:
+                self._charge_cpu(thread, thread.used, thread in running, elapsed)
+            elif not thread.is_waiting or self._shows_waiting(thread):
+                self._charge(thread, thread.stack, elapsed, elapsed)
+        self._last = look.time
         self._profile.samples += 1
-        whole = sum(uses)
-        self._pacer.after_sample(whole > elapsed * _BUSY and whole - max(uses) > whole * _BUSY)
-        self.interval = self._pacer.pause()
 
     def stop(self) -> None:
         self._profile.duration = time.perf_counter() - self._began
@@ -118,9 +113,9 @@ class Sampler(Instrument):
         profile.tracks = [track for track in profile.tracks if track.totals]
         return profile
 
-    def _follow_threads(self, idents: Set[int], elapsed: float) -> None:
-        # Not `threading.enumerate`, whose lock a thread that we have interrupted may hold.
-        active: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+    def _follow_threads(
+        self, idents: Set[int], active: dict[int, threading.Thread], elapsed: float
+    ) -> None:
         for ident, known in list(self._threads.items()):
             thread = active.get(ident)
             is_replaced = known.has_ended or (thread and thread.native_id != known.native_id)
@@ -133,45 +128,38 @@ class Sampler(Instrument):
         for ident, thread in new.items():
             name = thread.name if thread else f"thread {ident}"
             native_id = thread.native_id if thread else unlisted.get(ident)
-            self._threads[ident] = _Thread(ident, name, native_id, elapsed)
+            self._threads[ident] = Followed(ident, name, native_id, elapsed)
 
-    def _catch(self, pacer: Pacer) -> tuple[Snapshot, float, set[_Thread]]:
-        """Wait for the next sample. In CPU mode, also find the threads that are on a CPU."""
-        snapshot, now, clocks = self._look(pacer.until_sample())
+    def _catch(self, pacer: Pacer) -> tuple[list[Look], set[Followed]]:
+        """Wait for one sample, and find the threads that are on a CPU in it."""
+        if not (looks := self._look(pacer.until_samples(0))):
+            return [], set()
         # A C call that kept us waiting for the GIL has just ended, and a probe would miss it.
-        late = min(pacer.lateness(now), _LONG_CALL)
+        late, clocks = min(pacer.lateness(looks[0].time), _LONG_CALL), looks[0].clocks
         running = {t for t in clocks if late and clocks[t] - (t.clock or 0.0) > late / 2}
-        if clocks and not running:
-            before = clocks
-            snapshot, now, clocks = self._look(pacer.sleep(_PROBE))
+        if clocks and not running and (probed := self._look([pacer.sleep(_PROBE)])):
+            looks, before, clocks = probed, clocks, probed[0].clocks
             running = {t for t in clocks if clocks[t] - before.get(t, math.inf) > _PROBE / 2}
-        return snapshot, now, _still_running({thread: clocks[thread] for thread in running})
+        return looks, _still_running({thread: clocks[thread] for thread in running})
 
-    def _look(self, wait: Step) -> tuple[Snapshot, float, dict[_Thread, float]]:
-        """The stacks, the time and, in CPU mode, the threads' clocks: all of one moment."""
+    def _look(self, waits: list[Step]) -> list[Look]:
+        """One after each wait, until the session ends."""
         known = self._threads.values()
         resting = {t.position for t in known if t.is_skipped or t.still > _RESTING}
         watched = [t for t in known if t.clock is not None and self._profile.mode == "cpu"]
-        readings: list[float] = []
-        reading = (
-            call(time.perf_counter),
-            *(call(time.clock_gettime, cpu_clock(t.native_id)) for t in watched),
-        )
-        snapshot = Snapshot(resting, wait, map(readings.append, chain(*reading)))
-        return snapshot, readings[0], dict(zip(watched, readings[1:], strict=False))
+        looks = [Look(watched) for _ in waits]
+        moments = zip(waits, (look.steps(resting) for look in looks), strict=True)
+        with contextlib.suppress(OSError):  # from the clock of a thread that has ended
+            in_turn(moments, map(attrgetter("active"), repeat(self._session)))
+        return list(filter(None, looks))
 
-    def _observe(self, thread: _Thread, ident: int, snapshot: Snapshot) -> float | None:
-        """Bring a thread's stack up to date, and return the CPU time that it has used since."""
-        before, thread.clock = thread.clock, cpu_time(thread.native_id)
-        used = None if before is None or thread.clock is None else thread.clock - before
-        thread.has_ended = before is not None and thread.clock is None
+    def _observe(self, thread: Followed, ident: int, snapshot: Snapshot) -> None:
+        """Bring a thread's stack up to date."""
         position = snapshot.positions[ident]
-        has_moved = used != 0 or position != thread.position
-        thread.woke += thread.seen > 0 and (bool(used) or position != thread.position)
+        thread.woke += thread.seen > 0 and position != thread.position
         thread.seen += 1
-        thread.still = 0 if has_moved else thread.still + 1
-        # One that woke from rest, and is back at the same position, is walked in the next sample.
-        if (has_moved or thread.still == 1) and (levels := snapshot.stack(ident)):
+        thread.still = thread.still + 1 if position == thread.position else 0
+        if levels := snapshot.stack(ident):
             frames, thread.is_purposeful = self._walker.read(levels)
             thread.is_ours = any(
                 code.co_filename == threads.__file__ for _, code, *_ in levels[-4:]
@@ -182,23 +170,22 @@ class Sampler(Instrument):
             if thread.stack not in self._waits and len(self._waits) <= MOST_STACKS:
                 self._waits[thread.stack] = waits_for_work(frames)
             thread.is_waiting = self._waits.get(thread.stack, False)
-        return used
 
-    def _shows_waiting(self, thread: _Thread) -> bool:
+    def _shows_waiting(self, thread: Followed) -> bool:
         return self._profile.mode == "wall" and (self._keeps_idle or thread.is_purposeful)
 
-    def _charge_cpu(self, thread: _Thread, used: float, is_running: bool, elapsed: float) -> None:
+    def _charge_cpu(self, thread: Followed, used: float, is_running: bool, elapsed: float) -> None:
         """CPU time waits for a sample that finds the thread running, and not asleep after it."""
         thread.owed += used
         if is_running:
             self._charge(thread, thread.stack, thread.owed, elapsed)
             thread.owed, thread.last_running = 0.0, thread.stack
 
-    def _settle(self, thread: _Thread) -> None:
+    def _settle(self, thread: Followed) -> None:
         if self._profile.mode == "cpu" and thread.track:
             self._profile.count(thread.track, thread.last_running, thread.owed)
 
-    def _charge(self, thread: _Thread, stack: int, seconds: float, elapsed: float) -> None:
+    def _charge(self, thread: Followed, stack: int, seconds: float, elapsed: float) -> None:
         if stack != ROOT:
             thread.track = thread.track or self._profile.track(thread.native_id or 0, thread.name)
             self._profile.count(thread.track, stack, seconds)
@@ -218,7 +205,7 @@ class Sampler(Instrument):
             count, names = counted(len(waiting), "idle thread"), some(sorted(waiting), 4)
             profile.note(f"left out {count} ({names}); --set idle=true keeps them")
 
-    def _is_idle(self, thread: _Thread) -> bool:
+    def _is_idle(self, thread: Followed) -> bool:
         if thread.is_purposeful or thread.stack == ROOT or thread.clock is None:
             return False
         if thread.track is None or thread.track.id == 0 or thread.seen < self._profile.samples / 2:
@@ -227,7 +214,12 @@ class Sampler(Instrument):
         return thread.woke <= (thread.seen * _DOZING if sleeps else 0)
 
 
-def _still_running(clocks: dict[_Thread, float]) -> set[_Thread]:
+def _is_contended(uses: list[float], elapsed: float) -> bool:
+    whole = sum(uses)
+    return whole > elapsed * _BUSY and whole - max(uses) > whole * _BUSY
+
+
+def _still_running(clocks: dict[Followed, float]) -> set[Followed]:
     """Not those that had just fallen asleep, which is when a busy system lets the sampler run."""
     if clocks:
         threads.sleep(_PROBE)

@@ -38,7 +38,7 @@ class Stacks(Instrument):
         profile = Profile()
         walker, tasks = Walker(profile), _tasks()
         awaited = _awaiting([task.get_coro() for task in tasks[:MOST_TASKS]])
-        snapshot = Snapshot()  # while those frames are held, so that their ids are their own
+        snapshot = Snapshot.now()  # while those frames are held, so that their ids are their own
         stacks = {ident: snapshot.stack(ident) for ident in snapshot.positions}
         threads = list(_threads(walker, stacks))
         running = {level[0]: stack for stack in stacks.values() for level in stack}

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, compress, starmap, takewhile
+from itertools import chain, compress, repeat, starmap, takewhile
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -31,27 +31,35 @@ def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
     return starmap(function, [arguments])
 
 
-def at_once(*steps: Step, wait: Step = ()) -> None:
-    """Exhaust iterators that run no bytecode, with no other thread running in between.
+def at_once(*steps: Step) -> None:
+    """Exhaust iterators that run no bytecode, with no other thread running in between."""
+    in_turn([((), steps)], repeat(True))
 
-    The collector is off meanwhile. A finalizer would be bytecode, and before Python 3.11.8 one that
-    runs inside `sys._current_frames` can deadlock the process.
-    `wait` comes first and may block. The steps then follow on the GIL that its end has won.
+
+def in_turn(moments: Iterable[tuple[Step, Iterable[Step]]], go_on: Iterable[object]) -> None:
+    """For each moment, if the next of `go_on` is true: a wait, then some steps as by `at_once`.
+
+    The wait may block, and the steps follow on the GIL that its end has won. The collector is off
+    for the steps. A finalizer would be bytecode, and before Python 3.11.8 one that runs inside
+    `sys._current_frames` can deadlock the process.
     """
-    was_on: list[bool] = []
-    before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
-    after: list[Step] = [starmap(gc.enable, compress([()], was_on))]
-    if not _has_gil():
-        stop, start = (api(f"_PyEval_{verb}TheWorld", None, "p") for verb in ("Stop", "Start"))
-        before.insert(0, call(stop, _interpreter()))
-        after.append(map(start, [_interpreter()]))
-    ending = chain(*after)
-    whole = chain(wait, *before, *steps, ending)
+    wholes, endings = [], []
+    for wait, steps in moments:
+        was_on: list[bool] = []
+        before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
+        after: list[Step] = [starmap(gc.enable, compress([()], was_on))]
+        if not _has_gil():
+            stop, start = (api(f"_PyEval_{verb}TheWorld", None, "p") for verb in ("Stop", "Start"))
+            before.insert(0, call(stop, _interpreter()))
+            after.append(map(start, [_interpreter()]))
+        endings.append((was_on, ending := chain(*after)))
+        wholes.append(chain(wait, *before, *steps, ending))
     try:
-        deque(whole, maxlen=0)
+        deque(chain.from_iterable(compress(wholes, go_on)), maxlen=0)
     finally:
-        if was_on:  # it has begun
-            deque(ending, maxlen=0)
+        for was_on, ending in endings:
+            if was_on:  # it has begun
+                deque(ending, maxlen=0)
 
 
 def list_states(states: list[int]) -> Step:

@@ -42,7 +42,7 @@ class Top(Instrument):
 
     def tick(self) -> None:
         assert self._session is not None
-        self._sampler.tick()
+        self._sampler.sample(within=0)
         if time.perf_counter() >= self._began + (self._number + 1) * self._every:
             self._sampler.stop()
             done, self._sampler = self._sampler, Sampler(_RATE, self._mode)

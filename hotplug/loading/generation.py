@@ -65,6 +65,8 @@ class Generation(Member):
         self.by_name: set[str] = set()
         """The units in `links` that it looked up with `import_module` as it loaded."""
         self.views: dict[str, ModuleType] = {}
+        self.imported: dict[tuple[object, ...], ModuleType] = {}
+        """What each `import` in a function gives, by statement and package, once that is final."""
         self.plain_names: dict[str, bool] = {}
         self.failure: BaseException | None = None
         """What its top module raised in this load, which therefore does not run it again."""
@@ -89,6 +91,11 @@ class Generation(Member):
 
     def is_running(self, name: str) -> bool:
         return name in self._unfinished
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has its modules for good: none is half run, or is Python's own to replace."""
+        return not (self._unfinished or self.unit.fixed)
 
     def code(self, name: str) -> CodeType:
         if name not in self._code:

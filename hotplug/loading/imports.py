@@ -26,9 +26,11 @@ def run_import(
         module = import_module(importer, name)
         if statement.names:
             _import_children(importer, module, name, statement.names)
-            return module
-        tail = statement.name.partition(".")[2]
-        return import_module(importer, name.removesuffix(f".{tail}") if tail else name)
+        elif tail := statement.name.partition(".")[2]:
+            module = import_module(importer, name.removesuffix(f".{tail}"))
+        if _is_settled(importer):
+            importer.imported[*statement, package] = module
+        return module
     ours = [child for child in statement.names if unit_of(importer, f"{name}.{child}") is not None]
     if name != importer.scope.prefix:
         others = tuple(child for child in statement.names if child not in ours)
@@ -36,9 +38,17 @@ def run_import(
             module = ordinary(others or (("__name__",) if ours else None))
         if not ours:
             return module
-    for child in ours:
-        import_module(importer, f"{name}.{child}")
-    return _view(importer, name)
+    children = {child: import_module(importer, f"{name}.{child}") for child in ours}
+    view = _view(importer, name)
+    if name == importer.scope.prefix and _is_settled(importer):
+        vars(view).update(children)
+        importer.imported[*statement, package] = view
+    return view
+
+
+def _is_settled(importer: Generation) -> bool:
+    """Whether an import of the host's own modules that has just worked will always do the same."""
+    return importer.state == "live" and all(each.is_at_rest for each in importer.reach())
 
 
 def absolute_name(importer: Generation, statement: Import, package: str | None) -> str:

@@ -73,11 +73,15 @@ def _note_shared(module: ModuleType | None) -> None:
 def _from_generation(
     name: str, globals: dict[str, Any], fromlist: Sequence[str] | None, level: int
 ) -> ModuleType:
+    importer: Generation = globals[MARK]
+    names, package = tuple(fromlist or ()), globals.get("__package__")
+    if (known := importer.imported.get((name, level, names, package))) is not None:
+        return known
     return imports.run_import(
-        globals[MARK],
-        Import(name, level, tuple(fromlist or ())),
-        globals.get("__package__"),
-        lambda names: _ordinary(name, globals, None, names, level),
+        importer,
+        Import(name, level, names),
+        package,
+        lambda wanted: _ordinary(name, globals, None, wanted, level),
     )
 
 

@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
-from hotplug.instruments.sampler import PLUGIN_THREADS
+from hotplug.base.threads import runs_no_plugins
 from hotplug.instruments.spans import span
 from hotplug.instruments.tracing import frames
 from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
@@ -175,7 +175,7 @@ class Calls:
         self.busy.add(me)
         try:
             thread = frames.thread_name(me)
-            if thread.startswith("hotplug-") and not thread.startswith(PLUGIN_THREADS):
+            if runs_no_plugins(thread):
                 return None
             if len(self.running) >= _MOST_FRAMES:
                 self.dropped += 1

@@ -11,7 +11,6 @@ code off the list before it looks for marks. So whichever comes first, no start 
 from __future__ import annotations
 
 import sys
-from _thread import RLock
 from collections.abc import Callable, Iterable
 from types import (
     BuiltinFunctionType,
@@ -23,6 +22,7 @@ from types import (
 )
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.base.problems import HotplugError
 from hotplug.hooks.patching import KINDS
 from hotplug.instruments.tracing.calls import Calls
@@ -50,7 +50,7 @@ class Monitor:
         self._calls = calls
         self._followed: dict[int, _Followed] = {}
         self._foresight = Foresight()
-        self._lock = RLock()
+        self._lock = threads.native_rlock()
         self._is_closed = False
         events = monitoring.events
         self._local = events.PY_START | events.PY_RETURN | events.PY_YIELD | events.PY_RESUME
@@ -92,7 +92,7 @@ class Monitor:
         monitoring.free_tool_id(self._tool)
 
     def after_fork(self) -> None:
-        self._lock = RLock()
+        self._lock = threads.native_rlock()
 
     def _follow(self, code: CodeType, lines: bool = False) -> None:
         wanted, key = self._local | (monitoring.events.LINE if lines else 0), id(code)
