@@ -17,7 +17,7 @@ import warnings
 
 import hotplug
 
-_BATCH = 200
+_BATCH = 100
 _STEADY = ["a", "b", "c"]
 wrong: list[str] = []
 calls: dict[object, int] = {}
