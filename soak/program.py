@@ -5,6 +5,7 @@ Each process prints a line of JSON five times a second.
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import json
 import multiprocessing
@@ -18,6 +19,8 @@ import warnings
 import hotplug
 
 _BATCH = 100
+_LIBC = ctypes.PyDLL(None)
+_MAPPED, _ALLOCATED = 4, 7
 _STEADY = ["a", "b", "c"]
 wrong: list[str] = []
 calls: dict[object, int] = {}
@@ -152,6 +155,19 @@ def _fork_now_and_then() -> None:
         tallies["forks"] += 1
 
 
+class _Heap(ctypes.Structure):
+    _fields_ = [("sizes", ctypes.c_size_t * 10)]
+
+
+def _in_use() -> tuple[float, int]:
+    """The megabytes that glibc has handed out, and Python's blocks. Neither counts free gaps."""
+    if not hasattr(_LIBC, "mallinfo2"):
+        return 0, sys.getallocatedblocks()
+    _LIBC.mallinfo2.restype = _Heap
+    sizes = _LIBC.mallinfo2().sizes
+    return (sizes[_MAPPED] + sizes[_ALLOCATED]) / 1e6, sys.getallocatedblocks()
+
+
 def _say(**fields: object) -> None:
     os.write(1, json.dumps({"pid": os.getpid(), **fields}).encode() + b"\n")
 
@@ -166,7 +182,8 @@ async def _serve() -> None:
             answers = answer()
             seen = {name: stamp for name, stamp, *_ in answers}
             seen |= {"_shared": answers[0][2], "wrapper": work(0)[-1]}
-            _say(calls=dict(calls), wrong=[text[:600] for text in wrong[:3]], seen=seen, **tallies)
+            faults = [text[:600] for text in wrong[:3]]
+            _say(calls=dict(calls), wrong=faults, seen=seen, in_use=_in_use(), **tallies)
             await asyncio.sleep(0.2)
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import mischief
 from mischief import Editor
-from served import Broken, Served
+from served import Broken, Held, Served
 
 _RELOADS_A_SECOND = 10_000 / 600
 _CALLS_A_SECOND = 10_000_000 / 600
-_MOST_MEGABYTES = 3
+_MOST_GROWTH = Held(resident=5, heap=1, blocks=5000, threads=0, descriptors=0)
 _FAULTS = (mischief.no_descriptors, mischief.unreadable_folder, mischief.full_disk)
-Holdings = dict[int, tuple[float, int, int]]
+Holdings = dict[int, Held]
 
 
 def one_round(
@@ -69,10 +69,10 @@ def at_rest(served: Served) -> Holdings:
     except Broken as error:
         raise Broken(f"{error}\nleft: {leftovers()}") from None
     samples = [time.sleep(0.1) or served.holdings() for _ in range(5)]
-    return {pid: tuple(map(min, *(sample[pid] for sample in samples))) for pid in samples[0]}
+    return {pid: Held(*map(min, *(sample[pid] for sample in samples))) for pid in samples[0]}
 
 
-def growth(history: list[Holdings]) -> list[float]:
+def growth(history: list[Holdings]) -> Held:
     """The most that a process's median of each measure grew from the second quarter to the last."""
     quarter = max(len(history) // 4, 1)
 
@@ -80,10 +80,10 @@ def growth(history: list[Holdings]) -> list[float]:
         return statistics.median(holdings[pid][index] for holdings in part)
 
     early, late = history[quarter : 2 * quarter], history[-quarter:]
-    return [
+    return Held._make(
         max(median(late, pid, index) - median(early, pid, index) for pid in history[0])
-        for index in range(3)
-    ]
+        for index in range(len(Held._fields))
+    )
 
 
 def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
@@ -102,20 +102,19 @@ def soak(served: Served, seconds: float, seed: int, is_full: bool) -> None:
         is_enough = not is_full or (
             reloads >= _RELOADS_A_SECOND * seconds and calls >= _CALLS_A_SECOND * seconds
         )
-        megabytes, threads, descriptors = holdings[served.process.pid]
         print(
             f"{time.monotonic() - began:4.0f} s  {reloads:6,} reloads  {calls:10,} calls  "
-            f"{megabytes:5.1f} MB  {threads} threads  {descriptors} descriptors  "
-            f"{fault.__name__.replace('_', ' ') if fault else ''}",
+            f"{holdings[served.process.pid]}  {fault.__name__.replace('_', ' ') if fault else ''}",
             flush=True,
         )
     served.stop()
     if served.wrong:
         raise Broken(served.wrong[0])
-    megabytes, threads, descriptors = growth(history)
+    grown = growth(history)
     print(f"{dict(mischief.done, fork=first['forks'])}")
-    print(f"growth: {megabytes:+.1f} MB, {threads:+g} threads, {descriptors:+g} descriptors")
-    if threads > 0 or descriptors > 0 or (is_full and megabytes > _MOST_MEGABYTES):
+    print(f"growth: {grown}")
+    measures = Held._fields if is_full else ("threads", "descriptors")
+    if any(getattr(grown, each) > getattr(_MOST_GROWTH, each) for each in measures):
         raise Broken("a process has grown")
     if not is_enough:
         raise Broken("too few reloads or calls to tell; is the machine busy?")

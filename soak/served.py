@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).parent
 PATIENCE = 60
@@ -20,6 +22,25 @@ PATIENCE = 60
 
 class Broken(Exception):
     """A promise was not kept."""
+
+
+class Held(NamedTuple):
+    """What a process holds."""
+
+    resident: float
+    """Megabytes, with the gaps that the allocator has not given back."""
+    heap: float
+    """Megabytes in use, of large objects and C's own."""
+    blocks: float
+    """Of Python's allocator: about one for each object."""
+    threads: float
+    descriptors: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.resident:4.1f} MB resident, {self.heap:4.1f} MB of heap, "
+            f"{self.blocks:,.0f} blocks, {self.threads:g} threads, {self.descriptors:g} descriptors"
+        )
 
 
 class Served:
@@ -87,17 +108,15 @@ class Served:
         reports = self.latest.copy().items()
         return {(pid, key): n for pid, report in reports for key, n in report["calls"].items()}
 
-    def holdings(self) -> dict[int, tuple[float, int, int]]:
-        """For each process: megabytes, threads and descriptors."""
+    def holdings(self) -> dict[int, Held]:
         return {
-            pid: (
-                int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-                * os.sysconf("SC_PAGESIZE")
-                / 1e6,
+            pid: Held(
+                int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6,
+                *report["in_use"],
                 len(os.listdir(f"/proc/{pid}/task")),
                 len(os.listdir(f"/proc/{pid}/fd")),
             )
-            for pid in self.latest
+            for pid, report in self.latest.items()
         }
 
     def stop(self) -> None:

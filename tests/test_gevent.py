@@ -61,6 +61,45 @@ def greet(): ...
 calls = gevent.joinall([gevent.spawn(greet) for _ in range(5)], raise_error=True)
 print(len({id(call.value[0]) for call in calls}))
 """
+STARTING = """
+import hotplug
+
+@hotplug.hookpoint
+def greet(name="world"): ...
+
+def first_use():
+    hotplug.start(watch=False, control=False)
+    return greet()
+
+print([call.value for call in gevent.joinall([gevent.spawn(first_use) for _ in range(3)])])
+"""
+SPAWNING_JOB = """
+import gevent
+
+@hotplug.background
+def job(stop):
+    gevent.joinall([gevent.spawn(greet) for _ in range(2)], raise_error=True)
+    open("done", "w").close()
+"""
+SPINNING = """
+import hotplug
+@hotplug.hookimpl
+def double(x):
+    try:
+        while True: abs(x)
+    finally:
+        open("ended", "w").close()
+"""
+TUNING = """
+import os
+
+@hotplug.hookpoint(firstresult=True, workload=type)
+def double(x): return 2 * x
+
+[drop] = host.tune(double, [(1,)], timeout=1).dropped
+while not os.path.exists("ended"): gevent.sleep(0.01)
+print(drop.reason)
+"""
 either_order = pytest.mark.parametrize(
     "opening", [f"{PATCH}\n{START}", f"{START}\n{PATCH}"], ids=["patched first", "started first"]
 )
@@ -68,7 +107,8 @@ either_order = pytest.mark.parametrize(
 
 def program(source, folder):
     needs("gevent")
-    result = run("-c", source, command=[sys.executable], cwd=folder)
+    cache = {"HOTPLUG_TUNING_CACHE": "cache.json"}
+    result = run("-c", source, command=[sys.executable], cwd=folder, env=cache)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -85,3 +125,20 @@ def test_greenlets_wait_for_the_one_that_makes_a_value(tmp_path, opening, plugin
     write(tmp_path / "plugins/hello.py", plugin)
     write(tmp_path / "plugins/_slow.py", SLOW_MODULE)
     assert program(opening + TOGETHER, tmp_path) == "1\n"
+
+
+def test_no_greenlet_gets_a_host_that_another_is_still_starting(tmp_path):
+    write(tmp_path / "plugins/hello.py", saying("hi", "import time; time.sleep(0.1)"))
+    assert program(PATCH + STARTING, tmp_path) == "[['hi'], ['hi'], ['hi']]\n"
+
+
+def test_greenlets_of_a_job_wait_for_each_other(tmp_path):
+    write(tmp_path / "plugins/hello.py", SLOW_FACTORY + SPAWNING_JOB)
+    waiting = "while not pathlib.Path('done').exists(): gevent.sleep(0.01)\nprint('done')"
+    source = f"{PATCH}\nimport pathlib; gevent.sleep(0.01)\n{START}\n{waiting}"
+    assert program(source, tmp_path) == "done\n"
+
+
+def test_a_strategy_that_hangs_is_named_and_ended(tmp_path):
+    write(tmp_path / "plugins/bad.py", SPINNING)
+    assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:5\n")

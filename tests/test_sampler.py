@@ -294,24 +294,24 @@ def test_the_lines_of_a_thread_that_already_runs_can_be_followed():
     assert not seen and threading.gettrace() is None
 
 
-def test_a_thread_that_leaves_its_rest_for_a_moment_is_seen_back_there(host):
-    def waiter():
-        while jobs.get():
-            spin(600_000)
+def test_a_short_wait_after_a_long_one_on_the_same_line_counts_for_its_own_caller(host):
+    def wait(seconds):
+        time.sleep(seconds)
 
-    def is_seen_at_both():
-        with host.attach("profile", idle=True, duration=60) as attachment:
-            for _ in range(3):
-                time.sleep(0.5)
-                jobs.put(True)
-            time.sleep(0.2)
-        return 0 < share(attachment.result, "spin", of="waiter") < 0.15
+    def brief():
+        wait(0.08)
 
-    jobs = queue.SimpleQueue()
-    thread = threading.Thread(target=waiter)
-    thread.start()
-    try:
-        wait_until(is_seen_at_both, 3 * DEADLINE)
-    finally:
-        jobs.put(False)
-        thread.join()
+    def step():
+        wait(0.4)
+        brief()
+
+    with running(step):
+        profiles = (host.attach("profile", duration=3.84, idle=True).result for _ in range(3))
+        assert any(0.135 < share(each, "brief", of="step") < 0.2 for each in profiles)
+
+
+def test_a_job_that_waits_for_its_stop_is_idle(host):
+    job = "import hotplug\n@hotplug.background\ndef job(stop):\n  while not stop.wait(0.1): pass"
+    host.write("job.py", job)
+    with running(spin):
+        sampled(host, lambda p: summary.by_plugin(p).get(("job", 1), 0) < 0.1 * p.seconds)

@@ -48,11 +48,12 @@ def test_an_unknown_plugin_is_bad_usage(host, verb):
     assert result.exit_code == 2 and "did you mean 'hello'" in result.stderr
 
 
-def test_a_rollback_lasts_until_the_file_changes(host, greet):
+def test_a_rollback_lasts_until_the_file_changes(host, greet, logged):
     host.write("hello.py", saying("one"))
     assert "no earlier good source" in command("rollback", "hello").stderr
     path = host.write("hello.py", saying("two"))
     assert command("rollback", "hello").stdout == "hello: rolled back, generation 3 is live\n"
+    assert "hotplug: hello: generation 3 is live (rolled back)" in logged
     assert command("reload").exit_code == 0
     assert greet() == ["one"] and "two" in path.read_text()
     assert "rolled back" in command("status").stdout

@@ -6,17 +6,17 @@ import os
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
-from hotplug.base import threads
 from hotplug.base.problems import UsageError
+from hotplug.base.waiting import PatientLock
 from hotplug.hooks.declare import hookpoint
 from hotplug.host import settings
 
-_lock = threads.native_rlock()
+_lock = PatientLock()
 _host: Host | None = None
 _reserved = False
 _inherited = False
 """Whether the settings are those of the process that spawned this one, and so beyond question."""
-os.register_at_fork(after_in_child=lambda: threads.free_after_fork(_lock))
+os.register_at_fork(after_in_child=_lock.after_fork)
 
 
 def start(*folders: PathLike, **named: Any) -> Host:

@@ -118,7 +118,7 @@ def _in_child(registered_at: int) -> None:
 def _disown(fork: _Fork) -> None:
     forking.reset_process()
     for host in list(hosts):
-        threads.free_after_fork(host._lock)
+        host._lock.after_fork()
         host._stopping.clear()
     for engine in engines():
         follows = engine in fork.following

@@ -14,6 +14,7 @@ from hotplug.api import forks, starting
 from hotplug.base import log, threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.waiting import PatientLock
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import exits, machine, operations, settings, status
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from hotplug.instruments.attaching import Attachment
-    from hotplug.tuning.tuner import Tuning
+    from hotplug.tuning.results import Tuning
 
 PathLike = str | os.PathLike[str]
 
@@ -52,7 +53,7 @@ class Host:
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         """Engines that have stopped, and whose clean-ups have yet to end."""
-        self._lock = threads.native_rlock()
+        self._lock = PatientLock()
 
     def _configure(self, chosen: settings.Settings) -> None:
         self.settings = chosen

@@ -20,7 +20,7 @@ def replace(path: str, data: bytes, temporary: str | None = None) -> None:
         os.unlink(temporary)
     try:
         with open(temporary, "xb") as file:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # it is new, or the mount has no modes
                 os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
             file.write(data)
             file.flush()

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     import select
 
 Job = Callable[[], object]
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
 _FOR_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 _ours: set[int] = set()
 
@@ -56,6 +55,12 @@ def runs_no_plugins(name: str) -> bool:
     return name.startswith("hotplug-") and not name.startswith(_FOR_PLUGINS)
 
 
+def listed() -> dict[int, threading.Thread]:
+    """The very table of `threading`, without its lock, which an interrupted thread may hold."""
+    active: dict[int, threading.Thread] = vars(threading)["_active"]
+    return active
+
+
 def after_fork() -> None:
     _ours.clear()  # the system gives the numbers of the parent's threads to new ones
 
@@ -63,14 +68,6 @@ def after_fork() -> None:
 def sleep(seconds: float) -> None:
     """For our own threads, on each of which gevent's `time.sleep` would set up an event loop."""
     _unpatched("sleep", time)(seconds)
-
-
-def wait_until(condition: Callable[[], object]) -> None:
-    """For a wait on plugin code, which under gevent may be another greenlet of this thread."""
-    pause = _SHORTEST_PAUSE
-    while not condition():
-        (sleep if is_ours() else time.sleep)(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE)
 
 
 def native_lock() -> _thread.LockType:
@@ -147,7 +144,7 @@ class _BeforeGevent(threading.Thread):
     """gevent may replace `get_ident` while it runs, and `Thread` would then fail to unlist it."""
 
     def _delete(self) -> None:
-        vars(threading)["_active"].pop(native_ident(), None)
+        listed().pop(native_ident(), None)
 
 
 class _BesideGevent(threading.Thread):
@@ -156,14 +153,14 @@ class _BesideGevent(threading.Thread):
     def start(self) -> None:
         self._running = native_lock()
         self._running.acquire()
-        _unpatched("start_new_thread")(self._carry, ())
+        self._ident = _unpatched("start_new_thread")(self._carry, ())
 
     def _carry(self) -> None:
         try:
             threading.current_thread().name = self.name
             self.run()
         finally:
-            vars(threading)["_active"].pop(threading.get_ident(), None)
+            listed().pop(threading.get_ident(), None)
             self._running.release()
 
     def join(self, timeout: float | None = None) -> None:

@@ -70,10 +70,18 @@ class History:
     def _replay_aside(self, call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:
         """A first load on a loop's own thread cannot wait for that loop, so another stands in."""
         import asyncio
-        from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(1, "hotplug-replay") as executor:
-            executor.submit(asyncio.run, _replay_async(call, backlog)).result()
+        errors: list[BaseException] = []
+
+        def replay() -> None:
+            try:
+                asyncio.run(_replay_async(call, backlog))
+            except BaseException as error:
+                errors.append(error)
+
+        threads.spawn("replay", replay).join()
+        if errors:
+            raise errors.pop()
 
 
 def _historic(member: Member, specs: Mapping[str, Spec]) -> Iterable[Spec]:

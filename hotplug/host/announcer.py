@@ -68,7 +68,7 @@ class Announcer:
                     self._emit(kind, step)
                     loaded += [step.name] if first else []
                     if not first:
-                        log.info(_describe(kind, step))
+                        log.info(_describe(kind, step, self._is_rolled_back(step.name)))
             elif self._is_news(step.record, step.fault):
                 self._emit("waiting" if _is_waiting(step) else "failed", step)
                 troubled.setdefault(step.fault.problem[:4], []).append(step)
@@ -97,6 +97,11 @@ class Announcer:
                 return "reloaded" if step.before else "loaded"
             return "disabled" if step.name in self._ledger.disabled else "unloaded"
         return "restored" if step.earlier and step.after else None
+
+    def _is_rolled_back(self, name: str) -> bool:
+        """By an operator. A new worker borrows earlier source in the same way, over nothing."""
+        rollback = self._ledger.rollbacks.get(name)
+        return bool(rollback and rollback.over)
 
     def _is_news(self, record: Record, fault: Fault) -> bool:
         unit = self._ledger.units.get(record.name)
@@ -127,12 +132,12 @@ def _is_waiting(step: Step) -> bool:
     return bool(step.fault and step.fault.problem.reason == "requirement" and not step.after)
 
 
-def _describe(kind: Kind, step: Step) -> str:
+def _describe(kind: Kind, step: Step, is_rolled_back: bool) -> str:
     if step.after is None:
         return f"{step.name}: {kind}"
     if kind == "restored":
         return f"{step.name}: back as it was, generation {step.after.number} keeps serving"
-    return f"{step.name}: generation {step.after.number} is live"
+    return f"{step.name}: generation {step.after.number} is live{' (rolled back)' * is_rolled_back}"
 
 
 def _report(group: list[Step]) -> None:

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar, cast
 
 from hotplug.base import garbage, log, reports, threads
 from hotplug.base.problems import HotplugError, did_you_mean
+from hotplug.base.waiting import PatientLock
 from hotplug.hooks import pinning, sites
 from hotplug.hooks.member import Member
 from hotplug.hooks.registry import Registry
@@ -82,7 +83,7 @@ class Engine:
         )
         self.pool = threads.Pool()
         self._declared_at: float | None = None
-        self._cleaning = threads.native_rlock()
+        self._cleaning = PatientLock()
         self.chores.wake = self.changes.wake = self.loader.wake
         self.ledger.on_live = lambda helper: self.lives.hand_over([helper], [])
 

@@ -7,7 +7,7 @@ file that the program has dropped would stay open, to be closed later on our thr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from itertools import compress, repeat
 from operator import attrgetter, not_
 from types import CodeType, FrameType
@@ -40,8 +40,8 @@ class Snapshot:
         at_once(*snapshot.steps(set()))
         return snapshot
 
-    def steps(self, resting: set[Position]) -> list[Step]:
-        """They fill it. A thread that is at one of `resting` is not walked, until it has left."""
+    def steps(self, resting: Set[Position]) -> list[Step]:
+        """They fill it. A thread that is still at one of the `resting` positions is not walked."""
         found: dict[int, FrameType] = {}
         idents: list[int] = []
         tops: list[FrameType] = []
@@ -57,7 +57,6 @@ class Snapshot:
                 positions.extend, zip(idents, map(id, tops), map(_instruction, tops), strict=False)
             ),
             call(self.positions.update, zip(idents, positions, strict=False)),
-            call(resting.intersection_update, positions),
             call(frames.extend, compress(tops, map(not_, map(resting.__contains__, positions)))),
             add_callers(frames),
             call(self._links.update, zip(map(id, frames), links, strict=False)),

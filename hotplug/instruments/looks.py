@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from itertools import chain
+from collections.abc import Iterator, Set
+from itertools import chain, repeat, starmap, takewhile
+from operator import and_
 
 from hotplug.base import threads
 from hotplug.instruments.idling import cpu_clock, cpu_time
@@ -36,9 +38,15 @@ class Followed:
         before, self.clock = self.clock, cpu_time(self.native_id)
         self.used = None if before is None or self.clock is None else self.clock - before
         self.has_ended = before is not None and self.clock is None
-        self.woke += self.seen > 1 and bool(self.used)
-        if self.used != 0:
-            self.still = 0  # it may be back at the same position, under other callers
+        self.woke += self.seen > 0 and bool(self.used)
+
+    def needs_walk(self, position: Position) -> bool:
+        """Count a sample. One that ran may be at the same position, but under other callers."""
+        has_moved = self.used != 0 or position != self.position
+        self.woke += self.seen > 0 and position != self.position and not self.used
+        self.seen += 1
+        self.still = 0 if has_moved else self.still + 1
+        return has_moved or self.still == 1  # if it woke from rest, that sample did not walk it
 
     @property
     def is_skipped(self) -> bool:
@@ -54,10 +62,10 @@ class Look:
         self._watched = watched
         self._readings: list[float] = []
 
-    def steps(self, resting: set[Position]) -> list[Step]:
+    def steps(self, resting: Set[Position]) -> list[Step]:
         clocks = (call(time.clock_gettime, cpu_clock(t.native_id)) for t in self._watched)
         readings = map(self._readings.append, chain(call(time.perf_counter), *clocks))
-        return [*self.snapshot.steps(resting), call(self.listed.update, listed_threads()), readings]
+        return [*self.snapshot.steps(resting), call(self.listed.update, threads.listed()), readings]
 
     def __bool__(self) -> bool:
         return bool(self._readings)
@@ -71,7 +79,13 @@ class Look:
         return dict(zip(self._watched, self._readings[1:], strict=False))
 
 
-def listed_threads() -> dict[int, threading.Thread]:
-    """Not `threading.enumerate`, whose lock a thread that we have interrupted may hold."""
-    active: dict[int, threading.Thread] = vars(threading)["_active"]
-    return active
+def while_quiet(sleepers: list[Followed], looks: list[Look], count: int) -> Iterator[bool]:
+    """Before each look: whether no sleeper has woken, and there are still `count` threads.
+
+    It runs no bytecode. It raises `OSError` once a sleeper has ended.
+    """
+    clocks, then = [cpu_clock(t.native_id) for t in sleepers], [t.clock for t in sleepers]
+    readings = map(list, starmap(map, repeat((time.clock_gettime, clocks))))
+    are_asleep = map(then.__eq__, readings)
+    are_as_many = map(count.__eq__, map(len, [look.snapshot.positions for look in looks]))
+    return chain([True], takewhile(bool, map(and_, are_asleep, are_as_many)))

@@ -12,8 +12,8 @@ At that interval the sampler would lose the GIL again within a few lines of Pyth
 of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
 
 Python code that runs a hundred times a second finds the processor's caches cold each time. So while
-threads do not contend, several snapshots are taken in a row with no bytecode between them, and are
-then read together.
+only one thread is awake, several snapshots are taken in a row with no bytecode between them, and
+are then read together.
 """
 
 from __future__ import annotations
@@ -50,9 +50,12 @@ class Pacer:
     def __init__(self, rate: float) -> None:
         self._period = 1 / rate
         self._random = random.Random()  # the program's own sequence is not ours to advance
-        self._calm = 0
-        """Samples since contention last counted; negative while it does."""
+        self._contended = 0
+        self._in_a_row = 1
+        """The most samples to take together. It doubles for as long as rows are not cut short."""
         self._moment = time.perf_counter()
+        self._later: list[float] = []
+        """The moments of a row, after its first."""
         self._held = threads.native_lock()
         self._held.acquire()
         _wake_promptly()
@@ -64,26 +67,28 @@ class Pacer:
         """
         now, step = time.perf_counter(), self._step()
         self._moment = max(self._moment + step, now + step / 4)
-        return max(self._moment - now - (0 if self._calm < 0 else _LONGEST_WAIT), 0)
+        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), 0)
 
     def until_samples(self, within: float) -> list[Step]:
         """The wait for the chosen moment, and for some later ones in the next `within` seconds."""
-        if self._calm < 0:
+        self._later = []
+        if self._contended:
             switching.lower(self, _SHARED)
             return [self.sleep(self._random.uniform(0, _LATE))]
         switching.lower(self, _PROMPT)
-        waits = [self._until_moment(0)]
+        moment, waits = self._moment, [self._until(self._moment, least=0)]
         end = time.perf_counter() + min(within, _LONGEST_WAIT) - 1.5 * self._period
-        while len(waits) < min(2 * self._calm, _MOST_IN_A_ROW) and self._moment < end:
-            self._moment += (step := self._step())
-            waits.append(self._until_moment(step / 4))
+        while within > 0 and len(waits) < self._in_a_row and moment < end:
+            moment += (step := self._step())
+            self._later.append(moment)
+            waits.append(self._until(moment, least=step / 4))
         return waits
 
     def _step(self) -> float:
         return self._period * self._random.uniform(0.5, 1.5)
 
-    def _until_moment(self, least: float) -> Step:
-        left = map(self._moment.__sub__, call(time.perf_counter))
+    def _until(self, moment: float, least: float) -> Step:
+        left = map(moment.__sub__, call(time.perf_counter))
         return map(self._held.acquire, [True], map(max, left, [least]))
 
     def sleep(self, seconds: float) -> Step:
@@ -98,11 +103,12 @@ class Pacer:
         """Let this thread finish its work without passing the GIL back and forth."""
         switching.lower(self, _RELAXED)
 
-    def after_samples(self, count: int, contended: bool, is_steady: bool) -> None:
-        """Threads that come and go inside a row of samples could contend unnoticed."""
-        self._calm = -_REMEMBERED if contended else self._calm + count
-        if not is_steady:
-            self._calm = min(self._calm, 0)
+    def after_samples(self, count: int, contended: bool) -> None:
+        """`count` is how many were taken, which is fewer than planned if a row was cut short."""
+        if count > 1:
+            self._moment = self._later[count - 2]
+        self._contended = _REMEMBERED if contended else max(self._contended - 1, 0)
+        self._in_a_row = min(2 * count, _MOST_IN_A_ROW)
 
     def close(self) -> None:
         switching.restore(self)

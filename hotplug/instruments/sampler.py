@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Set
 from itertools import repeat
-from operator import attrgetter
+from operator import and_, attrgetter
 
 from hotplug.base import threads
 from hotplug.base.problems import UsageError
@@ -17,7 +17,7 @@ from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.idling import cpu_time, waits_for_cpu, waits_for_work
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.levels import Snapshot
-from hotplug.instruments.looks import Followed, Look, listed_threads
+from hotplug.instruments.looks import Followed, Look, while_quiet
 from hotplug.instruments.pacing import Pacer
 from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile
 from hotplug.instruments.standstill import Step, in_turn, native_ids
@@ -55,7 +55,7 @@ class Sampler(Instrument):
     def start(self, session: Session) -> None:
         self._session, self._pacer = session, Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(Snapshot.now().positions.keys(), listed_threads(), 0.0)
+        self._follow_threads(Snapshot.now().positions.keys(), threads.listed(), 0.0)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 
@@ -64,19 +64,19 @@ class Sampler(Instrument):
 
     def sample(self, within: float) -> None:
         """Take the next sample, and perhaps some more in the next `within` seconds."""
-        pacer, since, idents = self._pacer, self._last, set(self._threads)
+        pacer, since = self._pacer, self._last
         assert pacer is not None
         if self._profile.mode == "cpu":
             looks, running = self._catch(pacer)
         else:
-            looks, running = self._look(pacer.until_samples(within)), set()
+            awake = sum(t.used != 0 for t in self._threads.values() if not t.is_skipped)
+            looks, running = self._look(pacer.until_samples(within if awake < 2 else 0)), set()
         pacer.after_snapshot()
         for look in looks:
             self._record(look, running, is_latest=look is looks[-1])
         elapsed, known = self._last - since, [t for t in self._threads.values() if not t.is_skipped]
         uses = [elapsed * (not t.is_waiting) if t.used is None else t.used for t in known]
-        is_steady = all(look.snapshot.positions.keys() == idents for look in looks)
-        pacer.after_samples(len(looks), _is_contended(uses, elapsed), is_steady)
+        pacer.after_samples(len(looks), _is_contended(uses, elapsed))
         self.interval = pacer.pause()
 
     def _record(self, look: Look, running: set[Followed], is_latest: bool) -> None:
@@ -86,9 +86,9 @@ class Sampler(Instrument):
             if thread.is_skipped:
                 thread.position = look.snapshot.positions[ident]
                 continue
-            self._observe(thread, ident, look.snapshot)
             if is_latest:
                 thread.read_clock()
+            self._observe(thread, ident, look.snapshot)
             if self._profile.mode == "cpu" and thread.used is not None:
                 self._charge_cpu(thread, thread.used, thread in running, elapsed)
             elif not thread.is_waiting or self._shows_waiting(thread):
@@ -143,23 +143,22 @@ class Sampler(Instrument):
         return looks, _still_running({thread: clocks[thread] for thread in running})
 
     def _look(self, waits: list[Step]) -> list[Look]:
-        """One after each wait, until the session ends."""
+        """One after each wait, until the session ends or what the threads do has changed."""
         known = self._threads.values()
         resting = {t.position for t in known if t.is_skipped or t.still > _RESTING}
         watched = [t for t in known if t.clock is not None and self._profile.mode == "cpu"]
         looks = [Look(watched) for _ in waits]
         moments = zip(waits, (look.steps(resting) for look in looks), strict=True)
+        sleepers = [t for t in known if t.used == 0 and not t.is_skipped] if waits[1:] else []
+        is_active = map(attrgetter("active"), repeat(self._session))
         with contextlib.suppress(OSError):  # from the clock of a thread that has ended
-            in_turn(moments, map(attrgetter("active"), repeat(self._session)))
+            in_turn(moments, map(and_, while_quiet(sleepers, looks, len(known)), is_active))
         return list(filter(None, looks))
 
     def _observe(self, thread: Followed, ident: int, snapshot: Snapshot) -> None:
         """Bring a thread's stack up to date."""
         position = snapshot.positions[ident]
-        thread.woke += thread.seen > 0 and position != thread.position
-        thread.seen += 1
-        thread.still = thread.still + 1 if position == thread.position else 0
-        if levels := snapshot.stack(ident):
+        if thread.needs_walk(position) and (levels := snapshot.stack(ident)):
             frames, thread.is_purposeful = self._walker.read(levels)
             thread.is_ours = any(
                 code.co_filename == threads.__file__ for _, code, *_ in levels[-4:]
@@ -169,7 +168,8 @@ class Sampler(Instrument):
             thread.position, thread.stack = position, self._walker.stack(frames)
             if thread.stack not in self._waits and len(self._waits) <= MOST_STACKS:
                 self._waits[thread.stack] = waits_for_work(frames)
-            thread.is_waiting = self._waits.get(thread.stack, False)
+            is_in_event = levels[0][1] is threads.Event.wait.__code__  # as a job's `stop.wait()`
+            thread.is_waiting = is_in_event or self._waits.get(thread.stack, False)
 
     def _shows_waiting(self, thread: Followed) -> bool:
         return self._profile.mode == "wall" and (self._keeps_idle or thread.is_purposeful)

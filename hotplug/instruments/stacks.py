@@ -16,6 +16,7 @@ from types import (
 )
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.instruments.interface import Instrument
 from hotplug.instruments.levels import Level, Snapshot, add_callers, levels_of
 from hotplug.instruments.profiles import Frame, Profile
@@ -53,7 +54,7 @@ class Stacks(Instrument):
 
 
 def _threads(walker: Walker, stacks: dict[int, list[Level]]) -> Iterator[Json]:
-    known = dict(vars(threading)["_active"])
+    known = threads.listed().copy()
     for ident in sorted(stacks, key=lambda each: each != threading.main_thread().ident):
         thread, stack = known.get(ident), _shown(walker, stacks[ident])
         name = thread.name if thread else f"thread {ident}"

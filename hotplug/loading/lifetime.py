@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from hotplug.base import threads
+from hotplug.base.waiting import wait_until
 
 Callback = Callable[..., Any]
 
@@ -109,7 +110,7 @@ class Lifetime:
                     break
             if thread == threading.get_ident():
                 raise RecursionError(f"the factory of keep({key!r}) asks for that same key")
-            threads.wait_until(lambda: shelf.maker_of(key) is None)
+            wait_until(lambda: shelf.maker_of(key) is None)
         try:
             return self._store(key, factory(), close, per_process)
         finally:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 
 from hotplug.base import threads
 from hotplug.base.loops import running_loop
+from hotplug.base.waiting import wait_until
 
 _lock = threads.native_rlock()
 _owners: dict[Hashable, int] = {}
@@ -21,7 +22,7 @@ def module_lock(key: Hashable) -> Iterator[None]:
     me = threading.get_ident()
     is_nested = _owners.get(key) == me
     try:
-        threads.wait_until(lambda: _may_go_on(me, key))
+        wait_until(lambda: _may_go_on(me, key))
         yield
     finally:
         _awaited.pop(me, None)

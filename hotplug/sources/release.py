@@ -135,8 +135,8 @@ class Verifier:
             f"listed in {MANIFEST} but missing": list(listed.keys() - found.keys()),
             f"not listed in {MANIFEST}": list(found.keys() - listed.keys()),
         }
-        found = {why: some(sorted(paths), _MOST_NAMES) for why, paths in faults.items() if paths}
-        causes = "; ".join(f"{why}: {paths}" for why, paths in found.items())
+        named = {why: some(sorted(paths), _MOST_NAMES) for why, paths in faults.items() if paths}
+        causes = "; ".join(f"{why}: {paths}" for why, paths in named.items())
         first = next(min(paths) for paths in faults.values() if paths)
         advice = "make the folder match the release, or sign it again with `hotplug sign`"
         raise untrusted(f"{causes}; {advice}", os.path.join(self._shown, first))

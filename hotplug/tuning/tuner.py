@@ -27,8 +27,6 @@ from hotplug.tuning.router import Router
 from hotplug.tuning.runner import Cancelled, Failed, Hung, Runner
 from hotplug.tuning.trials import Trials
 
-__all__ = ["Options", "Tuner", "Tuning", "tune"]
-
 _MOST_HANGS = 2
 """After so many of its configs have hung, a strategy is out: each may have cost a thread."""
 

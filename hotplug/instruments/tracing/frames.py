@@ -6,12 +6,11 @@ import functools
 import itertools
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from hotplug.base import log, reports
+from hotplug.base import log, reports, threads
 from hotplug.base.origin import MARK
 from hotplug.hooks import failures
 from hotplug.hooks.patching import is_trampoline
@@ -69,7 +68,7 @@ def _above(frame: FrameType) -> Iterator[FrameType]:
 
 def thread_name(ident: int) -> str:
     """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
-    thread = vars(threading)["_active"].get(ident)
+    thread = threads.listed().get(ident)
     return str(thread.name) if thread else f"thread {ident}"
 
 
