@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+import sys
 from typing import Any, NoReturn
 
 import click
@@ -101,8 +103,13 @@ def commands() -> None:
 
 def main() -> None:
     """A command may return a function: it is then run outside click."""
+    if is_brief := sys.argv[1:2] in (["status"], ["ps"]):
+        gc.disable()  # health checks run these often, and collecting is a tenth of their time
     try:
         commands(prog_name="hotplug")
     except _Handoff as handoff:
         run = handoff.run
+    finally:
+        if is_brief:
+            gc.freeze()  # which spares the collection at exit
     run()
