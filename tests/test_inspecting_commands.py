@@ -2,9 +2,11 @@
 
 import json
 import os
+import platform
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -34,6 +36,22 @@ def main():
 
 if __name__ == "__main__":
     main()
+"""
+HOG = """
+import hotplug
+
+class Hog(hotplug.Instrument):
+    duration = 0
+
+    def start(self, session):
+        global LAST  # which keeps glibc from giving back what lies under it
+        LAST = [b"x" * size for size in [2000] * 40_000][-1]
+        for number in range(1000):
+            session.emit(str(number))
+
+@hotplug.hookimpl
+def hotplug_instruments():
+    return {"hog": Hog}
 """
 
 
@@ -129,3 +147,24 @@ def test_top_ends_by_itself_in_a_pipe_and_redraws_on_a_terminal(serve, ask, tmp_
         os.close(terminal)
     assert "\x1b[2K" in shown
     assert "calls/s" in shown
+
+
+def test_a_backlog_of_items_arrives_whole_and_in_order(serve, ask, tmp_path):
+    write(tmp_path / "plugins/hog.py", HOG)
+    serve("app.py")
+    assert ask("profile", "--using", "hog").split()[:1000] == list(map(str, range(1000)))
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or "t" in sys.abiflags, reason="only glibc's heap is trimmed"
+)
+def test_the_memory_that_an_instrument_took_is_given_back(serve, ask, tmp_path):
+    def megabytes():
+        with open(f"/proc/{program.pid}/statm") as stream:
+            return int(stream.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+    write(tmp_path / "plugins/hello.py", HOG)
+    program = serve("app.py")
+    before = megabytes()
+    ask("profile", "--using", "hog")
+    assert megabytes() < before + 40

@@ -13,11 +13,15 @@ from hotplug.control.request import Request
 from hotplug.host.engine import Engine
 from hotplug.instruments.attaching import attach
 from hotplug.instruments.profiles import to_wire
+from hotplug.instruments.trimming import giving_back
 
 _GLANCE = 0.1
 """How often the handler looks whether its client still wants the instrument."""
+_BATCH = 64
+"""Items in one message. The allocator would keep the megabytes that a whole backlog takes."""
 
 
+@giving_back()
 def handle(engine: Engine, request: Request) -> dict[str, Any]:
     name = request.get("name", str)
     attachment = attach(engine, name, **request.get("options", dict, {}))
@@ -25,9 +29,9 @@ def handle(engine: Engine, request: Request) -> dict[str, Any]:
         request.send({"attached": attachment.duration})
         while True:
             was_attached = attachment.is_attached
-            if items := attachment.take(_GLANCE):
+            if items := attachment.take(_GLANCE, _BATCH):
                 request.send({"items": to_wire(name, items)})
-            if not was_attached:
+            elif not was_attached:
                 break
             if request.ending.is_set():
                 attachment.cancel()

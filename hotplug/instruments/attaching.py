@@ -103,12 +103,13 @@ class Attachment:
             raise self._session.error
         return self._result
 
-    def take(self, timeout: float | None = 0) -> list[Any]:
+    def take(self, timeout: float | None = 0, most: int | None = None) -> list[Any]:
         """The items that have come. While attached, waits up to `timeout` for the first."""
         queue, items = self._session.items, []
         with contextlib.suppress(Empty):
             items.append(queue.get(self.is_attached, timeout))
-            items.extend(queue.get_nowait() for _ in range(queue.qsize()))
+            more = queue.qsize() if most is None else min(queue.qsize(), most - 1)
+            items.extend(queue.get_nowait() for _ in range(more))
         return [item for item in items if item is not _END]
 
     def wait(self, timeout: float | None = None) -> bool:

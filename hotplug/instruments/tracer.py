@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import time
 import weakref
-from _thread import RLock
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from hotplug.base import threads
 from hotplug.base.origin import origin_of
 from hotplug.base.problems import HotplugError, UsageError
 from hotplug.hooks.impls import Impl
@@ -54,7 +54,7 @@ class Tracer(Instrument):
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
         self._tapped: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._lock = RLock()
+        self._lock = threads.native_rlock()
         """Guards `_live`, which the thread of a commit also adds to."""
         self._next_look = 0.0
 
@@ -90,7 +90,7 @@ class Tracer(Instrument):
 
     def after_fork(self) -> None:
         if self._watcher is not None:
-            self._lock = RLock()
+            self._lock = threads.native_rlock()
             self._watcher.after_fork()
             self._calls.is_over = True
             self._calls.finished.clear()

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-import ctypes
+import contextlib
 import gc
 import mmap
 import os
 import resource
-import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from typing import Any
+
+_WORTH_TRIMMING = 1 << 20
 
 
 def resident_bytes() -> int | None:
+    if sys.platform != "linux":
+        return _ask_ps()
     try:
-        if sys.platform == "linux":
-            with open("/proc/self/statm", "rb") as stream:
-                return int(stream.read().split()[1]) * mmap.PAGESIZE
+        with open("/proc/self/statm", "rb") as stream:
+            return int(stream.read().split()[1]) * mmap.PAGESIZE
+    except (OSError, ValueError):
+        return None
+
+
+def _ask_ps() -> int | None:
+    import subprocess
+
+    try:
         command = ["ps", "-o", "rss=", "-p", str(os.getpid())]
         return int(subprocess.run(command, capture_output=True, timeout=5).stdout) * 1024
     except (OSError, ValueError, subprocess.SubprocessError):
@@ -30,6 +41,18 @@ def roughly_resident() -> int:
         return resident_bytes() or 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+@contextlib.contextmanager
+def giving_back() -> Iterator[None]:
+    """Trim the allocator if the process has grown in the block.
+
+    glibc keeps what a thread has freed in that thread's arena, and each attachment has new threads.
+    """
+    before = roughly_resident()
+    yield
+    if roughly_resident() - before > _WORTH_TRIMMING:
+        _trim_allocator()
 
 
 def trim() -> dict[str, Any]:
@@ -54,6 +77,10 @@ def trim() -> dict[str, Any]:
 
 def _trim_allocator() -> bool:
     """glibc and macOS can be asked to. musl gives memory back by itself."""
+    try:
+        import ctypes
+    except ImportError:
+        return False
     library = ctypes.CDLL(None)
     if hasattr(library, "malloc_trim"):
         library.malloc_trim(ctypes.c_size_t(0))

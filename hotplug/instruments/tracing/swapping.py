@@ -12,11 +12,11 @@ from __future__ import annotations
 import gc
 import inspect
 import threading
-from _thread import RLock
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
+from hotplug.base import threads
 from hotplug.hooks.patching import KINDS, Layer, original_code
 from hotplug.instruments.tracing.calls import Calls
 from hotplug.instruments.tracing.listening import Claim, Listener
@@ -32,7 +32,7 @@ class Swapper:
         self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
         self._lifted: set[Layer] = set()
-        self._lock = RLock()
+        self._lock = threads.native_rlock()
         self._is_closed = False
 
     def add(self, target: Target) -> None:
@@ -55,7 +55,7 @@ class Swapper:
                 self._layers.popitem()[1].remove()
 
     def after_fork(self) -> None:
-        self._lock = RLock()
+        self._lock = threads.native_rlock()
 
     def lift(self, layer: Layer) -> None:
         with self._lock:
