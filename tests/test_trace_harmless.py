@@ -13,7 +13,7 @@ import pytest
 
 from hotplug.base.problems import HotplugError
 
-from support import needs, write
+from support import needs, run, write
 from support_tracing import SHOP, interpreter_settings, make_module, traced, tree
 
 
@@ -240,3 +240,33 @@ def test_greenlets_have_their_own_trees(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [[["before", "sleep", "after"]] * 3, None]
+
+
+FORKING = """
+import os, signal, sys, threading, hotplug
+
+def target(): pass
+def busy():
+    while True: target()
+def first_in_the_child():
+    signal.alarm(20)
+    target()
+
+os.register_at_fork(after_in_child=first_in_the_child)
+host = hotplug.start(watch=False, control=False, workers=False)
+host.attach("trace", target="__main__:target", count=10**9, duration=600)
+sys.setswitchinterval(1e-5)
+for _ in range(2):
+    threading.Thread(target=busy, daemon=True).start()
+for _ in range(60):
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    if os.waitpid(pid, 0)[1]:
+        os._exit(1)
+os._exit(0)
+"""
+
+
+def test_a_child_that_is_forked_during_a_trace_can_call_the_target_at_once(tmp_path):
+    done = run("-c", FORKING, command=[sys.executable], cwd=tmp_path)
+    assert done.returncode == 0, f"a child hung\n{done.stderr}"

@@ -14,7 +14,8 @@ import sys
 import threading
 import time
 from _queue import SimpleQueue
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +79,11 @@ def native_lock() -> _thread.LockType:
 
 def native_rlock() -> _thread.RLock:
     return _thread.RLock()  # gevent replaces only that of `threading`
+
+
+def rlocks_by_pid() -> Mapping[int, _thread.RLock]:
+    """For code that a forked child may run before any fork handler could renew a lock."""
+    return defaultdict(_thread.RLock)
 
 
 def native_poll() -> select.poll:

@@ -78,7 +78,7 @@ while True:
         else: _hotplug_step = _hotplug_items.asend(_hotplug_item)""",
 }
 
-_lock = threads.native_rlock()
+_locks = threads.rlocks_by_pid()
 _tables: dict[FunctionType, _Table] = {}
 _likenesses: WeakSet[FunctionType] = WeakSet()
 
@@ -100,13 +100,13 @@ class Layer:
         _add_likeness(self.inner)
 
     def attach(self) -> None:
-        with _lock:
+        with _locks[os.getpid()]:
             table = _tables.get(self.function) or _Table(self.function)
             table.add(self)
 
     def remove(self) -> None:
         """Take it off, if it is on."""
-        with _lock:
+        with _locks[os.getpid()]:
             if table := _tables.get(self.function):
                 table.remove(self)
 
@@ -129,7 +129,7 @@ def add_layer(
 
 def original_code(function: FunctionType) -> CodeType:
     """The function's own code, whether or not it has layers."""
-    with _lock:
+    with _locks[os.getpid()]:
         table = _tables.get(function)
         return table.original if table else function.__code__
 
@@ -142,7 +142,7 @@ def decorated(function: FunctionType) -> Any:
 
 def set_code(function: FunctionType, code: CodeType) -> None:
     """Give a function other code of its own, beneath any layers."""
-    with _lock, contextlib.ExitStack() as stack:
+    with _locks[os.getpid()], contextlib.ExitStack() as stack:
         if (code.co_flags ^ function.__code__.co_flags) & KINDS:  # Python 3.13 warns of this
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         if table := _tables.get(function):
@@ -153,7 +153,7 @@ def set_code(function: FunctionType, code: CodeType) -> None:
 
 def share_defaults(function: FunctionType) -> None:
     """Let the code beneath any layers see a change to the function's defaults."""
-    with _lock:
+    with _locks[os.getpid()]:
         for layer in _tables[function].layers if function in _tables else ():
             layer.inner.__defaults__ = function.__defaults__
             layer.inner.__kwdefaults__ = function.__kwdefaults__
@@ -263,12 +263,3 @@ def _template(kind: int, free: int) -> CodeType:
     for _ in range(2):
         code = next(const for const in code.co_consts if isinstance(const, CodeType))
     return code
-
-
-def _new_lock() -> None:
-    global _lock
-    _lock = threads.native_rlock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 import weakref
@@ -54,7 +55,7 @@ class Tracer(Instrument):
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
         self._tapped: weakref.WeakSet[Member] = weakref.WeakSet()
-        self._lock = threads.native_rlock()
+        self._locks = threads.rlocks_by_pid()
         """Guards `_live`, which the thread of a commit also adds to."""
         self._next_look = 0.0
 
@@ -90,8 +91,6 @@ class Tracer(Instrument):
 
     def after_fork(self) -> None:
         if self._watcher is not None:
-            self._lock = threads.native_rlock()
-            self._watcher.after_fork()
             self._calls.is_over = True
             self._calls.finished.clear()
             self.stop()
@@ -101,7 +100,7 @@ class Tracer(Instrument):
         return {"targets": list(self._names), "seen": calls.seen, "dropped": calls.dropped}
 
     def _unwatch(self) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             watcher, self._watcher = self._watcher, None
             self._live.clear()
         if watcher is not None:
@@ -124,7 +123,7 @@ class Tracer(Instrument):
         return impl
 
     def _add(self, targets: list[Target]) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             self._drop_drained()
             for target in targets:
                 token = self._token_of(target)
@@ -148,7 +147,7 @@ class Tracer(Instrument):
         self._drop([key for key, (_, token) in self._live.copy().items() if token() is None])
 
     def _drop(self, keys: Iterable[int]) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             for key in keys:
                 if self._watcher and key in self._live:
                     del self._calls.targets[key]

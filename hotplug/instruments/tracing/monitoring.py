@@ -10,6 +10,7 @@ code off the list before it looks for marks. So whichever comes first, no start 
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from types import (
@@ -50,7 +51,7 @@ class Monitor:
         self._calls = calls
         self._followed: dict[int, _Followed] = {}
         self._foresight = Foresight()
-        self._lock = threads.native_rlock()
+        self._locks = threads.rlocks_by_pid()
         self._is_closed = False
         events = monitoring.events
         self._local = events.PY_START | events.PY_RETURN | events.PY_YIELD | events.PY_RESUME
@@ -81,7 +82,7 @@ class Monitor:
         self._let_go(list(self._followed))
 
     def close(self) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             self._is_closed = True
             while self._followed:
                 monitoring.set_local_events(self._tool, self._followed.popitem()[1].code, 0)
@@ -91,14 +92,11 @@ class Monitor:
         self._handlers.clear()
         monitoring.free_tool_id(self._tool)
 
-    def after_fork(self) -> None:
-        self._lock = threads.native_rlock()
-
     def _follow(self, code: CodeType, lines: bool = False) -> None:
         wanted, key = self._local | (monitoring.events.LINE if lines else 0), id(code)
         if (known := self._followed.get(key)) and not wanted & ~known.events:
             return
-        with self._lock:
+        with self._locks[os.getpid()]:
             has_room = len(self._followed) < _MOST_FOLLOWED or key in self._calls.targets
             if has_room and not self._is_closed:
                 wanted |= monitoring.get_local_events(self._tool, code)
@@ -120,7 +118,7 @@ class Monitor:
 
     def _let_go(self, keys: list[int]) -> None:
         """Stop following those of these that no traced call needs."""
-        with self._lock:
+        with self._locks[os.getpid()]:
             taken = {key: self._followed.pop(key) for key in keys if key in self._followed}
             try:
                 frames = self._calls.running.copy().values()
@@ -189,7 +187,7 @@ class Monitor:
 
     def _listen_for_errors(self) -> None:
         """Before 3.15 PY_UNWIND is for all code, so it has a callback only while that is needed."""
-        with self._lock:
+        with self._locks[os.getpid()]:
             if not self._is_closed:
                 callback = self._on_unwind if self._calls.running else None
                 monitoring.register_callback(self._tool, monitoring.events.PY_UNWIND, callback)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from types import CellType, FunctionType
@@ -32,7 +33,7 @@ class Swapper:
         self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
         self._lifted: set[Layer] = set()
-        self._lock = threads.native_rlock()
+        self._locks = threads.rlocks_by_pid()
         self._is_closed = False
 
     def add(self, target: Target) -> None:
@@ -43,34 +44,31 @@ class Swapper:
                 self._cover_closure(holder)
 
     def remove(self, target: Target) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             for function in list(self._layers):
                 if function is target.function or original_code(function) is target.code:
                     self._layers.pop(function).remove()
 
     def close(self) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             self._is_closed = True
             while self._layers:
                 self._layers.popitem()[1].remove()
 
-    def after_fork(self) -> None:
-        self._lock = threads.native_rlock()
-
     def lift(self, layer: Layer) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             self._lifted.add(layer)
             layer.remove()
 
     def put_back(self, layer: Layer) -> None:
         if layer in self._lifted:
-            with self._lock:
+            with self._locks[os.getpid()]:
                 self._lifted.discard(layer)
                 if self._layers.get(layer.function) is layer:
                     layer.attach()
 
     def _cover(self, function: FunctionType) -> None:
-        with self._lock:
+        with self._locks[os.getpid()]:
             if not self._is_closed and function not in self._layers:
                 layer = self._layers[function] = Layer(function, CellType(), _BENEATH_AROUND)
                 layer.cell.cell_contents = [{layer: (self._wrap(layer), None)}]
