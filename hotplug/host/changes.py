@@ -55,21 +55,29 @@ class Changes:
         with self._ledger.lock:
             if not self._queued or self.is_hurried():
                 return None
-            ready, blocked = [], set(self._ledger.claimed)
-            for batch in list(self._queued):
-                affected = self._ledger.affected(batch.names) if blocked else set()
-                if affected & blocked:
-                    blocked |= affected
-                else:
-                    ready.append(batch)
-                    self._queued.remove(batch)
-            if not ready:
+            if not (ready := self._unblocked()):
                 return None
+            self._queued = [batch for batch in self._queued if batch not in ready]
             names, forced, tickets = zip(*ready, strict=True)
             merged = Batch(set().union(*names), set().union(*forced), min(tickets))
             change = Change(merged, self._ledger, self._lives, self._announcer, self._requeue)
             self.running.append(change)
             return change
+
+    def _unblocked(self) -> list[Batch]:
+        """The batches that share no name with a running change, or with a batch that must wait.
+
+        A change loads the latest source of its names. So even an earlier batch would take half of
+        a later one, such as the old name of a rename without the new.
+        """
+        blocked = set(self._ledger.claimed)
+        if not blocked:
+            return self._queued
+        free = [(batch, self._ledger.affected(batch.names)) for batch in self._queued]
+        while waiting := [affected for _, affected in free if affected & blocked]:
+            free = [(batch, affected) for batch, affected in free if not affected & blocked]
+            blocked.update(*waiting)
+        return [batch for batch, _ in free]
 
     def run(self, change: Change, first: bool = False) -> None:
         try:
