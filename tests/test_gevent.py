@@ -81,12 +81,17 @@ def job(stop):
     gevent.joinall([gevent.spawn(greet) for _ in range(2)], raise_error=True)
     open("done", "w").close()
 """
+# Before 3.13, an interrupt can skip the `finally` of a `try` that opens with a one-line loop.
 SPINNING = """
 import hotplug
+
+def spin(x):
+    while True: abs(x)
+
 @hotplug.hookimpl
 def double(x):
     try:
-        while True: abs(x)
+        spin(x)
     finally:
         open("ended", "w").close()
 """
@@ -141,4 +146,4 @@ def test_greenlets_of_a_job_wait_for_each_other(tmp_path):
 
 def test_a_strategy_that_hangs_is_named_and_ended(tmp_path):
     write(tmp_path / "plugins/bad.py", SPINNING)
-    assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:5\n")
+    assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:4\n")
