@@ -58,6 +58,8 @@ def test_a_rollback_lasts_until_the_file_changes(host, greet, logged):
     assert greet() == ["one"] and "two" in path.read_text()
     assert "rolled back" in command("status").stdout
     host.write("hello.py", saying("three"))
+    assert [event.rolled_back for event in host.events] == [False, False, True, False]
+    assert "hello: reloaded, generation 3 (rolled back)\n" in command("events").stdout
     assert greet() == ["three"] and not plugin(host, "hello").rolled_back
 
 

@@ -29,6 +29,8 @@ class Event(NamedTuple):
     """How many of its loads have gone live, this one included."""
     time: float
     problem: Problem | None = None
+    rolled_back: bool = False
+    """Whether the source that serves is one that an operator went back to."""
 
 
 class Step(NamedTuple):
@@ -112,7 +114,8 @@ class Announcer:
 
     def _emit(self, kind: Kind, step: Step) -> None:
         problem = shown_problem(step.fault, self._ledger)
-        event = Event(kind, step.name, self._ledger.counts.get(step.name, 0), time.time(), problem)
+        count, is_back = self._ledger.counts.get(step.name, 0), self._is_rolled_back(step.name)
+        event = Event(kind, step.name, count, time.time(), problem, is_back and bool(step.after))
         self._audience.history.append(event)
         for subscriber in self._audience.subscribers:
             self._chores.add(self._deliver(subscriber, event))
