@@ -181,3 +181,17 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_own_files(script):
         in_child(work)
     """
     assert script(saying("one"), source) == "{'0'}"
+
+
+@pytest.mark.parametrize("starts_in", ["parent", "child"])
+def test_cpu_mode_does_not_count_the_sleep_of_a_forked_worker(script, starts_in):
+    source = f"""
+        def work():
+            with hotplug.start().attach("profile", mode="cpu") as profile:
+                time.sleep(1)
+            print(sum(sum(track.totals.values()) for track in profile.result.tracks))
+        if {starts_in == "parent"}:
+            hotplug.start()
+        in_child(work)
+    """
+    assert float(script(saying("one"), source)) < 0.5

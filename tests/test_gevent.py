@@ -1,5 +1,6 @@
-"""gevent replaces the locks of `threading` with ones that lose wake-ups between real threads."""
+"""gevent replaces the locks of `threading`, and gives greenlets' ids in place of threads'."""
 
+import signal
 import sys
 
 import pytest
@@ -105,16 +106,52 @@ def double(x): return 2 * x
 while not os.path.exists("ended"): gevent.sleep(0.01)
 print(drop.reason)
 """
+RELOADING_A_HANG = """
+import os, shutil
+
+shutil.copy("bad.py", "plugins/bad.py")
+host.sync()
+while not os.path.exists("ended"): gevent.sleep(0.01)
+print(host.status().plugin("bad").problem.line)
+"""
+SLOW_TO_START = """
+import logging, os
+
+class Noting(logging.Handler):
+    def emit(self, record):
+        print(record.getMessage())
+        open("named", "w").close()
+
+logging.getLogger("hotplug").addHandler(Noting(logging.WARNING))
+"""
+CLEANING_UP = "@hotplug.on_unload\ndef close(): print('closed', flush=True)"
+TERMINATED = "import os, signal; os.kill(os.getpid(), signal.SIGTERM); gevent.sleep(60)"
+NAMING = """
+import time
+
+@hotplug.hookpoint
+def greet(name="world"): ...
+
+(stacks := host.attach("stacks")).wait()
+print(*(each["name"] for each in stacks.result["threads"] if not each["own"]))
+with host.attach("trace", target="greet") as trace:
+    gevent.spawn(greet).get()
+print(*(call["thread"] for call in trace))
+with host.attach("profile") as profile:
+    end = time.thread_time() + 0.3
+    while time.thread_time() < end: pass
+print(*(track.name for track in profile.result.tracks))
+"""
 either_order = pytest.mark.parametrize(
     "opening", [f"{PATCH}\n{START}", f"{START}\n{PATCH}"], ids=["patched first", "started first"]
 )
 
 
-def program(source, folder):
+def program(source, folder, code=0, **env):
     needs("gevent")
-    cache = {"HOTPLUG_TUNING_CACHE": "cache.json"}
-    result = run("-c", source, command=[sys.executable], cwd=folder, env=cache)
-    assert result.returncode == 0, result.stderr
+    env["HOTPLUG_TUNING_CACHE"] = "cache.json"
+    result = run("-c", source, command=[sys.executable], cwd=folder, env=env)
+    assert result.returncode == code, result.stderr
     return result.stdout
 
 
@@ -147,3 +184,28 @@ def test_greenlets_of_a_job_wait_for_each_other(tmp_path):
 def test_a_strategy_that_hangs_is_named_and_ended(tmp_path):
     write(tmp_path / "plugins/bad.py", SPINNING)
     assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:4\n")
+
+
+@either_order
+def test_a_load_that_spins_is_named_and_ended(tmp_path, opening):
+    write(tmp_path / "plugins/hello.py", saying("hi"))
+    write(tmp_path / "bad.py", SPINNING + "double(1)")
+    assert program(opening + RELOADING_A_HANG, tmp_path, HOTPLUG_LOAD_TIMEOUT="2") == "4\n"
+
+
+def test_a_load_that_holds_up_the_start_is_named(tmp_path):
+    write(tmp_path / "plugins/slow.py", "import os\nwhile not os.path.exists('named'): pass")
+    said = program(PATCH + SLOW_TO_START + START, tmp_path, HOTPLUG_LOAD_TIMEOUT="0.5")
+    assert "plugins/slow.py:2" in said
+
+
+@either_order
+def test_clean_ups_run_on_sigterm(tmp_path, opening):
+    write(tmp_path / "plugins/hello.py", saying("hi", f"import hotplug\n{CLEANING_UP}"))
+    assert program(f"{opening}\n{TERMINATED}", tmp_path, -signal.SIGTERM) == "closed\n"
+
+
+@either_order
+def test_instruments_know_the_names_of_threads(tmp_path, opening):
+    write(tmp_path / "plugins/hello.py", saying("hi"))
+    assert program(opening + NAMING, tmp_path) == "MainThread\n" * 3

@@ -10,6 +10,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import contextvars
+import os
 import sys
 import threading
 import time
@@ -27,11 +28,15 @@ if TYPE_CHECKING:
 Job = Callable[[], object]
 _FOR_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 _ours: set[int] = set()
+_hidden: dict[int, threading.Thread] = {}
+"""By `native_ident`, the threads that gevent makes `threading` list under a greenlet's id."""
 
 
 def spawn(name: str, target: Job) -> threading.Thread:
     """Start a daemon thread that inherits no context variables, and so no pin."""
-    run = contextvars.Context().run
+    run, main = contextvars.Context().run, threading.main_thread()
+    if threading.get_native_id() in (os.getpid(), main.native_id):
+        _hidden[native_ident()] = main
     kind = _BesideGevent if _is_green() else _BeforeGevent
     thread = kind(target=_run_marked, args=(run, target), name=f"hotplug-{name}", daemon=True)
     thread.start()
@@ -46,6 +51,12 @@ def _run_marked(run: Callable[[Job], object], target: Job) -> None:
         _ours.discard(me)
 
 
+def join(thread: threading.Thread | None, timeout: float | None = None) -> None:
+    """Wait for a thread from `spawn`, if it is another. Under gevent, `current_thread` errs."""
+    if thread and thread.ident != native_ident():
+        thread.join(timeout)
+
+
 def is_ours() -> bool:
     """Whether hotplug started the calling thread."""
     return native_ident() in _ours
@@ -56,14 +67,37 @@ def runs_no_plugins(name: str) -> bool:
     return name.startswith("hotplug-") and not name.startswith(_FOR_PLUGINS)
 
 
-def listed() -> dict[int, threading.Thread]:
-    """The very table of `threading`, without its lock, which an interrupted thread may hold."""
+def listings() -> tuple[dict[int, threading.Thread], ...]:
+    """The very tables that between them have each listed thread under its `native_ident`."""
+    return _hidden, _listed()
+
+
+def known() -> dict[int, threading.Thread]:
+    return _hidden | _listed()
+
+
+def _listed() -> dict[int, threading.Thread]:
+    """The table of `threading`, without its lock, which an interrupted thread may hold."""
     active: dict[int, threading.Thread] = vars(threading)["_active"]
     return active
 
 
+def current_name() -> str:
+    """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
+    thread = _listed().get(threading.get_ident()) or _hidden.get(native_ident())
+    return str(thread.name) if thread else f"thread {native_ident()}"
+
+
+def mend_main_id() -> None:
+    """Older Pythons leave the main thread of a forked child with its parent's `native_id`."""
+    main = threading.main_thread()
+    if sys.platform == "linux" and not os.path.isdir(f"/proc/self/task/{main.native_id}"):
+        vars(main)["_native_id"] = os.getpid()
+
+
 def after_fork() -> None:
     _ours.clear()  # the system gives the numbers of the parent's threads to new ones
+    _hidden.clear()
 
 
 def sleep(seconds: float) -> None:
@@ -150,7 +184,7 @@ class _BeforeGevent(threading.Thread):
     """gevent may replace `get_ident` while it runs, and `Thread` would then fail to unlist it."""
 
     def _delete(self) -> None:
-        listed().pop(native_ident(), None)
+        _listed().pop(native_ident(), None)
 
 
 class _BesideGevent(threading.Thread):
@@ -162,11 +196,14 @@ class _BesideGevent(threading.Thread):
         self._ident = _unpatched("start_new_thread")(self._carry, ())
 
     def _carry(self) -> None:
+        self._ident, self._native_id = native_ident(), threading.get_native_id()
         try:
+            _hidden[self._ident] = self
             threading.current_thread().name = self.name
             self.run()
         finally:
-            listed().pop(threading.get_ident(), None)
+            _hidden.pop(self._ident, None)
+            _listed().pop(threading.get_ident(), None)
             self._running.release()
 
     def join(self, timeout: float | None = None) -> None:
@@ -236,8 +273,7 @@ class Pool:
         for inbox, _ in self._residents:
             inbox.put(None)
         for _, thread in self._residents:
-            if thread is not threading.current_thread():
-                thread.join(0.2)
+            join(thread, 0.2)
 
     def _serve(self, inbox: SimpleQueue[Job | None]) -> None:
         while job := inbox.get():

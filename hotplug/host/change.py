@@ -50,6 +50,9 @@ class Change:
         self.batch, self.began = batch, time.monotonic()
         self.prepared = Preparation(ledger, batch.names, batch.forced)
         self.thread: int | None = None
+        """Its `native_ident`, while it runs."""
+        self.runner: int | None = None
+        """Its `get_ident`, which under gevent tells the greenlets of that thread apart."""
         self.over = False
         """True once it has committed and reported, or has been given up."""
         self._ledger, self._lives, self._announcer, self._queue = ledger, lives, announcer, queue
@@ -57,7 +60,7 @@ class Change:
         self._brake: threads.Event | None = None
 
     def run(self, first: bool = False) -> None:
-        self.thread = threading.get_ident()
+        self.thread, self.runner = threads.native_ident(), threading.get_ident()
         self.prepared.interruptible = first
         try:
             self.prepared.run()

@@ -57,8 +57,9 @@ class Changes:
                 return None
             if not (ready := self._unblocked()):
                 return None
-            self._queued = [batch for batch in self._queued if batch not in ready]
             names, forced, tickets = zip(*ready, strict=True)
+            taken = set(map(id, ready))
+            self._queued = [batch for batch in self._queued if id(batch) not in taken]
             merged = Batch(set().union(*names), set().union(*forced), min(tickets))
             change = Change(merged, self._ledger, self._lives, self._announcer, self._requeue)
             self.running.append(change)
@@ -83,7 +84,7 @@ class Changes:
         try:
             change.run(first)
         finally:
-            change.thread = None
+            change.thread = change.runner = None
             self.wake()
 
     def is_hurried(self) -> bool:

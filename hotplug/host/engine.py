@@ -170,7 +170,7 @@ class Engine:
 
     def is_loading_here(self) -> bool:
         me = threading.get_ident()
-        return self.registry.loop.driver == me or any(c.thread == me for c in self.changes.running)
+        return self.registry.loop.driver == me or any(c.runner == me for c in self.changes.running)
 
     def stop(self, at_exit: bool, signalled: bool = False) -> None:
         """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""

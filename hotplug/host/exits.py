@@ -66,8 +66,7 @@ def unregister(close: Callable[[], None]) -> None:
 
 
 def close_all() -> None:
-    if _terminating and _terminating is not threading.current_thread():
-        _terminating.join()  # it ends the process
+    threads.join(_terminating)  # it ends the process
     try:
         with _closing:
             for close in reversed(list(_closers)):

@@ -67,8 +67,7 @@ class Loader:
     def stop(self) -> None:
         self._stopping = True
         self.wake()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+        threads.join(self._thread)
         self._release_all()
 
     def wake(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ Current = Callable[[], tuple[str, float]]
 @contextlib.contextmanager
 def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
     """While this thread is in the block, log each thing that runs for longer than `after`."""
-    done, thread = threads.Event(), threading.get_ident()
+    done, thread = threads.Event(), threads.native_ident()
 
     def watch() -> None:
         named = None

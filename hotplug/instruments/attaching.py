@@ -38,6 +38,7 @@ def attach(engine: Engine, name: str, /, **options: Any) -> Attachment:
     duration, count = options.pop("duration", None), options.pop("count", None)
     _check_limit("duration", duration, "seconds")
     _check_limit("count", count, "items")
+    threads.mend_main_id()
     instrument = finding.make(finding.find(engine, name), name, options)
     attachment = Attachment(engine, name, instrument, duration, count)
     engine.service(Attachments).add(attachment)

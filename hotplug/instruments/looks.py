@@ -21,7 +21,7 @@ class Followed:
     def __init__(self, ident: int, name: str, native_id: int | None, age: float) -> None:
         self.name, self.native_id = name, native_id
         self.is_ours = False
-        """The bottom of its stack decides, since gevent hides the names."""
+        """Whether hotplug started it, by the bottom of its stack."""
         self.has_ended = False
         self.clock = cpu_time(self.native_id)
         self.track: Track | None = None
@@ -65,7 +65,8 @@ class Look:
     def steps(self, resting: Set[Position]) -> list[Step]:
         clocks = (call(time.clock_gettime, cpu_clock(t.native_id)) for t in self._watched)
         readings = map(self._readings.append, chain(call(time.perf_counter), *clocks))
-        return [*self.snapshot.steps(resting), call(self.listed.update, threads.listed()), readings]
+        names = map(self.listed.update, threads.listings())
+        return [*self.snapshot.steps(resting), names, readings]
 
     def __bool__(self) -> bool:
         return bool(self._readings)

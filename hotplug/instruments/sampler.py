@@ -55,7 +55,7 @@ class Sampler(Instrument):
     def start(self, session: Session) -> None:
         self._session, self._pacer = session, Pacer(self._rate)
         self.interval = self._pacer.pause()
-        self._follow_threads(Snapshot.now().positions.keys(), threads.listed(), 0.0)
+        self._follow_threads(Snapshot.now().positions.keys(), threads.known(), 0.0)
         self._profile.started = time.time()
         self._began = self._last = time.perf_counter()
 

@@ -54,8 +54,8 @@ class Stacks(Instrument):
 
 
 def _threads(walker: Walker, stacks: dict[int, list[Level]]) -> Iterator[Json]:
-    known = threads.listed().copy()
-    for ident in sorted(stacks, key=lambda each: each != threading.main_thread().ident):
+    known = threads.known()
+    for ident in sorted(stacks, key=lambda each: known.get(each) is not threading.main_thread()):
         thread, stack = known.get(ident), _shown(walker, stacks[ident])
         name = thread.name if thread else f"thread {ident}"
         yield {

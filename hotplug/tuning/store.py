@@ -99,8 +99,7 @@ class Store:
             self._registry.regenerate(*names)
 
     def stop(self) -> None:
-        if self._follower and self._follower is not threading.current_thread():
-            self._follower.join(1)
+        threads.join(self._follower, 1)
 
     def after_fork(self, stopped: threads.Event) -> None:
         self._lock, self._stopped, self._follower = threads.native_rlock(), stopped, None

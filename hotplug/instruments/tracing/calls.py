@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
-from hotplug.base.threads import runs_no_plugins
+from hotplug.base.threads import current_name, runs_no_plugins
 from hotplug.instruments.spans import span
 from hotplug.instruments.tracing import frames
 from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
@@ -174,7 +174,7 @@ class Calls:
             return None
         self.busy.add(me)
         try:
-            thread = frames.thread_name(me)
+            thread = current_name()
             if runs_no_plugins(thread):
                 return None
             if len(self.running) >= _MOST_FRAMES:

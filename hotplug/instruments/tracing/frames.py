@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from hotplug.base import log, reports, threads
+from hotplug.base import log, reports
 from hotplug.base.origin import MARK
 from hotplug.hooks import failures
 from hotplug.hooks.patching import is_trampoline
@@ -64,12 +64,6 @@ def _above(frame: FrameType) -> Iterator[FrameType]:
         if code.co_filename.startswith(walking.COMMAND) or code.co_qualname == _THREAD_START:
             return
         yield frame
-
-
-def thread_name(ident: int) -> str:
-    """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
-    thread = threads.listed().get(ident)
-    return str(thread.name) if thread else f"thread {ident}"
 
 
 def task_name() -> str | None:
