@@ -20,6 +20,19 @@ from operating import APP, command, hosts, processes, runtime_files
 from support import plugin, saying, stays, wait_until, write
 
 STATUS = b'{"version": 1, "op": "status"}\n'
+BURST = """
+import hotplug
+
+class Burst(hotplug.Instrument):
+    duration = 600
+    def start(self, session):
+        for _ in range(9000):
+            session.emit("x" * 500)
+
+@hotplug.hookimpl
+def hotplug_instruments():
+    return {"burst": Burst}
+"""
 
 
 @contextlib.contextmanager
@@ -197,3 +210,16 @@ def test_a_request_may_come_in_pieces(host):
             raw.sendall(bytes([byte]))
         assert last_message(raw)["done"]["ok"]
     assert plugin(host, "hello").state == "disabled"
+
+
+def test_a_backlog_goes_in_one_message_once_the_request_is_ending(host):
+    """A program that exits gives a request only a moment, too little for many messages."""
+    host.write("burst.py", BURST)
+    with connection() as raw, raw.makefile("rb") as lines:
+        raw.sendall(b'{"version": 1, "op": "instrument", "args": {"name": "burst"}}\n')
+        messages = (json.loads(line) for line in lines if line.strip())
+        assert "attached" in next(messages)["data"]
+        raw.sendall(b"!")
+        assert command("status").exit_code == 0  # so the host has read that
+        sizes = [len(message["data"]["items"]) for message in messages if "data" in message]
+    assert sum(sizes) == 9000 and max(sizes) > 1000

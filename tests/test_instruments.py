@@ -72,7 +72,8 @@ def test_unread_items_are_bounded(host, offer, probe):
     with host.attach("mine") as attachment:
         for number in range(10_050):
             probe.session.emit(number)
-    assert (attachment.take(), attachment.dropped) == (list(range(10_000)), 50)
+    assert (attachment.take(most=0), attachment.take(most=2)) == ([], [0, 1])
+    assert (attachment.take(), attachment.dropped) == (list(range(2, 10_000)), 50)
 
 
 @pytest.mark.parametrize("method", ["start", "tick", "stop", "result"])

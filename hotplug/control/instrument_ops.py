@@ -29,7 +29,8 @@ def handle(engine: Engine, request: Request) -> dict[str, Any]:
         request.send({"attached": attachment.duration})
         while True:
             was_attached = attachment.is_attached
-            if items := attachment.take(_GLANCE, _BATCH):
+            # A program that exits waits only a moment, and each message has to win the GIL.
+            if items := attachment.take(_GLANCE, None if request.ending.is_set() else _BATCH):
                 request.send({"items": to_wire(name, items)})
             elif not was_attached:
                 break

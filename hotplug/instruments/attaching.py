@@ -106,6 +106,8 @@ class Attachment:
 
     def take(self, timeout: float | None = 0, most: int | None = None) -> list[Any]:
         """The items that have come. While attached, waits up to `timeout` for the first."""
+        if most is not None and most < 1:
+            return []
         queue, items = self._session.items, []
         with contextlib.suppress(Empty):
             items.append(queue.get(self.is_attached, timeout))
