@@ -162,7 +162,7 @@ def _print_events(history: list[Json], as_json: bool) -> None:
             continue
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
         detail = f", generation {event['generation']}" if event["kind"].endswith("oaded") else ""
-        detail += " (rolled back)" * event["rolled_back"]
+        detail += " (rolled back)" if event.get("rolled_back") else ""
         if problem := event["problem"]:
             line = f" at line {problem['line']}" if problem["line"] else ""
             first_line = problem["message"].partition("\n")[0]

@@ -30,7 +30,7 @@ class Event(NamedTuple):
     time: float
     problem: Problem | None = None
     rolled_back: bool = False
-    """Whether the source that serves is one that an operator went back to."""
+    """Whether what it loaded is earlier source that an operator went back to."""
 
 
 class Step(NamedTuple):
