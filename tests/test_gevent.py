@@ -127,7 +127,7 @@ logging.getLogger("hotplug").addHandler(Noting(logging.WARNING))
 CLEANING_UP = "@hotplug.on_unload\ndef close(): print('closed', flush=True)"
 TERMINATED = "import os, signal; os.kill(os.getpid(), signal.SIGTERM); gevent.sleep(60)"
 NAMING = """
-import time
+import threading, time
 
 @hotplug.hookpoint
 def greet(name="world"): ...
@@ -136,7 +136,8 @@ def greet(name="world"): ...
 print(*(each["name"] for each in stacks.result["threads"] if not each["own"]))
 with host.attach("trace", target="greet") as trace:
     gevent.spawn(greet).get()
-print(*(call["thread"] for call in trace))
+    gevent.spawn(lambda: (threading.current_thread(), greet())).get()
+print(*{call["thread"] for call in trace})
 with host.attach("profile") as profile:
     end = time.thread_time() + 0.3
     while time.thread_time() < end: pass
@@ -193,8 +194,24 @@ def test_a_load_that_spins_is_named_and_ended(tmp_path, opening):
     assert program(opening + RELOADING_A_HANG, tmp_path, HOTPLUG_LOAD_TIMEOUT="2") == "4\n"
 
 
-def test_a_load_that_holds_up_the_start_is_named(tmp_path):
-    write(tmp_path / "plugins/slow.py", "import os\nwhile not os.path.exists('named'): pass")
+@either_order
+def test_a_load_that_sleeps_is_named(tmp_path, opening):
+    write(tmp_path / "plugins/hello.py", saying("hi"))
+    write(tmp_path / "bad.py", "import time\nopen('ended', 'w').close(); time.sleep(600)")
+    assert program(opening + RELOADING_A_HANG, tmp_path, HOTPLUG_LOAD_TIMEOUT="2") == "2\n"
+
+
+def test_a_strategy_that_sleeps_is_named(tmp_path):
+    sleeping = "import time; open('ended', 'w').close(); time.sleep(600)"
+    write(tmp_path / "plugins/bad.py", SPINNING.replace("while True: abs(x)", sleeping))
+    assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:4\n")
+
+
+@pytest.mark.parametrize("pause", ["pass", "time.sleep(0.1)"])
+def test_a_load_that_holds_up_the_start_is_named(tmp_path, pause):
+    write(
+        tmp_path / "plugins/slow.py", f"import os, time\nwhile not os.path.exists('named'): {pause}"
+    )
     said = program(PATCH + SLOW_TO_START + START, tmp_path, HOTPLUG_LOAD_TIMEOUT="0.5")
     assert "plugins/slow.py:2" in said
 

@@ -84,7 +84,9 @@ def _listed() -> dict[int, threading.Thread]:
 
 def current_name() -> str:
     """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
-    thread = _listed().get(threading.get_ident()) or _hidden.get(native_ident())
+    thread = _listed().get(threading.get_ident())
+    if thread is None or thread.name.startswith("Dummy-"):  # as a greenlet that has logged is
+        thread = _hidden.get(native_ident(), thread)
     return str(thread.name) if thread else f"thread {native_ident()}"
 
 

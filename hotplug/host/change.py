@@ -8,13 +8,13 @@ finds at its commit that it has been undercut begins again.
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hotplug.base import log, reports, threads
 from hotplug.base.shortage import is_shortage
+from hotplug.base.whereabouts import Whereabouts
 from hotplug.hooks.spec import Spec
 from hotplug.host.announcer import Announcer, Step
 from hotplug.host.ledger import Ledger
@@ -49,10 +49,8 @@ class Change:
         """Claims its names, so the caller holds the ledger's lock."""
         self.batch, self.began = batch, time.monotonic()
         self.prepared = Preparation(ledger, batch.names, batch.forced)
-        self.thread: int | None = None
-        """Its `native_ident`, while it runs."""
-        self.runner: int | None = None
-        """Its `get_ident`, which under gevent tells the greenlets of that thread apart."""
+        self.where: Whereabouts | None = None
+        """There while it runs."""
         self.over = False
         """True once it has committed and reported, or has been given up."""
         self._ledger, self._lives, self._announcer, self._queue = ledger, lives, announcer, queue
@@ -60,7 +58,7 @@ class Change:
         self._brake: threads.Event | None = None
 
     def run(self, first: bool = False) -> None:
-        self.thread, self.runner = threads.native_ident(), threading.get_ident()
+        self.where = Whereabouts()
         self.prepared.interruptible = first
         try:
             self.prepared.run()
@@ -79,6 +77,9 @@ class Change:
         finally:
             self._release_brake()
             self.over = True
+
+    def runs_here(self) -> bool:
+        return bool((where := self.where) and where.is_here())
 
     def give_up(self, again: bool) -> bool:
         """Discard whatever has been prepared, from any thread. False if it is too late."""

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
 
 from hotplug.base import reports, threads
 from hotplug.base.origin import origin_of
@@ -84,7 +82,7 @@ class Changes:
         try:
             change.run(first)
         finally:
-            change.thread = change.runner = None
+            change.where = None
             self.wake()
 
     def is_hurried(self) -> bool:
@@ -104,7 +102,7 @@ class Changes:
             elif not change.over:
                 due = min(due, now + min(SLOW, limit))
         self.running = [change for change in self.running if not change.over]
-        self._strays = [change for change in self._strays if change.thread is not None]
+        self._strays = [change for change in self._strays if change.where]
         for change in self._strays:
             _interrupt(change)
             due = min(due, now + 0.25)
@@ -136,8 +134,8 @@ class Changes:
 
     def _give_up(self, change: Change, why: str | None) -> None:
         with self._ledger.lock:
-            name, frame = change.prepared.current[0], _frame(change)
-            stack = reports.places(traceback.walk_stack(frame))[::-1] if frame else []
+            name, where = change.prepared.current[0], change.where
+            stack = where.places() if where else []
             stack = list(itertools.dropwhile(lambda place: not place.origin, stack))
             loading = [p.origin for p in stack if p.function == "<module>"]
             hung = next((g for g in reversed(loading) if g in change.prepared.fresh.values()), None)
@@ -151,18 +149,14 @@ class Changes:
                 self._ledger.records[name].verdict = (change.prepared.units[name], problem)
 
 
-def _frame(change: Change) -> FrameType | None:
-    return sys._current_frames().get(change.thread or 0)
-
-
 def _running_in(change: Change) -> list[Generation]:
-    frame = _frame(change)
+    frame = where.frame() if (where := change.where) else None
     origins = (origin_of(f.f_globals) for f, _ in traceback.walk_stack(frame)) if frame else ()
     return [origin for origin in origins if isinstance(origin, Generation)]
 
 
 def _interrupt(change: Change) -> None:
     """End a load that spins, but only in its own code: a library may not survive an interrupt."""
-    frame, thread = _frame(change), change.thread
-    if frame and thread and origin_of(frame.f_globals) in change.prepared.fresh.values():
-        threads.interrupt(thread, Restart)
+    frame = where.running() if (where := change.where) else None
+    if where and frame and origin_of(frame.f_globals) in change.prepared.fresh.values():
+        threads.interrupt(where.thread, Restart)

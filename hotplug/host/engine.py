@@ -169,8 +169,8 @@ class Engine:
             self.sync(set())
 
     def is_loading_here(self) -> bool:
-        me = threading.get_ident()
-        return self.registry.loop.driver == me or any(c.runner == me for c in self.changes.running)
+        is_driving = self.registry.loop.driver == threading.get_ident()
+        return is_driving or any(change.runs_here() for change in self.changes.running)
 
     def stop(self, at_exit: bool, signalled: bool = False) -> None:
         """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""

@@ -53,7 +53,7 @@ def disown(engine: Engine, follows: bool, runs_jobs: bool) -> None:
     engine.chores.wake = engine.changes.wake = lambda: None
     engine.lookout.watcher.disown()
     for change in engine.changes.running:
-        if change.runner != threading.get_ident():
+        if not change.runs_here():
             change.give_up(again=True)
     changes, lives, ledger = engine.changes, engine.lives, engine.ledger
     engine.registry.loop.after_fork()

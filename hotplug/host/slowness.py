@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 
 from hotplug.base import log, reports, threads
+from hotplug.base.whereabouts import Whereabouts
 
 SLOW = 2.0
 Current = Callable[[], tuple[str, float]]
@@ -18,7 +17,7 @@ Current = Callable[[], tuple[str, float]]
 @contextlib.contextmanager
 def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
     """While this thread is in the block, log each thing that runs for longer than `after`."""
-    done, thread = threads.Event(), threads.native_ident()
+    done, where = threads.Event(), Whereabouts()
 
     def watch() -> None:
         named = None
@@ -26,7 +25,7 @@ def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> I
             name, since = current()
             if name != named and time.monotonic() > since + after:
                 named = name
-                log.warning(f"{name}{remark.format(after)}{_where(thread)}")
+                log.warning(f"{name}{remark.format(after)}{_shown(where)}")
 
     with contextlib.suppress(RuntimeError):  # no thread can start
         pool.open()
@@ -37,7 +36,6 @@ def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> I
         done.set()
 
 
-def _where(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    place = reports.culprit(reports.places(traceback.walk_stack(frame))[::-1]) if frame else None
+def _shown(where: Whereabouts) -> str:
+    place = reports.culprit(where.places())
     return "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""

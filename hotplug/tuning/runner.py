@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import time
-import traceback
 from _queue import Empty, SimpleQueue
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hotplug.base import log, reports, threads
+from hotplug.base.whereabouts import Whereabouts
 
 if TYPE_CHECKING:
     import asyncio
@@ -69,8 +68,7 @@ class Runner:
             except Empty:
                 if self._is_cancelled():
                     raise Cancelled from None
-        frame = sys._current_frames().get(worker.thread.ident or 0)
-        stack = reports.places(traceback.walk_stack(frame))[::-1] if frame else []
+        stack = worker.where.places() if worker.where else []
         raise Hung(f"gave no answer in {limit:.3g} s{_at([p for p in stack if p.origin])}")
 
 
@@ -79,6 +77,7 @@ class _Worker:
         self.inbox: SimpleQueue[tuple[Callable[[], Any], bool] | None] = SimpleQueue()
         self.outbox: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
         self._loop: asyncio.Runner | None = None
+        self.where: Whereabouts | None = None
         self.thread = threads.spawn("tuning", self._serve)
 
     def abandon(self) -> None:
@@ -95,6 +94,7 @@ class _Worker:
     def _serve(self) -> None:
         try:
             try:
+                self.where = Whereabouts()
                 while work := self.inbox.get():
                     self.outbox.put(self._do(*work))
             finally:

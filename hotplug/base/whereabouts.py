@@ -1,0 +1,35 @@
+"""Lets one thread see where another's code is, also if gevent has switched away from that code."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from hotplug.base import reports, threads
+
+
+class Whereabouts:
+    """Of the thread that makes it, and under gevent of that greenlet."""
+
+    def __init__(self) -> None:
+        self.thread, self._ident = threads.native_ident(), threading.get_ident()
+        find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+        self._greenlet = find() if find else None
+
+    def is_here(self) -> bool:
+        return self._ident == threading.get_ident()
+
+    def running(self) -> FrameType | None:
+        """The frame that an interrupt of its thread would reach."""
+        return sys._current_frames().get(self.thread)
+
+    def frame(self) -> FrameType | None:
+        """Its innermost frame, whether that runs or waits."""
+        return getattr(self._greenlet, "gr_frame", None) or self.running()
+
+    def places(self) -> list[reports.Place]:
+        """Its stack, outermost first."""
+        frame = self.frame()
+        return reports.places(traceback.walk_stack(frame))[::-1] if frame else []
