@@ -183,6 +183,21 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_own_files(script):
     assert script(saying("one"), source) == "{'0'}"
 
 
+def test_no_thread_opens_a_file_just_after_a_fork_when_a_daemon_closes_them_all(script):
+    source = """
+        hotplug.start()
+        opened, soon = [], time.monotonic() + 1
+        def note(event, arguments):
+            if event in ("open", "os.scandir", "os.listdir") and time.monotonic() < soon:
+                if threading.get_native_id() != os.getpid():
+                    opened.append(arguments[0])
+        os.register_at_fork(after_in_child=opened.clear)
+        sys.addaudithook(note)
+        in_child(lambda: (time.sleep(0.3), print(opened)))
+    """
+    assert script(saying("one"), source) == "[]"
+
+
 @pytest.mark.parametrize("starts_in", ["parent", "child"])
 def test_cpu_mode_does_not_count_the_sleep_of_a_forked_worker(script, starts_in):
     source = f"""

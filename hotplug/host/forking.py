@@ -82,8 +82,20 @@ def resume(engine: Engine) -> None:
     engine.changes.inherit(put_off)
     orders.take_back(engine, lent)
     orders.guard_against_misfits(engine)
+    try:
+        _catch_up(engine)
+    finally:
+        engine.follow()
+
+
+def _catch_up(engine: Engine) -> None:
+    """Scan before the fork returns. A daemon then closes every descriptor and opens its own, and a
+    scan on another thread would close one of those.
+    """
     engine.lookout.rescan_soon()
-    engine.follow()
+    with contextlib.suppress(OSError):  # the scan stays due, so the loader tries again
+        engine.loader.scan()
+    engine.lookout.relax()
 
 
 def _locks(engine: Engine) -> list[Any]:
