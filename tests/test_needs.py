@@ -30,6 +30,8 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
 
     def install(name, version="1.0", metadata=""):
+        if version == "1.0":  # first, because the host imports it as soon as it is there
+            monkeypatch.delitem(sys.modules, name, raising=False)
         for old in site.glob(f"{name}-*"):
             old.rename(tmp_path / old.name)
         info = tmp_path / "staged"
@@ -38,7 +40,6 @@ def install(tmp_path, monkeypatch):
         write(info / "RECORD", f"{name}.py,,")
         write(info / "INSTALLER", "test")
         info.rename(site / f"{name}-{version}.dist-info")
-        monkeypatch.delitem(sys.modules, name, raising=False) if version == "1.0" else None
 
     return install
 
