@@ -312,3 +312,20 @@ def test_a_required_plugin(make_host):
         host.disable("guard")
     host.write("guard.py", saying("never"))
     assert (greet(), states(host)) == (["never"], {"guard": "live"})
+
+
+def test_a_load_that_spins_is_interrupted_once_and_may_then_unwind(make_host, probe):
+    host = make_host(load_timeout=0.5).start()
+    source = """
+        import probe, time
+        def spin():
+            while True: time.monotonic()
+        for _ in range(3):
+            try:
+                spin()
+            except BaseException:
+                probe.note(time.monotonic())
+    """
+    host.write("hello.py", source)
+    wait_until(lambda: host.sync() or len(probe.seen) == 3)
+    assert probe.seen[2] - probe.seen[0] > 0.2

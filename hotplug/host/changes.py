@@ -21,6 +21,8 @@ SLOW = 0.1
 """Seconds after which a change no longer holds up those that touch other names."""
 _SUPERSEDE = 1.0
 """Seconds after which a load is given up because a newer save of the same source is waiting."""
+_TO_UNWIND = 0.25
+"""Seconds that an interrupted load has for its `finally` blocks, before it is interrupted again."""
 
 
 class Changes:
@@ -32,8 +34,8 @@ class Changes:
         self._ledger, self._lives, self._announcer = ledger, lives, announcer
         self._queued: list[Batch] = []
         self._tickets = itertools.count(1)
-        self._strays: list[Change] = []
-        """Given up, but their threads have not returned."""
+        self._strays: dict[Change, float] = {}
+        """Given up, but their threads have not returned: when each is next interrupted."""
 
     def queue(self, names: set[str], forced: set[str] | None = None) -> int:
         """Return a ticket: once `is_done(ticket)`, all that was queued so far has been tried."""
@@ -82,7 +84,8 @@ class Changes:
         try:
             change.run(first)
         finally:
-            change.where = None
+            with self._ledger.lock:  # so that no interrupt can reach this thread's next job
+                change.where = None
             self.wake()
 
     def is_hurried(self) -> bool:
@@ -102,11 +105,12 @@ class Changes:
             elif not change.over:
                 due = min(due, now + min(SLOW, limit))
         self.running = [change for change in self.running if not change.over]
-        self._strays = [change for change in self._strays if change.where]
-        for change in self._strays:
-            _interrupt(change)
-            due = min(due, now + 0.25)
-        return due
+        self._strays = {change: at for change, at in self._strays.items() if change.where}
+        for change in [change for change, at in self._strays.items() if now >= at]:
+            with self._ledger.lock:
+                _interrupt(change)
+            self._strays[change] = time.monotonic() + _TO_UNWIND
+        return min([due, *self._strays.values()])
 
     def give_up_all(self) -> None:
         with self._ledger.lock:
@@ -141,7 +145,7 @@ class Changes:
             hung = next((g for g in reversed(loading) if g in change.prepared.fresh.values()), None)
             if not name or not change.give_up(again=True):
                 return
-            self._strays.append(change)
+            self._strays[change] = 0.0
             name = hung.name if isinstance(hung, Generation) else name
             if why:
                 message = f"{why}; move slow work into @background, or raise the limit"
