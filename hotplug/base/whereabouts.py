@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
+import weakref
 from types import FrameType
 
 from hotplug.base import reports, threads
@@ -16,7 +17,8 @@ class Whereabouts:
     def __init__(self) -> None:
         self.thread, self._ident = threads.native_ident(), threading.get_ident()
         find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-        self._greenlet = find() if find else None
+        self._greenlet = weakref.ref(find()) if find else None
+        """Weak: free-threaded greenlet crashes on one that is still held when its thread ends."""
 
     def is_here(self) -> bool:
         return self._ident == threading.get_ident()
@@ -27,7 +29,7 @@ class Whereabouts:
 
     def frame(self) -> FrameType | None:
         """Its innermost frame, whether that runs or waits."""
-        return getattr(self._greenlet, "gr_frame", None) or self.running()
+        return getattr(self._greenlet and self._greenlet(), "gr_frame", None) or self.running()
 
     def places(self) -> list[reports.Place]:
         """Its stack, outermost first."""
