@@ -117,6 +117,11 @@ def native_rlock() -> _thread.RLock:
     return _thread.RLock()  # gevent replaces only that of `threading`
 
 
+def native_local() -> Any:
+    """gevent's own `local` can raise at exit once another real thread has used it."""
+    return _unpatched("_local")()
+
+
 def rlocks_by_pid() -> Mapping[int, _thread.RLock]:
     """For code that a forked child may run before any fork handler could renew a lock."""
     return defaultdict(_thread.RLock)

@@ -30,7 +30,7 @@ class PatientLock:
         self._depth = 0
 
     def __enter__(self) -> None:
-        me = _runner()
+        me = runner()
         wait_until(lambda: self._holder.setdefault(None, me) == me)
         self._depth += 1
 
@@ -41,11 +41,11 @@ class PatientLock:
 
     def after_fork(self) -> None:
         """In a forked child: free it, unless its holder is the one that forked."""
-        if self._holder.get(None) != _runner():
+        if self._holder.get(None) != runner():
             self._holder, self._depth = {}, 0
 
 
-def _runner() -> tuple[int, int]:
+def runner() -> tuple[int, int]:
     """Unlike `threading.get_ident`, it stays the same when gevent patches the process."""
     find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
     greenlet = find() if find else None

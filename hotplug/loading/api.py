@@ -144,7 +144,7 @@ def _callers() -> Iterator[tuple[Generation, Place]]:
         origin, code = origin_of(frame.f_globals), frame.f_code
         if isinstance(origin, Generation):
             yield origin, Place(code.co_filename, frame.f_lineno, code.co_name, origin)
-        elif code.co_name == "<module>" and getattr(running, "generation", None):
+        elif code.co_name == "<module>" and running.generation:
             return  # an ordinary module that a plugin is importing
         frame = frame.f_back
 
@@ -159,7 +159,7 @@ def _registrant(caller: str) -> Generation:
 
 def _loading(caller: str) -> tuple[Generation, Place]:
     """For code that carries no mark: a package that Python's own importer is loading for us."""
-    generation: Generation | None = getattr(running, "generation", None)
+    generation = running.generation
     if generation is None:
         raise UsageError(
             f"{caller} works only in a plugin that a host has loaded; "

@@ -6,13 +6,14 @@ import importlib
 import importlib.util
 import os
 import sys
-import threading
 from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Literal, Protocol
 
+from hotplug.base import threads
 from hotplug.base.origin import MARK, Secret
+from hotplug.base.waiting import runner
 from hotplug.hooks.member import Member
 from hotplug.hooks.registry import Registry
 from hotplug.loading.block import NO_NEEDS
@@ -23,8 +24,26 @@ from hotplug.loading.locks import module_lock
 from hotplug.sources.unit import SourceFile, Unit
 
 State = Literal["loading", "live", "retired", "discarded"]
-running = threading.local()
-"""`running.generation` is the generation whose top-level code this thread is in, if any."""
+
+
+class _Running:
+    _local = threads.native_local()
+
+    @property
+    def generation(self) -> Generation | None:
+        """The one whose top-level code this thread or greenlet is in."""
+        found: Generation | None = self._local.__dict__.get(runner())
+        return found
+
+    @generation.setter
+    def generation(self, generation: Generation | None) -> None:
+        if generation is None:
+            self._local.__dict__.pop(runner(), None)
+        else:
+            self._local.__dict__[runner()] = generation
+
+
+running = _Running()
 
 
 class Scope(Protocol):
@@ -148,7 +167,7 @@ class Generation(Member):
             return module
 
     def _run(self, name: str) -> ModuleType:
-        outer, running.generation = getattr(running, "generation", None), self
+        outer, running.generation = running.generation, self
         self._unfinished.add(name)
         try:
             code = self.code(name)
@@ -187,7 +206,7 @@ class Generation(Member):
         return module
 
     def _import_fixed(self, name: str) -> ModuleType:
-        outer, running.generation = getattr(running, "generation", None), self
+        outer, running.generation = running.generation, self
         try:
             return importlib.import_module(name)
         finally:

@@ -129,7 +129,7 @@ class _Finder:
 def _owner(name: str, path: Sequence[str] | None) -> Generation | None:
     """The generation that a look-up by name means, if the name is a host's to serve."""
     top, _, rest = name.partition(".")
-    loading: Generation | None = getattr(running, "generation", None)
+    loading = running.generation
     if top in _scopes and rest and "." not in rest:
         scope = loading.scope if loading and loading.scope.prefix == top else _scopes[top]
         return scope.provide(rest) if rest in scope.units else None
@@ -156,7 +156,7 @@ class _Forward:
         if MARK in vars(module):  # importlib.reload: only a new generation runs it again
             return
         del sys.modules[name]
-        loading: Generation | None = getattr(running, "generation", None)
+        loading: Generation | None = running.generation
         if loading and loading.scope is owner.scope:
             loading.by_name.add(owner.name)
             real = imports.import_module(loading, name)
