@@ -198,6 +198,9 @@ class _BesideGevent(threading.Thread):
     """A real thread, where `Thread.start` would make a greenlet."""
 
     def start(self) -> None:
+        if "t" in sys.abiflags:  # there, greenlet's search for an ended thread's leaks can crash
+            greenlet = sys.modules.get("greenlet._greenlet")
+            getattr(greenlet, "enable_optional_cleanup", bool)(False)
         self._running = native_lock()
         self._running.acquire()
         self._ident = _unpatched("start_new_thread")(self._carry, ())
