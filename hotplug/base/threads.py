@@ -141,6 +141,12 @@ def native_ident() -> int:
     return ident
 
 
+def current_greenlet() -> object:
+    """`None` in a process that has not imported greenlet."""
+    find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    return find() if find else None
+
+
 def _is_green() -> bool:
     """Whether gevent has patched the process, or may at any moment, as in a server's new worker."""
     return "gevent.monkey" in sys.modules

@@ -47,7 +47,6 @@ class PatientLock:
 
 def runner() -> tuple[int, int]:
     """Unlike `threading.get_ident`, it stays the same when gevent patches the process."""
-    find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-    greenlet = find() if find else None
+    greenlet = threads.current_greenlet()
     is_spawned = getattr(greenlet, "parent", None) is not None
     return threads.native_ident(), id(greenlet) if is_spawned else 0

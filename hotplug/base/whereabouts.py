@@ -16,8 +16,8 @@ class Whereabouts:
 
     def __init__(self) -> None:
         self.thread, self._ident = threads.native_ident(), threading.get_ident()
-        find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
-        self._greenlet = weakref.ref(find()) if find else None
+        greenlet = threads.current_greenlet()
+        self._greenlet = None if greenlet is None else weakref.ref(greenlet)
         """Weak: free-threaded greenlet crashes on one that is still held when its thread ends."""
 
     def is_here(self) -> bool:
