@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from hotplug.testing import TemporaryHost
 
-from support import HOTPLUG, Process, declare_greet
+from support.common import HOTPLUG, Process, declare_greet
 
 settings.register_profile(
     "seeded",

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from operating import APP, HOOKS, command
-from support import plugin, run, saying, write
+from support.common import plugin, run, saying, write
+from support.operating import APP, HOOKS, command
 
 
 @pytest.mark.parametrize("target", ["app:main", "app:api", "app", "app.py", "-m app"])

@@ -13,14 +13,14 @@ import hotplug
 from hotplug.cli.main import COMMANDS, commands
 from hotplug.host import machine
 
-from operating import APP, command, hosts, processes
-from support import (
+from support.common import (
     HOTPLUG,
     declare_greet,
     run,
     saying,
     write,
 )
+from support.operating import APP, command, hosts, processes
 
 
 @pytest.mark.parametrize("name", COMMANDS)

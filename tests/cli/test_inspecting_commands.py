@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from support import HOTPLUG, answering, run, wait_until, write
+from support.common import HOTPLUG, answering, run, wait_until, write
 
 APP = """
 import os, sys, time

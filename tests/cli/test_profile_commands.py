@@ -8,8 +8,8 @@ import pytest
 
 from hotplug.instruments.formats import FILES
 
-from profile_support import BURNER
-from support import ROOT, needs, run, wait_until, write
+from support.common import ROOT, needs, run, wait_until, write
+from support.profiles import BURNER
 
 APP = """
 import hotplug

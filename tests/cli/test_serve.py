@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import answering, run, saying, write
+from support.common import answering, run, saying, write
 
 DECLARE = """
 import sys, time, threading, hotplug

@@ -13,8 +13,7 @@ import pytest
 from hotplug import HotplugError, UsageError
 from hotplug.control import client
 
-from operating import APP, command, hosts, processes
-from support import (
+from support.common import (
     ROOT,
     answering,
     declare_greet,
@@ -26,6 +25,7 @@ from support import (
     wait_until,
     write,
 )
+from support.operating import APP, command, hosts, processes
 
 
 def test_reload_applies_the_disk_and_reports_failure(host, greet):

@@ -10,8 +10,8 @@ import subprocess
 
 import pytest
 
-from support import HOTPLUG, ROOT, run, wait_until, write
-from tuning_support import strategy
+from support.common import HOTPLUG, ROOT, run, wait_until, write
+from support.tuning import strategy
 
 APP = """
     import os, sys, threading, time, hotplug

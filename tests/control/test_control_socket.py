@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hotplug import UsageError
 from hotplug.control import client, protocol, runtime, server, sockets
 
-from operating import APP, command, hosts, processes, runtime_files
-from support import plugin, saying, stays, wait_until, write
+from support.common import plugin, saying, stays, wait_until, write
+from support.operating import APP, command, hosts, processes, runtime_files
 
 STATUS = b'{"version": 1, "op": "status"}\n'
 BURST = """

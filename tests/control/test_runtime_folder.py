@@ -12,8 +12,8 @@ import pytest
 
 from hotplug.control import client, server, sockets
 
-from operating import APP, command, hosts, processes, runtime_files
-from support import run, stays, wait_until, write
+from support.common import run, stays, wait_until, write
+from support.operating import APP, command, hosts, processes, runtime_files
 
 
 def test_only_the_owner_can_reach_the_socket(make_host, tmp_path, monkeypatch):

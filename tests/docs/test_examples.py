@@ -7,7 +7,7 @@ import shutil
 
 import httpx
 
-from support import ROOT, free_port, states, wait_until
+from support.common import ROOT, free_port, states, wait_until
 
 
 def copy(name, tmp_path):

@@ -15,8 +15,8 @@ import pytest
 import hotplug
 from hotplug.cli.main import commands as cli
 
-from support import ROOT, run, states, wait_until, write
-from support_manual import BLOCK, PAGES, PATH, README, block_with, blocks, file_name, files
+from support.common import ROOT, run, states, wait_until, write
+from support.manual import BLOCK, PAGES, PATH, README, block_with, blocks, file_name, files
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 
-from support import ROOT, free_port, run, wait_until, write
-from support_manual import PAGES, PATH, README, block_with, blocks, files
-from support_trust import needs_age, needs_ssh_keygen
+from support.common import ROOT, free_port, run, wait_until, write
+from support.manual import PAGES, PATH, README, block_with, blocks, files
+from support.trust import needs_age, needs_ssh_keygen
 
 SHELL = ["bash", "-e", "-c"]
 CART = """
@@ -41,13 +41,15 @@ MERGE = "hotplug merge rank0 rank1 torch-trace.json.gz -o all.json"
 TUNE = "hotplug tune multiply"
 FLASK = "hotplug serve -m flask -- --app shop run"
 ELSEWHERE = {
-    "hotplug serve app:main": "test_manual.py",
-    "hotplug serve train.py": "test_profile_torch.py",
-    "hotplug profile --using torch": "test_profile_torch.py",
-    "hotplug serve -m celery -- -A tasks worker": "test_servers.py",
-    "hotplug serve --adopt datasette datasette -- serve --memory": "test_existing_programs.py",
+    "hotplug serve app:main": "docs/test_manual.py",
+    "hotplug serve train.py": "instruments/test_profile_torch.py",
+    "hotplug profile --using torch": "instruments/test_profile_torch.py",
+    "hotplug serve -m celery -- -A tasks worker": "integration/test_servers.py",
+    "hotplug serve --adopt datasette datasette -- serve --memory": (
+        "integration/test_existing_programs.py"
+    ),
     "hotplug serve --adopt datasette --group datasette datasette -- serve --memory": (
-        "test_existing_programs.py"
+        "integration/test_existing_programs.py"
     ),
 }
 """Lines whose programs have tests of their own, which add a port, a broker or a duration."""

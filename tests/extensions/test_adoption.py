@@ -13,16 +13,15 @@ import weakref
 import pluggy
 import pytest
 
-from support import (
+from support.adoption import Builtin, Subclass, hookimpl, hookspec, impl, new_manager
+from support.adoption import host as host
+from support.common import (
     answering,
     declare_greet,
     plugin,
     states,
     wait_until,
 )
-from support_adoption import Builtin, Subclass, hookimpl, hookspec, impl, new_manager
-from support_adoption import host as host
-from support_adoption import manager as manager
 
 pytestmark = pytest.mark.usefixtures("probe")
 

@@ -7,13 +7,12 @@ import sys
 
 import pytest
 
-from support import (
+from support.adoption import impl
+from support.common import (
     plugin,
     states,
     write,
 )
-from support_adoption import impl
-from support_adoption import manager as manager
 
 pytestmark = pytest.mark.usefixtures("probe")
 

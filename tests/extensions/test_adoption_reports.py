@@ -4,14 +4,13 @@ import types
 
 import pytest
 
-from support import (
+from support.adoption import HEAD, Builtin, hookspec, impl
+from support.adoption import host as host
+from support.common import (
     plugin,
     wait_until,
     write,
 )
-from support_adoption import HEAD, Builtin, hookspec, impl
-from support_adoption import host as host
-from support_adoption import manager as manager
 
 pytestmark = pytest.mark.usefixtures("probe")
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import hotplug
 
-from support import (
+from support.adoption import host as host
+from support.adoption import impl, new_manager
+from support.common import (
     answering,
     hammering,
     plugin,
@@ -22,9 +24,6 @@ from support import (
     stays,
     wait_until,
 )
-from support_adoption import host as host
-from support_adoption import impl, new_manager
-from support_adoption import manager as manager
 
 pytestmark = pytest.mark.usefixtures("probe")
 

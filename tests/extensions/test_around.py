@@ -15,10 +15,8 @@ from click.testing import CliRunner
 
 from hotplug.hooks import patching
 
-from support import answering, plugin
-from support_around import ASYNC, ISOLATE, tagging, wrapping
-from support_around import program as program
-from support_around import shop as shop
+from support.around import ASYNC, ISOLATE, tagging, wrapping
+from support.common import answering, plugin
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,8 @@ import functools
 
 import pytest
 
-from support import plugin
-from support_around import ASYNC, ISOLATE, wrapping
-from support_around import program as program
-from support_around import shop as shop
+from support.around import ASYNC, ISOLATE, wrapping
+from support.common import plugin
 
 
 def test_a_wrappers_errors_pass_with_a_note_and_the_originals_without(host, shop):

@@ -10,10 +10,8 @@ import pytest
 import hotplug
 from hotplug.hooks import patching
 
-from support import answering, hammering, plugin, stays, wait_until, write
-from support_around import program as program
-from support_around import shop as shop
-from support_around import tagging, wrapping
+from support.around import tagging, wrapping
+from support.common import answering, hammering, plugin, stays, wait_until, write
 
 
 def test_wrappers_and_hooks_swap_in_one_commit(host, shop, greet):

@@ -5,10 +5,8 @@ import sys
 
 import pytest
 
-from support import answering, plugin, states, wait_until, write
-from support_around import ASYNC, SHOP, tagging, wrapping
-from support_around import program as program
-from support_around import shop as shop
+from support.around import ASYNC, SHOP, tagging, wrapping
+from support.common import answering, plugin, states, wait_until, write
 
 
 @pytest.mark.parametrize(

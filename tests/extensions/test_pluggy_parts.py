@@ -8,7 +8,7 @@ import pytest
 
 from hotplug.hooks.adopting import pluggy_parts
 
-from support import ROOT
+from support.common import ROOT
 
 ADVICE = f"pluggy {pluggy.__version__} has changed; bring hooks/adopting/pluggy_parts.py in line"
 CALLER, MANAGER = pluggy.HookCaller, pluggy.PluginManager

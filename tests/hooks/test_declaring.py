@@ -6,8 +6,8 @@ import pytest
 
 import hotplug
 
-from support import answering, declare_greet, plugin, saying, states, wait_until
-from support_plugins import impl
+from support.common import answering, declare_greet, plugin, saying, states, wait_until
+from support.plugins import impl
 
 
 def test_a_late_declaration_finds_its_plugins_and_puts_out_misfits(host, logged):
@@ -36,7 +36,7 @@ def test_declaring_again_updates_and_old_references_stay_valid(host):
     host.sync()
     assert first("x") == ["a", "red"]
     greet.__module__ = "elsewhere"
-    with pytest.raises(hotplug.UsageError, match=r"in support \(.*and again in elsewhere"):
+    with pytest.raises(hotplug.UsageError, match=r"in support\.common \(.*and again in elsewhere"):
         host.hookpoint(greet)
 
 

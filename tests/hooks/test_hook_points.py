@@ -11,8 +11,8 @@ import pytest
 
 import hotplug
 
-from support import answering, declare_greet, hammering, plugin, saying, states
-from support_plugins import impl
+from support.common import answering, declare_greet, hammering, plugin, saying, states
+from support.plugins import impl
 
 
 def test_a_hook_point_looks_like_its_function(host):

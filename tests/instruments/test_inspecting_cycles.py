@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from support import hammering, plugin, saying, wait_until
-from support_tracing import SHOP, interpreter_settings, make_module
+from support.common import hammering, plugin, saying, wait_until
+from support.tracing import SHOP, interpreter_settings, make_module
 
 OPTIONS = {
     "trace": [{"target": t, "args": True, "lines": True} for t in ("shop:*", "greet", "a:greet")],

@@ -9,7 +9,7 @@ import pytest
 
 from hotplug import HotplugError, UsageError
 
-from support import ROOT, plugin, stays, wait_until
+from support.common import ROOT, plugin, stays, wait_until
 
 INSTRUMENT = """
 import hotplug, probe

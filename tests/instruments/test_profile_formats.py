@@ -17,8 +17,8 @@ from hotplug.instruments.formats import chrome
 from hotplug.instruments.profiles import ROOT, Frame, Profile, from_wire, merged
 from hotplug.instruments.timelines import Event, Layout
 
-from profile_support import known_profile
-from support import run
+from support.common import run
+from support.profiles import known_profile
 
 
 def written(folder, name, profile=None):

@@ -15,8 +15,8 @@ import pytest
 from hotplug.instruments.formats import merging
 from hotplug.instruments.profiles import Frame, Profile
 
-from profile_support import known_profile
-from support import wait_until
+from support.common import wait_until
+from support.profiles import known_profile
 
 pytestmark = pytest.mark.slow
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT, run, write
+from support.common import ROOT, run, write
 
 pytestmark = pytest.mark.slow
 STARTING = 120

@@ -17,8 +17,8 @@ import pytest
 import hotplug
 from hotplug.instruments import lines, profiles, spans, summary
 
-from profile_support import BURNER, paths, running, share, spin
-from support import DEADLINE, plugin, wait_until
+from support.common import DEADLINE, plugin, wait_until
+from support.profiles import BURNER, paths, running, share, spin
 
 
 def sampled(host, enough, **options):

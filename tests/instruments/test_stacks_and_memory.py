@@ -17,8 +17,8 @@ import hotplug
 from hotplug.base.problems import HotplugError
 from hotplug.instruments import memory
 
-from support import answering, hammering, saying, wait_until
-from support_tracing import SHOP, make_module
+from support.common import answering, hammering, saying, wait_until
+from support.tracing import SHOP, make_module
 
 LEAK = "import json\nKEPT = []"
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs malloc_trim")

@@ -8,8 +8,8 @@ import pytest
 
 from hotplug.instruments.top import merge
 
-from support import answering, declare_greet, hammering, plugin, saying, wait_until
-from support_tracing import interpreter_settings, make_module
+from support.common import answering, declare_greet, hammering, plugin, saying, wait_until
+from support.tracing import interpreter_settings, make_module
 
 
 def measured(host, action):

@@ -7,8 +7,8 @@ import pytest
 
 from hotplug.base.problems import HotplugError, UsageError
 
-from support import hammering
-from support_tracing import SHOP, interpreter_settings, make_module, traced, tree
+from support.common import hammering
+from support.tracing import SHOP, interpreter_settings, make_module, traced, tree
 
 
 @pytest.fixture

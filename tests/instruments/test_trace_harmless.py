@@ -13,8 +13,8 @@ import pytest
 
 from hotplug.base.problems import HotplugError
 
-from support import needs, run, write
-from support_tracing import SHOP, interpreter_settings, make_module, traced, tree
+from support.common import needs, run, write
+from support.tracing import SHOP, interpreter_settings, make_module, traced, tree
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import weakref
 import pluggy
 import pytest
 
-from support import answering, plugin, saying, wait_until
-from support_tracing import SHOP, make_module, traced, tree
+from support.common import answering, plugin, saying, wait_until
+from support.tracing import SHOP, make_module, traced, tree
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import urllib.request
 
 import pytest
 
-from support import DEADLINE, HOTPLUG, ROOT, free_port, hammering, run, wait_until, write
+from support.common import DEADLINE, HOTPLUG, ROOT, free_port, hammering, run, wait_until, write
 
 START = 90
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from operating import HOOKS, command, hosts
-from support import ROOT, saying, wait_until, write
+from support.common import ROOT, saying, wait_until, write
+from support.operating import HOOKS, command, hosts
 
 DRIVER = """
 import os, socket, sys

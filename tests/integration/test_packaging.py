@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from support import ROOT, run, saying, write
+from support.common import ROOT, run, saying, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 UV = Path(sys.executable).with_name("uv")
@@ -29,18 +29,18 @@ def main():
             print(shown)
 """
 USING_DEPENDENCIES = [
-    "against_pluggy",
-    "authoring",
-    "commands",
-    "encrypted_plugins",
-    "entry_points",
-    "inspecting_commands",
-    "needs",
-    "profile_commands",
-    "runtime_folder",
-    "serve",
-    "tuning_commands",
-    "watching",
+    "cli/test_authoring.py",
+    "cli/test_commands.py",
+    "cli/test_inspecting_commands.py",
+    "cli/test_profile_commands.py",
+    "cli/test_serve.py",
+    "cli/test_tuning_commands.py",
+    "control/test_runtime_folder.py",
+    "hooks/test_against_pluggy.py",
+    "reload/test_needs.py",
+    "security/test_encrypted_plugins.py",
+    "sources/test_entry_points.py",
+    "sources/test_watching.py",
 ]
 
 
@@ -112,5 +112,5 @@ def test_the_lowest_versions_that_are_allowed(repository, programs):
     installed = {each["name"].replace("_", "-"): Version(each["version"]) for each in listed}
     assert {name: installed[name] for name in floors} == {n: Version(v) for n, v in floors.items()}
 
-    files = [f"tests/test_{name}.py" for name in USING_DEPENDENCIES]
+    files = [f"tests/{name}" for name in USING_DEPENDENCIES]
     succeed(programs / "pytest", "-q", "-m", "not slow", "--tb=short", *files, cwd=repository)

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from operating import HOOKS, command, hosts, processes
-from support import free_port, needs, run, saying, wait_until, write
+from support.common import free_port, needs, run, saying, wait_until, write
+from support.operating import HOOKS, command, hosts, processes
 
 WEB = """
 import json, os

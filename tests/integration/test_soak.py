@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support.common import ROOT
 
 
 @pytest.mark.slow

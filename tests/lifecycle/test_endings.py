@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import answering, run, write
+from support.common import answering, run, write
 
 DECLARE = """
 import asyncio, os, signal, sys, threading, time, hotplug

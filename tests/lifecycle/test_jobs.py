@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from support import plugin, states, stays, wait_until
-from support_plugins import version
+from support.common import plugin, states, stays, wait_until
+from support.plugins import version
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import pytest
 
 import hotplug
 
-from support import answering, declare_greet, plugin, saying, states, stays, wait_until
-from support_plugins import version
+from support.common import answering, declare_greet, plugin, saying, states, stays, wait_until
+from support.plugins import version
 
 
 @pytest.fixture(autouse=True)

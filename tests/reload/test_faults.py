@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import HOTPLUG, ROOT, answering, run, saying, stays, wait_until, write
+from support.common import HOTPLUG, ROOT, answering, run, saying, stays, wait_until, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses prlimit and /dev/full")
 

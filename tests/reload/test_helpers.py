@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from support import answering, declare_greet, hammering, plugin, saying, states, wait_until
+from support.common import answering, declare_greet, hammering, plugin, saying, states, wait_until
 
 
 def generations(host):

@@ -8,7 +8,7 @@ import pytest
 
 import hotplug
 
-from support import ROOT, declare_greet, run, saying, states, wait_until, write
+from support.common import ROOT, declare_greet, run, saying, states, wait_until, write
 
 
 def python(tmp_path, code, **options):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import declare_greet, plugin, saying, states, wait_until, write
+from support.common import declare_greet, plugin, saying, states, wait_until, write
 
 
 def needing(*lines, name="p"):

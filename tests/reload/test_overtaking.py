@@ -2,7 +2,7 @@
 
 import threading
 
-from support import declare_greet, hammering, saying, states, stays, wait_until
+from support.common import declare_greet, hammering, saying, states, stays, wait_until
 
 GATED = "import probe\nprobe.note({0!r})\nprobe.gates[{0!r}].wait(60)"
 

@@ -12,7 +12,16 @@ import pytest
 
 import hotplug
 
-from support import answering, declare_greet, hammering, plugin, saying, states, stays, wait_until
+from support.common import (
+    answering,
+    declare_greet,
+    hammering,
+    plugin,
+    saying,
+    states,
+    stays,
+    wait_until,
+)
 
 
 def test_drop_edit_break_mend_delete(host, greet):

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from hotplug.testing import TemporaryHost
 
-from support import states
+from support.common import states
 
 PLUGINS, HELPERS = ["a", "b", "c"], ["_x", "_y"]
 NAMES = st.sampled_from(PLUGINS + HELPERS)

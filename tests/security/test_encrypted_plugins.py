@@ -12,8 +12,8 @@ import pytest
 
 from hotplug import Host, HotplugError, UsageError
 
-from support import answering, declare_greet, plugin, run, saying, states, wait_until, write
-from support_trust import encrypt, needs_age, new_identity, xor
+from support.common import answering, declare_greet, plugin, run, saying, states, wait_until, write
+from support.trust import encrypt, needs_age, new_identity, xor
 
 KEY = b"correct-horse"
 

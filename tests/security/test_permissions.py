@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import answering, declare_greet, plugin, run, saying, states, wait_until, write
+from support.common import answering, declare_greet, plugin, run, saying, states, wait_until, write
 
 LAYOUT = {
     "plugins/lone.py": saying("lone"),

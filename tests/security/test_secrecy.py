@@ -6,9 +6,9 @@ Each plugin has a plain twin. That the twin's text does show proves that the che
 import os
 from pathlib import Path
 
-from operating import command, hosts
-from support import wait_until, write
-from support_trust import xor
+from support.common import wait_until, write
+from support.operating import command, hosts
+from support.trust import xor
 
 KEY = "correct-horse"
 APP = """

@@ -8,8 +8,18 @@ import pytest
 
 from hotplug import HotplugError
 
-from support import answering, hammering, plugin, run, saying, states, stays, wait_until, write
-from support_trust import EVIL, Site, needs_ssh_keygen
+from support.common import (
+    answering,
+    hammering,
+    plugin,
+    run,
+    saying,
+    states,
+    stays,
+    wait_until,
+    write,
+)
+from support.trust import EVIL, Site, needs_ssh_keygen
 
 pytestmark = needs_ssh_keygen
 

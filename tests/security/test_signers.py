@@ -8,8 +8,8 @@ import pytest
 
 from hotplug import Host, HotplugError, UsageError
 
-from support import needs, plugin, run, states, wait_until, write
-from support_trust import Site, needs_ssh_keygen
+from support.common import needs, plugin, run, states, wait_until, write
+from support.trust import Site, needs_ssh_keygen
 
 pytestmark = needs_ssh_keygen
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from support import run, saying, write
-from support_trust import Site, encrypt, needs_age, needs_ssh_keygen, new_identity, xor
+from support.common import run, saying, write
+from support.trust import Site, encrypt, needs_age, needs_ssh_keygen, new_identity, xor
 
 APP = """
 import multiprocessing, os, pathlib

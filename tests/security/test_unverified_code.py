@@ -11,8 +11,8 @@ import pytest
 
 from hotplug import HotplugError
 
-from support import answering, states, stays, write
-from support_trust import EVIL, Site, needs_ssh_keygen
+from support.common import answering, states, stays, write
+from support.trust import EVIL, Site, needs_ssh_keygen
 
 pytestmark = needs_ssh_keygen
 

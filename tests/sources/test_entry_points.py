@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, answering, saying, stays, wait_until, write
+from support.common import ROOT, answering, saying, stays, wait_until, write
 
 APP = """
     import json, sys, threading, time, hotplug

@@ -7,7 +7,7 @@ import pytest
 
 from hotplug.sources import listing
 
-from support import declare_greet, hammering, plugin, saying, states, wait_until, write
+from support.common import declare_greet, hammering, plugin, saying, states, wait_until, write
 
 TEXT = saying("café")
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import run, saying, write
+from support.common import run, saying, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fallbacks are in use anyway")
 

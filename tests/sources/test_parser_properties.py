@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hotplug.sources import manifest
 
-from support import ROOT
+from support.common import ROOT
 
 PARSERS = runpy.run_path(str(ROOT / "fuzz/parsers.py"))["PARSERS"]
 

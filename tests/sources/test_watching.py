@@ -14,7 +14,7 @@ import pytest
 import hotplug
 from hotplug.sources import reading, watchers
 
-from support import (
+from support.common import (
     answering,
     declare_greet,
     hammering,

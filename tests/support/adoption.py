@@ -1,7 +1,5 @@
 """What the tests of adoption share: a program with pluggy hooks, and sources of plugins."""
 
-import gc
-
 import pluggy
 import pytest
 
@@ -54,11 +52,6 @@ def impl(result, hook="label(item)", options=""):
 
 
 @pytest.fixture
-def manager():
-    gc.collect()  # the managers of earlier tests
-    return new_manager()
-
-
-@pytest.fixture
 def host(make_host, manager):
+    """Imported where it is wanted: in `conftest.py` it would also be the host of `around`."""
     return make_host(adopt="shop").start()

@@ -1,12 +1,5 @@
 """What the tests of `around` share: a program to wrap, and sources of wrappers."""
 
-import importlib
-import sys
-
-import pytest
-
-from support import write
-
 SHOP = """
     import asyncio, functools, math
 
@@ -108,29 +101,6 @@ SHOP = """
     cached = functools.lru_cache(name)
     root, RATE = math.sqrt, 3
 """
-
-
-@pytest.fixture
-def program(tmp_path, monkeypatch):
-    """Writes a module of the program. It is forgotten after the test."""
-    folder, before = tmp_path / "program", set(sys.modules)
-    folder.mkdir()
-    monkeypatch.syspath_prepend(folder)
-
-    def add(path, source):
-        write(folder / path, source)
-        importlib.invalidate_caches()
-
-    yield add
-    for name in set(sys.modules) - before:
-        if name.startswith(("shop", "depot")):
-            del sys.modules[name]
-
-
-@pytest.fixture
-def shop(program):
-    program("shop.py", SHOP)
-    return importlib.import_module("shop")
 
 
 def wrapping(target, *body, options="", define="def wrapper(call, *args, **kwargs)"):

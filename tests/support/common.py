@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 HOTPLUG = [sys.executable, "-m", "hotplug"]
 DEADLINE = 20
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 
-from support import ROOT
+from support.common import ROOT
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]

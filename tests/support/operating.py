@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from hotplug.cli.main import commands
 from hotplug.control import client
 
-from support import wait_until
+from support.common import wait_until
 
 HOOKS = """
 import hotplug

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from support import answering
+from support.common import answering
 
 
 def impl(definition, options=""):

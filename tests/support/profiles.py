@@ -5,7 +5,7 @@ import threading
 
 from hotplug.instruments.profiles import Frame, Profile
 
-from support import DEADLINE
+from support.common import DEADLINE
 
 MARKUP = "</script><img src=x onerror=document.title='ran'>;\n\x1b[31m"
 

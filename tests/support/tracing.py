@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import tracemalloc
 
-from support import write
+from support.common import write
 
 SHOP = """
 import asyncio, functools, time

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from support import answering, declare_greet, saying, write
+from support.common import answering, declare_greet, saying, write
 
 needs_ssh_keygen = pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen")
 needs_age = pytest.mark.skipif(

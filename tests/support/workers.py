@@ -1,13 +1,5 @@
 """Programs that start workers and run to their end, and plugins that note who ran what."""
 
-import sys
-import textwrap
-
-import pytest
-
-from operating import HOOKS
-from support import wait_until, write
-
 NOTE = """
 import os, hotplug
 def note(text):
@@ -36,23 +28,6 @@ def in_child(work):
 def save(text):
     Path("plugins/hello.py").write_text(Path("plugins/hello.py").read_text().replace("one", text))
 """
-
-
-@pytest.fixture(name="script")
-def script_fixture(tmp_path, launch):
-    """Runs a program to its end, beside `plugins/hello.py`, and returns what it printed."""
-
-    def execute(plugin, source, *arguments):
-        write(tmp_path / "hooks.py", HOOKS)
-        write(tmp_path / "plugins/hello.py", plugin)
-        write(tmp_path / "app.py", PRELUDE + textwrap.dedent(source))
-        program = launch("app.py", *arguments, command=[sys.executable])
-        wait_until(lambda: program.popen.poll() is not None, 90, program.explain)
-        assert program.wait() == 0, program.stderr
-        assert "internal error" not in program.stderr and "Exception ign" not in program.stderr
-        return program.stdout
-
-    return execute
 
 
 def notes(folder):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from hotplug.tuning import entries
 
-from support import run, wait_until, write
-from tuning_support import declare_total, strategy
+from support.common import run, wait_until, write
+from support.tuning import declare_total, strategy
 
 ONE = [([1],)]
 APP = """

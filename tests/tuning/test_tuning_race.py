@@ -11,8 +11,8 @@ import pytest
 
 from hotplug import HotplugError, UsageError
 
-from support import plugin, wait_until
-from tuning_support import declare_total, reasons, strategy
+from support.common import plugin, wait_until
+from support.tuning import declare_total, reasons, strategy
 
 ONE = [([1],)]
 

@@ -11,8 +11,8 @@ import pytest
 import hotplug
 from hotplug import UsageError
 
-from support import hammering, plugin, wait_until
-from tuning_support import SLOW, declare_total, same_sum, strategy
+from support.common import hammering, plugin, wait_until
+from support.tuning import SLOW, declare_total, same_sum, strategy
 
 ONE = [([1],)]
 

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from support import (
+from support.adoption import impl
+from support.common import (
     run,
     wait_until,
     write,
 )
-from support_adoption import impl
 
 WORKERS = """
     import multiprocessing, os, sys, time

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support import answering, saying, write
-from support_workers import NOTE, notes, script_fixture  # noqa: F401
+from support.common import answering, saying, write
+from support.workers import NOTE, notes
 
 
 def test_a_forked_worker_hands_over_and_cleans_up_only_its_own(script, tmp_path):

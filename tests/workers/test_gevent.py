@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import needs, run, saying, write
+from support.common import needs, run, saying, write
 
 PATCH = "import gevent.monkey; gevent.monkey.patch_all()"
 START = "import hotplug; host = hotplug.start(watch=False, control=False)"

@@ -10,8 +10,8 @@ import pytest
 
 from hotplug.control import client
 
-from operating import HOOKS, command, hosts, processes, runtime_files
-from support import saying, stays, wait_until, write
+from support.common import saying, stays, wait_until, write
+from support.operating import HOOKS, command, hosts, processes, runtime_files
 
 SUPERVISOR = """
 import multiprocessing, os, sys, time

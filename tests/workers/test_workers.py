@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from operating import HOOKS, command, hosts, processes, runtime_files
-from support import answering, run, saying, stays, wait_until, write
-from support_workers import NOTE, notes, script_fixture  # noqa: F401
+from support.common import answering, run, saying, stays, wait_until, write
+from support.operating import HOOKS, command, hosts, processes, runtime_files
+from support.workers import NOTE, notes
 
 METHODS = ["fork", "spawn", "forkserver"]
 POOL = """
