@@ -1,0 +1,6 @@
+import hotplug
+
+
+@hotplug.hookimpl
+def greet(name):
+    return f"hello {name}"
