@@ -4,7 +4,7 @@ VENV ?= .venv$(if $(filter python3,$(PYTHON)),,-$(shell $(PYTHON) -c 'import sys
 BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n 3
 
-.PHONY: demo test test-all lint bench soak clean
+.PHONY: demo test test-quick test-all lint bench soak clean
 
 demo: $(VENV)/.product
 	@echo "Edit plugins/hello.py while this runs: change it, break it, delete it. Ctrl-C stops."
@@ -12,6 +12,10 @@ demo: $(VENV)/.product
 
 test: lint $(VENV)/.optional
 	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+
+# Only the tests that start no process, and no lint.
+test-quick: $(VENV)/.test $(VENV)/.optional
+	$(BIN)/python -m pytest -m "not process" $(PYTEST_ARGS)
 
 # Also needs the system programs that .ci/run installs.
 test-all: test $(VENV)/.slow

@@ -24,6 +24,45 @@ settings.load_profile("seeded")
 # A shell's background jobs ignore SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+STARTING_A_PROCESS = [
+    "multiprocessing.util.spawnv_passfds",
+    "os.fork",
+    "os.forkpty",
+    "os.posix_spawn",
+    "os.posix_spawnp",
+    "os.system",
+    "posix.posix_spawn",
+    "subprocess.Popen._execute_child",
+]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "launch" in item.fixturenames or item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.process)
+
+
+@pytest.fixture(autouse=True)
+def no_unmarked_process(request):
+    """Keeps `make test-quick` quick. An audit hook would slow every look at a frame."""
+    # Elsewhere hotplug itself runs `ps` and `uname`, for want of /proc.
+    if request.node.get_closest_marker("process") or sys.platform != "linux":
+        yield
+        return
+    attempts = []
+    advice = "this test starts a process: mark it with `@pytest.mark.process`"
+
+    def refuse(*arguments, **options):
+        attempts.append(arguments)
+        pytest.fail(advice)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in STARTING_A_PROCESS:
+            patch.setattr(name, refuse)
+        yield
+    assert not attempts, advice  # the failure may have been caught, or on another thread
+
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):

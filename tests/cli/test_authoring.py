@@ -8,6 +8,7 @@ from support.common import plugin, run, saying, write
 from support.operating import APP, HOOKS, command
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("target", ["app:main", "app:api", "app", "app.py", "-m app"])
 def test_check_loads_plugins_and_runs_nothing(tmp_path, target):
     rest = "def api(environ, respond): ...\nprint('imported')\nif __name__ == '__main__': main()"
@@ -19,6 +20,7 @@ def test_check_loads_plugins_and_runs_nothing(tmp_path, target):
     assert json.loads(result.stdout)["hosts"][0]["plugins"][0]["hooks"] == ["greet"]
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("source", "said"),
     [
@@ -40,12 +42,14 @@ def test_check_fails_on_a_problem(tmp_path, source, said):
     assert "hotplug install" not in result.stdout  # which needs a running program
 
 
+@pytest.mark.process
 def test_check_does_not_pass_a_target_that_exits_first(tmp_path):
     write(tmp_path / "app.py", "raise SystemExit(0)")
     result = run("check", "app.py", cwd=tmp_path)
     assert result.returncode == 1 and "nothing was checked" in result.stderr
 
 
+@pytest.mark.process
 def test_check_needs_no_folder_for_entry_points(tmp_path):
     write(tmp_path / "app.py", APP)
     write(tmp_path / "site/extra.py", saying("hi"))
@@ -58,6 +62,7 @@ def test_check_needs_no_folder_for_entry_points(tmp_path):
     assert result.returncode == 0 and "extra" in result.stdout, result.stdout
 
 
+@pytest.mark.process
 def test_check_takes_a_program_that_starts_its_own_host(tmp_path):
     write(tmp_path / "app.py", HOOKS + "hotplug.start('rules')")
     write(tmp_path / "rules/hello.py", saying("hi"))

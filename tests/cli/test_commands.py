@@ -98,6 +98,7 @@ def on_terminal(*words, **env):
     return shown.decode()
 
 
+@pytest.mark.process
 def test_a_plugin_s_text_stays_text_on_a_terminal(make_host):
     host = make_host(name="[blink]\x1b[2J").start()
     host.write("bad.py", r"raise ValueError('\x1b]0;owned\x07 [/red] :smile:')")
@@ -109,6 +110,7 @@ def test_a_plugin_s_text_stays_text_on_a_terminal(make_host):
         assert "\x1b" not in command(words).output
 
 
+@pytest.mark.process
 def test_status_does_not_import_the_host_nor_the_host_the_client(host, tmp_path):
     loaded = run(
         "-X", "importtime", "-m", "hotplug", "status", cwd=tmp_path, command=[sys.executable]
@@ -120,6 +122,7 @@ def test_status_does_not_import_the_host_nor_the_host_the_client(host, tmp_path)
     assert not {"rich", "click", "multiprocessing", "hotplug.control.client"} & set(served)
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [

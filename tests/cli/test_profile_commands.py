@@ -11,6 +11,8 @@ from hotplug.instruments.formats import FILES
 from support.common import ROOT, needs, run, wait_until, write
 from support.profiles import BURNER
 
+pytestmark = pytest.mark.process
+
 APP = """
 import hotplug
 

@@ -8,6 +8,8 @@ import pytest
 
 from support.common import answering, run, saying, write
 
+pytestmark = pytest.mark.process
+
 DECLARE = """
 import sys, time, threading, hotplug
 @hotplug.hookpoint

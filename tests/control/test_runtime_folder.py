@@ -40,6 +40,7 @@ def test_a_folder_that_others_can_write_to_is_refused(make_host, logged):
     assert runtime_files() == []
 
 
+@pytest.mark.process
 def test_without_a_socket_the_program_runs_with_one_warning(tmp_path):
     write(tmp_path / "app.py", "import os\nif os.fork(): os.wait(); print('ran')")
     env = {"HOTPLUG_RUNTIME_DIR": str(tmp_path / "app.py" / "run")}
@@ -84,6 +85,7 @@ def test_a_killed_host_s_files_are_cleared(launch, make_host, tmp_path, by):
     assert runtime_files() == []
 
 
+@pytest.mark.process
 def test_a_socket_whose_host_died_before_its_card_is_cleared():
     with subprocess.Popen([sys.executable, "-c", ""]) as dead:
         pass

@@ -63,6 +63,7 @@ def test_the_first_screen(launch, tmp_path):
     assert set(served.out) == {line for line in shown if line[0] == "["}
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(("sources", "lines"), list(transcripts()))
 def test_transcripts(sources, lines, tmp_path):
     for name, code in sources.items():

@@ -116,6 +116,7 @@ def test_serving_flask(terminal, tmp_path):
     assert processes(tmp_path)[0]["plugins"][0]["wraps"] == ["shop:price"]
 
 
+@pytest.mark.process
 def test_recording_and_merging(tmp_path):
     write(tmp_path / "train.py", "import sys, time\ntime.sleep(0.2)\nprint(sys.argv[1:])")
     assert shell(RECORD, tmp_path) == "['--epochs', '2']\n"
@@ -130,6 +131,7 @@ def test_tuning_the_matrix_example(terminal, tmp_path):
     assert "with_numpy" in shell(TUNE, tmp_path)
 
 
+@pytest.mark.process
 @needs_ssh_keygen
 def test_signing(hello, tmp_path):
     recipe = block_with("security.md", "hotplug sign").replace("ed25519", "ed25519 -q -N ''")
@@ -139,6 +141,7 @@ def test_signing(hello, tmp_path):
     assert shell(recipe.splitlines()[-1], tmp_path) == "['bonjour world']\n"
 
 
+@pytest.mark.process
 @needs_age
 def test_encrypting(hello, tmp_path):
     hello.rename(tmp_path / "pricing.py")
@@ -146,6 +149,7 @@ def test_encrypting(hello, tmp_path):
     assert shell(after_the_install, tmp_path) == "['hello world']\n"
 
 
+@pytest.mark.process
 def test_completion(tmp_path):
     line = block_with("operating.md", "_HOTPLUG_COMPLETE")
     assert "_hotplug_completion hotplug" in shell(f"{line}complete -p hotplug", tmp_path)

@@ -126,6 +126,7 @@ def test_stopping_the_host_detaches_it_before_its_plugin_unloads(host, offer, pr
     assert host.attach("mine").detach() == 1
 
 
+@pytest.mark.process
 def test_a_forked_child_drops_the_parents_instruments(host, offer, probe):
     offer()
     with host.attach("mine") as attachment, warnings.catch_warnings(action="ignore"):

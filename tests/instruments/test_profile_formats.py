@@ -96,6 +96,7 @@ def test_cleaning_removes_only_what_hotplug_wrote(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["notes.txt", "profile.collapsed", "profile.pstats"]
 
 
+@pytest.mark.process
 def test_merge_puts_traces_on_one_clock_and_keeps_their_processes_apart(tmp_path):
     early, late = known_profile(), known_profile()
     late.started = early.started + 20
@@ -111,6 +112,7 @@ def test_merge_puts_traces_on_one_clock_and_keeps_their_processes_apart(tmp_path
     assert sorted(starts.values()) == pytest.approx([0, 0, 20e6], abs=2)
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -234,6 +234,7 @@ print(json.dumps([trees, sys.getprofile()]))
 """
 
 
+@pytest.mark.process
 def test_greenlets_have_their_own_trees(tmp_path):
     needs("gevent")
     command = [sys.executable, write(tmp_path / "green.py", GREEN), tmp_path / "plugins"]
@@ -267,6 +268,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.process
 def test_a_child_that_is_forked_during_a_trace_can_call_the_target_at_once(tmp_path):
     done = run("-c", FORKING, command=[sys.executable], cwd=tmp_path)
     assert done.returncode == 0, f"a child hung\n{done.stderr}"

@@ -160,6 +160,7 @@ class Editor:
         return self._replies.get(timeout=START)["result"]
 
 
+@pytest.mark.process
 def test_python_lsp_server_which_makes_a_subclass_inside_a_function(tmp_path):
     source = example("plugins/hover.py")
     path = write(tmp_path / "plugins/hover.py", source)

@@ -7,6 +7,8 @@ import pytest
 
 from support.common import answering, run, write
 
+pytestmark = pytest.mark.process
+
 DECLARE = """
 import asyncio, os, signal, sys, threading, time, hotplug
 @hotplug.hookpoint(errors="raise")

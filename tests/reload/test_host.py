@@ -15,6 +15,7 @@ def python(tmp_path, code, **options):
     return run("-c", code, cwd=tmp_path, command=[sys.executable], **options)
 
 
+@pytest.mark.process
 def test_importing_starts_nothing(tmp_path):
     code = """
 import builtins, sys, threading
@@ -103,6 +104,7 @@ def test_an_argument_beats_the_environment_which_beats_pyproject(tmp_path, monke
     assert chosen.plugins == (str(tmp_path / "a"), str(tmp_path / "b"))
 
 
+@pytest.mark.process
 def test_a_flag_beats_the_environment(tmp_path):
     write(tmp_path / "app.py", "import hotplug; print(hotplug.start().status().watcher)")
     env = {"HOTPLUG_POLL": "1"}
@@ -136,6 +138,7 @@ def test_wrong_arguments_and_variables(monkeypatch):
         hotplug.Host()
 
 
+@pytest.mark.process
 def test_what_type_checkers_see(tmp_path):
     arguments = ["--strict", "--cache-dir", tmp_path, ROOT / "tests" / "typing" / "usage.py"]
     done = run(*arguments, cwd=ROOT, command=[sys.executable, "-m", "mypy"])

@@ -166,6 +166,7 @@ def test_needs_are_read_from_the_plain_text(host):
     assert states(host) == {"a": "waiting"}
 
 
+@pytest.mark.process
 @needs_age
 @pytest.mark.parametrize(
     ("kind", "more"), [("age", []), ("age", ["-a"]), ("ed25519", []), ("rsa", [])]
@@ -176,6 +177,7 @@ def test_files_made_by_age(tmp_path, make_host, kind, more):
     assert declare_greet(make_host(identity=tmp_path / "key").start())() == ["opened"]
 
 
+@pytest.mark.process
 @needs_age
 def test_age_keys_can_be_replaced(tmp_path, make_host, logged):
     keys = [tmp_path / name for name in ("first", "second", "third")]
@@ -208,6 +210,7 @@ def test_an_age_file_waits_for_an_identity(host):
     assert "--identity" in plugin(host, "a").problem.message
 
 
+@pytest.mark.process
 @needs_age
 def test_an_unusable_identity_stops_the_start(tmp_path, make_host, monkeypatch):
     locked = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "pass phrase", "-f", tmp_path / "locked"]
@@ -226,6 +229,7 @@ def test_an_unusable_identity_stops_the_start(tmp_path, make_host, monkeypatch):
         make_host(identity=tmp_path / "key").start()
 
 
+@pytest.mark.process
 @needs_age
 def test_a_profile_of_a_signed_and_encrypted_plugin_writes_no_plain_text(tmp_path):
     source = answering("sum(n * n for n in range(20000))  # CLASSIFIED")

@@ -34,6 +34,7 @@ def open_up(path):
     path.chmod(path.stat().st_mode | 0o002)
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("path", "refused"),
     [
@@ -108,6 +109,7 @@ def test_a_data_link_does_not_get_round_a_writable_folder(tmp_path, make_host):
     assert plugin(make_host().start(), "hello").problem.reason == "untrusted"
 
 
+@pytest.mark.process
 def test_a_config_map_on_a_read_only_mount_loads(tmp_path):
     def in_private_mounts(*command):
         script = 'mount --bind plugins plugins && mount -o remount,bind,ro plugins && exec "$@"'

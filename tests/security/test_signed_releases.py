@@ -21,7 +21,7 @@ from support.common import (
 )
 from support.trust import EVIL, Site, needs_ssh_keygen
 
-pytestmark = needs_ssh_keygen
+pytestmark = [pytest.mark.process, needs_ssh_keygen]
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ def site(tmp_path, make_host):
     return Site(tmp_path, make_host)
 
 
+@pytest.mark.process
 def test_edits_to_the_signers_take_effect(site):
     site.release(1)
     host, greet = site.start(watch=True)
@@ -41,6 +42,7 @@ def two_signers(site):
     return host, greet
 
 
+@pytest.mark.process
 def test_rollback_needs_a_signer_who_is_still_allowed(site):
     host, greet = two_signers(site)
     site.allow("second")
@@ -52,6 +54,7 @@ def test_rollback_needs_a_signer_who_is_still_allowed(site):
     assert greet() == ["a1", "b2"]
 
 
+@pytest.mark.process
 def test_rollback_accepts_source_that_an_allowed_signer_signed_again(site):
     site.allow("first", "second")
     site.release(1)
@@ -64,6 +67,7 @@ def test_rollback_accepts_source_that_an_allowed_signer_signed_again(site):
     assert greet() == ["a2", "b1"]
 
 
+@pytest.mark.process
 def test_enable_does_not_revive_a_rollback_whose_signer_is_gone(site):
     host, greet = two_signers(site)
     host.rollback("a")
@@ -73,6 +77,7 @@ def test_enable_does_not_revive_a_rollback_whose_signer_is_gone(site):
     assert greet() == ["a2", "b2"]
 
 
+@pytest.mark.process
 def test_a_refused_release_does_not_end_a_rollback(site):
     host, greet = two_signers(site)
     host.rollback("a")
@@ -81,6 +86,7 @@ def test_a_refused_release_does_not_end_a_rollback(site):
     assert greet() == ["a1", "b2"]
 
 
+@pytest.mark.process
 def test_a_key_that_an_allowed_authority_has_certified(site):
     certify = ["ssh-keygen", "-q", "-s", "first", "-I", "ci", "-n", "first", "second.pub"]
     subprocess.run(certify, cwd=site.root, check=True)
@@ -89,11 +95,13 @@ def test_a_key_that_an_allowed_authority_has_certified(site):
     assert site.start()[1]() == ["a1", "b1"]
 
 
+@pytest.mark.process
 def test_entry_points_must_be_asked_for(site):
     assert Host(allowed_signers=site.signers).settings.group is None
     assert Host(allowed_signers=site.signers, group="hotplug").settings.group == "hotplug"
 
 
+@pytest.mark.process
 def test_a_missing_ssh_keygen_is_an_error(site, monkeypatch):
     site.release(1)
     host, greet = site.start()
@@ -116,6 +124,7 @@ def test_an_empty_setting_does_not_turn_the_check_off(monkeypatch):
         Host()
 
 
+@pytest.mark.process
 def test_signers_that_are_no_file_stop_the_start(site):
     site.signers.unlink()
     site.signers.mkdir()
@@ -123,6 +132,7 @@ def test_signers_that_are_no_file_stop_the_start(site):
         site.start()
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -160,6 +170,7 @@ for release in ("bad", "good"):
 """
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("habit", HABITS)
 def test_any_program_can_tell_a_good_release_from_a_bad_one(site, habit):
     if "gevent" in habit:

@@ -8,6 +8,8 @@ import pytest
 from support.common import run, saying, write
 from support.trust import Site, encrypt, needs_age, needs_ssh_keygen, new_identity, xor
 
+pytestmark = pytest.mark.process
+
 APP = """
 import multiprocessing, os, pathlib
 import hotplug

@@ -14,7 +14,7 @@ from hotplug import HotplugError
 from support.common import answering, states, stays, write
 from support.trust import EVIL, Site, needs_ssh_keygen
 
-pytestmark = needs_ssh_keygen
+pytestmark = [pytest.mark.process, needs_ssh_keygen]
 
 
 @pytest.fixture

@@ -336,6 +336,7 @@ os.rename(name + "{0}", "last{0}")
 """
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(("file", "ending"), [("m0.py", ".py"), ("m0/__init__.py", "")])
 def test_a_plugin_that_is_renamed_during_scans_answers_once(make_host, file, ending):
     host = make_host(watch=True).start()

@@ -77,6 +77,7 @@ def workloads(file):
     return sorted(winner["workload"] for winner in json.loads(file.read_text())["winners"])
 
 
+@pytest.mark.process
 def test_winners_are_used_at_the_next_start_until_their_source_changes(app, tmp_path):
     assert answer(tmp_path, "app:main", "--", 1) == "fast"
     assert answer(tmp_path, "app.py") == "fast"
@@ -90,6 +91,7 @@ def test_winners_are_used_at_the_next_start_until_their_source_changes(app, tmp_
     assert answer(tmp_path, "app:main") == "reference"
 
 
+@pytest.mark.process
 @pytest.mark.parametrize(
     ("statement", "use"),
     [
@@ -118,6 +120,7 @@ def test_programs_with_other_plugins_folders_do_not_share_the_default_cache(star
     assert start(tuning_cache=None, folder="other")[1]([1]) == (1, "reference")
 
 
+@pytest.mark.process
 def test_a_program_with_nothing_to_tune_never_touches_the_cache(tmp_path, file):
     file.write_text("corrupt")
     write(tmp_path / "plugins/fast.py", strategy("'fast'"))
@@ -214,6 +217,7 @@ def test_processes_that_tune_at_once_lose_no_winners(app, file, launch):
     assert workloads(file) == list(range(1, 19))
 
 
+@pytest.mark.process
 def test_a_writer_that_is_killed_leaves_the_file_whole_and_unlocked(app, file, tmp_path):
     answer(tmp_path, "app:main", "--tuning-cache", file, "--", 1)
     source = """

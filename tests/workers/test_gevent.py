@@ -7,6 +7,8 @@ import pytest
 
 from support.common import needs, run, saying, write
 
+pytestmark = pytest.mark.process
+
 PATCH = "import gevent.monkey; gevent.monkey.patch_all()"
 START = "import hotplug; host = hotplug.start(watch=False, control=False)"
 RELOADING = """

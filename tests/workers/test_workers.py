@@ -229,6 +229,7 @@ def test_status_shows_where_workers_disagree(launch, tmp_path):
     stays(lambda: len(hosts()) == 1, 0.1)
 
 
+@pytest.mark.process
 def test_a_spawned_worker_s_plugin_gets_the_running_script(tmp_path):
     main = """
 import multiprocessing
