@@ -35,12 +35,18 @@ def info(text: str) -> None:
     _write(20, text)
 
 
-def warning(text: str) -> None:
-    _write(30, text)
+def warning(text: str, *, in_status: bool = False) -> None:
+    """`in_status` marks a line whose news the plugin's status has too."""
+    _write(30, text, in_status)
 
 
-def error(text: str) -> None:
-    _write(40, text)
+def error(text: str, *, in_status: bool = False) -> None:
+    _write(40, text, in_status)
+
+
+def adds_to_status(record: logging.LogRecord) -> bool:
+    """A filter for commands that print the status: it passes only the other warnings and errors."""
+    return record.levelno > 20 and not getattr(record, "hotplug_in_status", False)
 
 
 @functools.cache
@@ -50,13 +56,13 @@ def _logger() -> logging.Logger:
     return logging.getLogger("hotplug")
 
 
-def _write(level: int, text: str) -> None:
+def _write(level: int, text: str, in_status: bool = False) -> None:
     logger = _logger()
     if _owned:
         logger.disabled = False  # dictConfig and fileConfig switch off every existing logger
     # A closed stderr or a broken handler must not end a call or a load.
     with contextlib.suppress(Exception):
-        logger.log(level, "hotplug: %s", plain(text))
+        logger.log(level, "hotplug: %s", plain(text), extra={"hotplug_in_status": in_status})
 
 
 def _print(text: str) -> None:

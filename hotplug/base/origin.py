@@ -8,6 +8,7 @@ from typing import Any
 
 MARK = "__hotplug__"
 """The global under which each of a generation's modules holds its `Origin`."""
+WITHHELD = "the details are withheld, as the file is encrypted; check its plain text, and the key"
 
 
 class Secret(bytes):

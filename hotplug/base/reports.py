@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import linecache
-import os
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from hotplug.base import log
 from hotplug.base.origin import Origin, origin_of
+from hotplug.base.paths import is_machinery
 from hotplug.base.problems import Problem, Reason, Refusal
 
-_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_LIBRARIES = (f"{os.sep}pluggy{os.sep}_", f"{os.sep}importlib{os.sep}")
 _MOST_FRAMES = 24
 _MOST_CAUSES = 4
 _MOST_CHARACTERS = 2000
@@ -36,13 +34,6 @@ class Place(NamedTuple):
 
     def problem(self, reason: Reason, message: str) -> Problem:
         return Problem(reason, message, self.file, self.line, str(self))
-
-
-def is_machinery(filename: str) -> bool:
-    """Whether a file belongs to hotplug, pluggy or importlib."""
-    return filename.startswith((_PACKAGE, "<hotplug", "<frozen importlib")) or any(
-        part in filename for part in _LIBRARIES
-    )
 
 
 def places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:

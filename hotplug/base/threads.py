@@ -51,6 +51,10 @@ def _run_marked(run: Callable[[Job], object], target: Job) -> None:
         _ours.discard(me)
 
 
+FIRST_CODE = _run_marked.__code__
+"""Among the outermost frames of every thread that hotplug has started."""
+
+
 def join(thread: threading.Thread | None, timeout: float | None = None) -> None:
     """Wait for a thread from `spawn`, if it is another. Under gevent, `current_thread` errs."""
     if thread and thread.ident != native_ident():

@@ -44,14 +44,8 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
 
     program = Program(words, flags)
     program.host._loads_only = True
-    logging.getLogger("hotplug").addFilter(_is_not_in_report)
+    logging.getLogger("hotplug").addFilter(log.adds_to_status)
     return functools.partial(_check, program, as_json)
-
-
-def _is_not_in_report(record: Any) -> bool:
-    headline = record.getMessage().partition("\n")[0]
-    endings = (": load failed", "waiting", "waiting for it", "unmatched")
-    return record.levelno > 20 and not headline.endswith(endings)
 
 
 def _check(program: Program, as_json: bool) -> None:

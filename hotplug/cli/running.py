@@ -15,7 +15,7 @@ import click
 
 from hotplug.api import default
 from hotplug.api.host import Host
-from hotplug.base import log, reports
+from hotplug.base import log, paths, reports
 from hotplug.base.problems import HotplugError, UsageError
 from hotplug.cli import options
 from hotplug.cli.main import fail
@@ -129,7 +129,7 @@ def _user_frames(frames: TracebackType | None) -> TracebackType | None:
     while frames:
         chain.append(frames)
         frames = frames.tb_next
-    ours = [reports.is_machinery(link.tb_frame.f_code.co_filename) for link in chain]
+    ours = [paths.is_machinery(link.tb_frame.f_code.co_filename) for link in chain]
     for index in reversed(range(ours.index(True) if True in ours else 0, len(chain))):
         link = chain[index]
         if not ours[index]:

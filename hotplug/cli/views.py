@@ -9,9 +9,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from hotplug.base.log import short_path
+from hotplug.base.paths import in_stdlib
 from hotplug.base.words import counted
 from hotplug.cli import output
-from hotplug.instruments.walking import in_stdlib
 
 _MOST_NAMES = 4
 _TOP_LINES = 8

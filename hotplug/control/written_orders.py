@@ -89,10 +89,38 @@ def _pack(units: Mapping[str, Unit | None]) -> dict[str, Any]:
 
 
 def _pack_unit(unit: Unit) -> dict[str, Any]:
-    files = {key: f._asdict() | {"data": f.data.decode(_BYTES)} for key, f in unit.files.items()}
-    fields = unit._asdict() | {"files": files, "problem": unit.problem and unit.problem._asdict()}
-    del fields["plain"], fields["proofs"]
-    return fields
+    """The keys are the stored format, so they are written out and not taken from the classes."""
+    return {
+        "name": unit.name,
+        "is_plugin": unit.is_plugin,
+        "path": unit.path,
+        "sha256": unit.sha256,
+        "files": {key: _pack_file(file) for key, file in unit.files.items()},
+        "problem": unit.problem and _pack_problem(unit.problem),
+        "module": unit.module,
+        "entry": unit.entry,
+        "fixed": unit.fixed,
+    }
+
+
+def _pack_file(file: SourceFile) -> dict[str, Any]:
+    return {
+        "path": file.path,
+        "data": file.data.decode(_BYTES),
+        "is_package": file.is_package,
+        "is_namespace": file.is_namespace,
+    }
+
+
+def _pack_problem(problem: Problem) -> dict[str, Any]:
+    return {
+        "reason": problem.reason,
+        "message": problem.message,
+        "file": problem.file,
+        "line": problem.line,
+        "detail": problem.detail,
+        "install": problem.install,
+    }
 
 
 def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
@@ -100,10 +128,34 @@ def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpack_unit(fields: dict[str, Any]) -> Unit:
-    files = {
-        key: SourceFile(**file | {"data": file["data"].encode(_BYTES)})
-        for key, file in fields["files"].items()
-    }
-    if problem := fields["problem"]:
-        problem = Problem(**problem | {"install": tuple(problem["install"])})
-    return Unit(**fields)._replace(files=files, problem=problem)
+    return Unit(
+        name=fields["name"],
+        is_plugin=fields["is_plugin"],
+        path=fields["path"],
+        sha256=fields["sha256"],
+        files={key: _unpack_file(file) for key, file in fields["files"].items()},
+        problem=fields["problem"] and _unpack_problem(fields["problem"]),
+        module=fields["module"],
+        entry=fields["entry"],
+        fixed=fields["fixed"],
+    )
+
+
+def _unpack_file(fields: dict[str, Any]) -> SourceFile:
+    return SourceFile(
+        path=fields["path"],
+        data=fields["data"].encode(_BYTES),
+        is_package=fields["is_package"],
+        is_namespace=fields["is_namespace"],
+    )
+
+
+def _unpack_problem(fields: dict[str, Any]) -> Problem:
+    return Problem(
+        reason=fields["reason"],
+        message=fields["message"],
+        file=fields["file"],
+        line=fields["line"],
+        detail=fields["detail"],
+        install=tuple(fields["install"]),
+    )

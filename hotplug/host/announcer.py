@@ -91,7 +91,7 @@ class Announcer:
                 message = f"no hook point is named {hook!r}{advice}"
                 problem = generation.impls[hook][0].place.problem("mismatch", message)
                 headline = f"{generation.label}: an implementation is unmatched"
-                log.warning(reports.render(headline, problem))
+                log.warning(reports.render(headline, problem), in_status=True)
 
     def _kind(self, step: Step) -> Kind | None:
         if step.after is not step.before:
@@ -157,4 +157,4 @@ def _report(group: list[Step]) -> None:
     text = reports.render(headline, lead.fault.problem)
     if others := [step.name for step in group if step is not lead]:
         text += f"\n  held back with it: {some(others, _MOST_NAMES)}"
-    (log.warning if _is_waiting(lead) else log.error)(text)
+    (log.warning if _is_waiting(lead) else log.error)(text, in_status=True)

@@ -9,6 +9,7 @@ import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable, Generator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
@@ -101,6 +102,11 @@ class Task(Run):
             self.cancelled = True
         except (Exception, SystemExit) as error:
             self.report(error)
+
+
+def runs_callback(frame: FrameType) -> bool:
+    """Whether this is the frame from which the host calls a plugin's callback."""
+    return frame.f_code in (Run.execute.__code__, Task._run.__code__)
 
 
 class Callbacks:

@@ -17,6 +17,7 @@ from hotplug.base import threads
 from hotplug.base.loops import running_loop
 from hotplug.base.problems import HotplugError
 from hotplug.hooks import sites
+from hotplug.host import callbacks
 
 WAIT = 2.0
 _ENDING = "the process is ending on SIGTERM, and its plugins are being cleaned up"
@@ -43,5 +44,5 @@ def _must_pass() -> bool:
     """True for a call made by a callback, or by a call that is already under way."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     nested = sum(sites.holds_tokens(frame.f_code) for frame in frames) > 1
-    in_callback = any(f.f_globals.get("__name__") == "hotplug.host.callbacks" for f in frames)
+    in_callback = any(map(callbacks.runs_callback, frames))
     return nested or in_callback or threads.is_ours()

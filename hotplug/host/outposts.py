@@ -186,4 +186,4 @@ class _Warnings:
 def _warn_unmatched(generation: Generation, impl: Impl, message: str) -> None:
     generation.warned.add(impl.hook)
     headline = f"{generation.label}: an implementation is unmatched"
-    log.warning(reports.render(headline, impl.place.problem("mismatch", message)))
+    log.warning(reports.render(headline, impl.place.problem("mismatch", message)), in_status=True)

@@ -16,10 +16,10 @@ from typing import Any
 
 from hotplug.base import threads
 from hotplug.base.origin import MARK
+from hotplug.base.paths import is_library
 from hotplug.base.problems import HotplugError
 from hotplug.instruments import standstill
 from hotplug.instruments.levels import add_callers
-from hotplug.instruments.walking import is_library
 
 _GENERATED = ("<hotplug", "<string>")
 _TOOLS = (3, 4, 2)

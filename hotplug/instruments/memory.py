@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from hotplug.base import reports
+from hotplug.base import paths
+from hotplug.base.paths import COMMAND, in_stdlib, is_library
 from hotplug.base.problems import HotplugError
 from hotplug.instruments import trimming
 from hotplug.instruments.checks import check_flags, check_number
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.tracing.records import Spot
-from hotplug.instruments.walking import COMMAND, in_stdlib, is_library
 
 MOST_LINES = 50
 MOST_BOOKKEEPING = 128 * 2**20
@@ -144,7 +144,7 @@ class Memory(Instrument):
         frame = next((f for f in stack if f.filename in files or _is_users(f.filename)), None)
         if frame is None:
             frame = next((f for f in stack if not _is_plumbing(f.filename)), inner_first[0])
-            if reports.is_machinery(frame.filename):
+            if paths.is_machinery(frame.filename):
                 return None
         spot = files.get(frame.filename) or Spot("", frame.filename)
         return spot._replace(line=frame.lineno), plugin

@@ -160,9 +160,7 @@ class Sampler(Instrument):
         position = snapshot.positions[ident]
         if thread.needs_walk(position) and (levels := snapshot.stack(ident)):
             frames, thread.is_purposeful = self._walker.read(levels)
-            thread.is_ours = any(
-                code.co_filename == threads.__file__ for _, code, *_ in levels[-4:]
-            )
+            thread.is_ours = any(code is threads.FIRST_CODE for _, code, *_ in levels[-4:])
             if thread.is_ours and not any(each.plugin for each in frames):
                 frames = []
             thread.position, thread.stack = position, self._walker.stack(frames)

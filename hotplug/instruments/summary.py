@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple, TypeVar
 
+from hotplug.base.paths import is_library
 from hotplug.instruments.profiles import Frame, Profile
-from hotplug.instruments.walking import is_library
 
 K = TypeVar("K")
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sysconfig
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from hotplug.base import log, reports
+from hotplug.base import log
 from hotplug.base.origin import MARK, origin_of, source_lines
+from hotplug.base.paths import COMMAND, in_stdlib, is_machinery
 from hotplug.instruments.levels import Level
 from hotplug.instruments.profiles import ROOT, Frame, Profile, SourceKey
 
@@ -21,8 +21,6 @@ _MOST_FUNCTIONS = 50_000
 _MOST_SOURCE = 2**21
 _SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
 
-_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
-COMMAND = os.path.join(os.path.dirname(os.path.dirname(__file__)), "cli", "")
 _SCAFFOLDING = {
     "threading.py": {"Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run"},
     "asyncio/runners.py": {"run", "Runner.run"},
@@ -135,19 +133,7 @@ def _role(file: str, function: str) -> Role:
     if file.startswith(COMMAND):
         return "bottom"
     is_scaffolding = function in _SCAFFOLDING.get(in_stdlib(file), ()) or file == "<frozen runpy>"
-    return "hidden" if is_scaffolding or reports.is_machinery(file) else "shown"
-
-
-def in_stdlib(file: str) -> str:
-    """A file's path within the standard library, or nothing."""
-    inside = file.startswith(_STDLIB) and "-packages" not in file
-    return file[len(_STDLIB) :] if inside else ""
-
-
-def is_library(file: str) -> bool:
-    """Whether a file is installed code, and not the user's own."""
-    is_installed = "/site-packages/" in file or "/dist-packages/" in file
-    return is_installed or file.startswith((_STDLIB, "<frozen")) or reports.is_machinery(file)
+    return "hidden" if is_scaffolding or is_machinery(file) else "shown"
 
 
 def _read(file: str) -> bytes:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from hotplug.base.origin import Origin, Secret, source_lines
+from hotplug.base.origin import WITHHELD, Origin, Secret, source_lines
 from hotplug.base.problems import Problem, Refusal, did_you_mean
 from hotplug.base.reports import Place
-from hotplug.loading.compiling import WITHHELD
 from hotplug.sources.unit import SourceFile
 
 _OPENING, _CLOSING = "# /// script", "# ///"

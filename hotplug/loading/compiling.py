@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from hotplug.base.origin import Origin, Secret
+from hotplug.base.origin import WITHHELD, Origin, Secret
 from hotplug.base.problems import Refusal
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
@@ -16,7 +16,6 @@ from hotplug.sources.unit import SourceFile
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SAVE_AS = "save it as UTF-8, or name its encoding in a `# coding: ...` line"
-WITHHELD = "the details are withheld, as the file is encrypted; check its plain text, and the key"
 
 
 class Import(NamedTuple):

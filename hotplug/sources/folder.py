@@ -194,7 +194,8 @@ class Folder:
     def _set_problem(self, problem: Problem | None, effect: str) -> None:
         if problem and problem != self.problem:
             suffix = f" ({effect})" if effect else ""
-            log.warning(f"{log.short_path(self.path)}: {problem.message}{suffix}")
+            text = f"{log.short_path(self.path)}: {problem.message}{suffix}"
+            log.warning(text, in_status=not effect and problem.reason == "requirement")
         self.problem = problem
 
     def _visit_all(self, names: set[str], look: Look, grace: float, may_remove: bool) -> set[str]:

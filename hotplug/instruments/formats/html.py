@@ -10,10 +10,10 @@ from importlib import resources
 from typing import Any
 
 from hotplug.base.log import plain
+from hotplug.base.paths import is_library
 from hotplug.instruments import summary
 from hotplug.instruments.formats.naming import shown_path, track_names
 from hotplug.instruments.profiles import Frame, Profile
-from hotplug.instruments.walking import is_library
 
 _HOT_LINES = 12
 

@@ -6,8 +6,8 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 
+from hotplug.base.paths import in_stdlib
 from hotplug.instruments.profiles import Frame, Profile, Track
-from hotplug.instruments.walking import in_stdlib
 
 
 def _working_folder() -> str:

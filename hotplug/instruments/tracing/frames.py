@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from hotplug.base import log, reports
+from hotplug.base import paths
 from hotplug.base.origin import MARK
 from hotplug.hooks import failures
 from hotplug.hooks.patching import is_trampoline
-from hotplug.instruments import walking
 from hotplug.instruments.tracing.records import Spot, spot_of
 from hotplug.instruments.tracing.targets import is_front
 
-_SEALED = (os.path.join(os.path.dirname(log.__file__), ""), failures.__file__, "<frozen import")
+_SEALED = (*paths.FOUNDATIONS, failures.__file__, "<frozen import")
 _MOST_CALLERS = 4
 _THREAD_START, _TASK_START = "Thread._bootstrap_inner", "Handle._run"
 
-_is_machinery = functools.lru_cache(maxsize=1024)(reports.is_machinery)
-_is_library = functools.lru_cache(maxsize=1024)(walking.is_library)
+_is_machinery = functools.lru_cache(maxsize=1024)(paths.is_machinery)
+_is_library = functools.lru_cache(maxsize=1024)(paths.is_library)
 
 
 def is_hidden(frame: FrameType) -> bool:
@@ -61,7 +59,7 @@ def _above(frame: FrameType) -> Iterator[FrameType]:
     while frame.f_back is not None and frame.f_code.co_qualname != _TASK_START:
         frame = frame.f_back
         code = frame.f_code
-        if code.co_filename.startswith(walking.COMMAND) or code.co_qualname == _THREAD_START:
+        if code.co_filename.startswith(paths.COMMAND) or code.co_qualname == _THREAD_START:
             return
         yield frame
 

@@ -13,8 +13,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 from hotplug.base.origin import origin_of
+from hotplug.base.paths import is_machinery
 from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.base.reports import is_machinery
 from hotplug.hooks import front
 from hotplug.hooks.member import Member
 from hotplug.hooks.patching import decorated, original_code
