@@ -5,13 +5,15 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hotplug.base.errors import Refusal, UsageError
 from hotplug.base.origin import Secret
-from hotplug.base.problems import Refusal, UsageError
 from hotplug.control import protocol
-from hotplug.loading import block, compiling, needs
-from hotplug.sources import listing, manifest
+from hotplug.loading import compiler
+from hotplug.loading.requirements import metadata, needs
+from hotplug.sources.files import listing
+from hotplug.sources.signing import manifest
 from hotplug.sources.unit import SourceFile
-from hotplug.tuning import entries
+from hotplug.tuning.winners import entries
 
 
 class Parser(NamedTuple):
@@ -40,7 +42,7 @@ def check_manifest(data: bytes) -> bool:
 
 def check_block(data: bytes) -> bool:
     try:
-        declared = block.read_needs(SourceFile("plugin.py", data))
+        declared = metadata.read_needs(SourceFile("plugin.py", data))
     except Refusal as refusal:
         assert refusal.problem.reason == "syntax"
         assert refusal.problem.line >= 1
@@ -56,9 +58,9 @@ def check_block(data: bytes) -> bool:
 
 def _check_withheld(data: bytes) -> None:
     try:
-        block.read_needs(SourceFile("plugin.py.age", Secret(data)))
+        metadata.read_needs(SourceFile("plugin.py.age", Secret(data)))
     except Refusal as refusal:
-        assert refusal.problem.message.endswith(compiling.WITHHELD)
+        assert refusal.problem.message.endswith(compiler.WITHHELD)
         assert "\n" not in refusal.problem.detail
     else:
         raise AssertionError("the block is refused only as plain text")

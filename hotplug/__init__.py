@@ -3,24 +3,24 @@
 from typing import TYPE_CHECKING
 
 from hotplug.base import version as _version
-from hotplug.base.problems import HotplugError, Problem, UsageError
+from hotplug.base.errors import HotplugError, Problem, UsageError
 
 if TYPE_CHECKING:
     from hotplug.api.default import start
     from hotplug.api.host import Host
+    from hotplug.extensions.around.decorator import around
     from hotplug.hooks.declare import hookpoint
-    from hotplug.hooks.impls import hookimpl
-    from hotplug.hooks.pinning import pinned
-    from hotplug.hooks.variants import variants
-    from hotplug.hooks.wrapping.around import around
-    from hotplug.host.announcer import Event
-    from hotplug.host.status import HostStatus, PluginStatus
-    from hotplug.instruments.attaching import Attachment
+    from hotplug.hooks.dispatch.pinning import pinned
+    from hotplug.hooks.model.impls import hookimpl
+    from hotplug.host.events import Event
+    from hotplug.host.state.status import HostStatus, PluginStatus
+    from hotplug.instruments.attachment import Attachment
     from hotplug.instruments.interface import Instrument, Session
-    from hotplug.instruments.profiles import Frame, Profile
-    from hotplug.instruments.spans import span
-    from hotplug.loading.api import background, keep, on_unload, while_live
+    from hotplug.instruments.profile.model import Frame, Profile
+    from hotplug.instruments.stack.spans import span
+    from hotplug.loading.plugin_api import background, keep, on_unload, while_live
     from hotplug.tuning.recorder import Recorder
+    from hotplug.tuning.variants import variants
 
 __version__ = _version.VERSION
 __all__ = [
@@ -51,27 +51,27 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
-    "Event": "host.announcer",
+    "Event": "host.events",
     "Host": "api.host",
-    "HostStatus": "host.status",
-    "PluginStatus": "host.status",
-    "Attachment": "instruments.attaching",
+    "HostStatus": "host.state.status",
+    "PluginStatus": "host.state.status",
+    "Attachment": "instruments.attachment",
     "Instrument": "instruments.interface",
     "Session": "instruments.interface",
-    "Frame": "instruments.profiles",
-    "Profile": "instruments.profiles",
+    "Frame": "instruments.profile.model",
+    "Profile": "instruments.profile.model",
     "Recorder": "tuning.recorder",
-    "around": "hooks.wrapping.around",
-    "hookimpl": "hooks.impls",
+    "around": "extensions.around.decorator",
+    "hookimpl": "hooks.model.impls",
     "hookpoint": "hooks.declare",
-    "pinned": "hooks.pinning",
-    "span": "instruments.spans",
-    "variants": "hooks.variants",
-    "background": "loading.api",
-    "keep": "loading.api",
-    "on_unload": "loading.api",
+    "pinned": "hooks.dispatch.pinning",
+    "span": "instruments.stack.spans",
+    "variants": "tuning.variants",
+    "background": "loading.plugin_api",
+    "keep": "loading.plugin_api",
+    "on_unload": "loading.plugin_api",
     "start": "api.default",
-    "while_live": "loading.api",
+    "while_live": "loading.plugin_api",
 }
 
 if not TYPE_CHECKING:

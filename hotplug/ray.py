@@ -9,8 +9,8 @@ from typing import Any
 from hotplug.api import default
 from hotplug.api.host import PathLike, given_settings
 from hotplug.base import log
-from hotplug.control import supervisor
-from hotplug.host import settings
+from hotplug.host.state import settings
+from hotplug.workers import supervisor
 
 __all__ = ["setup", "setup_hook"]
 

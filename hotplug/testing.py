@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from hotplug.api.host import Host
-from hotplug.host.settings import Settings
+from hotplug.host.state.settings import Settings
 
 
 class TemporaryHost(Host):

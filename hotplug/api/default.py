@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
-from hotplug.base.problems import UsageError
-from hotplug.base.waiting import PatientLock
+from hotplug.base.errors import UsageError
+from hotplug.concurrency.locks import PatientLock
 from hotplug.hooks.declare import hookpoint
-from hotplug.host import settings
+from hotplug.host.state import settings
 
 _lock = PatientLock()
 _host: Host | None = None

@@ -10,23 +10,27 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from hotplug.api import forks, starting
-from hotplug.base import log, threads
-from hotplug.base.loops import running_loop
-from hotplug.base.problems import HotplugError, UsageError
-from hotplug.base.waiting import PatientLock
+from hotplug.api import startup
+from hotplug.base import hardware, log
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import running_loop
+from hotplug.concurrency.locks import PatientLock
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
-from hotplug.host import exits, machine, operations, settings, status
-from hotplug.host.announcer import Audience, Event
+from hotplug.host import operations
 from hotplug.host.engine import Engine, is_inside_call
-from hotplug.host.status import HostStatus
+from hotplug.host.events import Audience, Event
+from hotplug.host.shutdown import exit_handlers
+from hotplug.host.state import settings, status
+from hotplug.host.state.status import HostStatus
 from hotplug.sources.trust import Trust
+from hotplug.workers import fork
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from hotplug.instruments.attaching import Attachment
+    from hotplug.instruments.attachment import Attachment
     from hotplug.tuning.results import Tuning
 
 PathLike = str | os.PathLike[str]
@@ -104,14 +108,16 @@ class Host:
                 self._engine = Engine(
                     self.settings, self.hookpoint.registry, self._audience, self._trust
                 )
-                exits.register(self.finish, self.settings.drain_timeout)
+                exit_handlers.register(self.finish, self.settings.drain_timeout)
                 earlier = set(threading.enumerate())
                 try:
-                    starting.start(self, self._engine)
+                    startup.start(self, self._engine)
                 except BaseException:
                     self.stop()
                     raise
-                exits.watch_threads({t for t in threading.enumerate() if not t.daemon} - earlier)
+                exit_handlers.watch_threads(
+                    {t for t in threading.enumerate() if not t.daemon} - earlier
+                )
         return self
 
     def stop(self) -> None:
@@ -146,8 +152,8 @@ class Host:
             pid=os.getpid(),
             name=self.name,
             python=platform.python_version(),
-            cpus=machine.cpus(),
-            gpus=machine.gpus(),
+            cpus=hardware.cpus(),
+            gpus=hardware.gpus(),
             watcher=engine.lookout.mode if engine else "off",
             instruments=list(engine.instruments) if engine else [],
             plugins=_plugins(engine) if engine else [],
@@ -198,7 +204,7 @@ class Host:
 
     def attach(self, instrument: str, /, **options: Any) -> Attachment:
         """Attach an instrument to this process, until its limit or its `detach()`."""
-        from hotplug.instruments.attaching import attach
+        from hotplug.instruments.attachment import attach
 
         return attach(self._running(), instrument, **options)
 
@@ -238,7 +244,7 @@ class Host:
         engine, self._engine = self._engine, None
         if engine:
             self._stopping.append(engine)
-            engine.stop(at_exit=True, signalled=exits.is_terminating())
+            engine.stop(at_exit=True, signalled=exit_handlers.is_terminating())
         self._finish_stopping()
 
     def _finish_stopping(self) -> None:
@@ -247,8 +253,8 @@ class Host:
             with contextlib.suppress(ValueError):
                 self._stopping.remove(engine)
         if self._engine is None:
-            exits.unregister(self.finish)
-            forks.hosts.pop(self, None)
+            exit_handlers.unregister(self.finish)
+            fork.hosts.pop(self, None)
 
 
 def _plugins(engine: Engine) -> list[status.PluginStatus]:

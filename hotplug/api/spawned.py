@@ -10,14 +10,15 @@ import pickle
 import sys
 from typing import Any
 
-from hotplug.api import default, spawning
+from hotplug.api import default
 from hotplug.api.host import Host
 from hotplug.base import log
+from hotplug.workers import spawn
 
 
 def expect(spawner: Any, data: bytes) -> None:
-    shipment: spawning.Shipment = pickle.loads(data)
-    spawning.expected[:] = shipment.parcels
+    shipment: spawn.Shipment = pickle.loads(data)
+    spawn.expected[:] = shipment.parcels
     if shipment.logs_to_stderr:
         log.to_stderr()
     parcel = next((parcel for parcel in shipment.parcels if parcel.is_default), None)
@@ -38,7 +39,7 @@ def expect(spawner: Any, data: bytes) -> None:
     spawner.prepare = prepare_and_start
 
 
-def _add_decryptors(host: Host, parcel: spawning.Parcel) -> None:
+def _add_decryptors(host: Host, parcel: spawn.Parcel) -> None:
     for pickled in parcel.decryptors:
         with contextlib.suppress(pickle.UnpicklingError, AttributeError, ImportError):
             suffix, function, key = pickle.loads(pickled)

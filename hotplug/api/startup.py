@@ -6,35 +6,34 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hotplug.api import forks, spawning
-from hotplug.base import threads
-from hotplug.control import supervisor
-from hotplug.control.post import Post
-from hotplug.host import orders, pool_workers
+from hotplug.concurrency import threads
+from hotplug.control.server.endpoint import Post
 from hotplug.host.engine import Engine
-from hotplug.instruments.points import Points
-from hotplug.sources import inheritance
+from hotplug.host.shutdown import pool_sigterm
+from hotplug.host.state import overrides
+from hotplug.instruments.hook_points import Points
+from hotplug.workers import fork, inheritance, spawn, supervisor
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
-    from hotplug.hooks.impls import Impl
-    from hotplug.hooks.routing import Plan
-    from hotplug.hooks.spec import Spec
+    from hotplug.hooks.dispatch.routing import Plan
+    from hotplug.hooks.model.impls import Impl
+    from hotplug.hooks.model.spec import Spec
 
 
 def start(host: Host, engine: Engine) -> None:
-    forks.track(host)
-    pool_workers.listen()
+    fork.track(host)
+    pool_sigterm.listen()
     if host.settings.workers:
-        spawning.prepare()
+        spawn.prepare()
     post = engine.service(Post)  # first, so that it stops last and instruments can still reply
     post.name, post.status = host.name, functools.partial(host._status_of, engine)
     engine.service(Points)
     engine.registry.planner = functools.partial(_plan, engine)
-    if host._loads_only or spawning.is_fork_server():
+    if host._loads_only or spawn.is_fork_server():
         engine.lives.runs_jobs = False
         engine.start(follow=False)
-    elif parcel := spawning.claim(host):
+    elif parcel := spawn.claim(host):
         _start_worker(engine, post, parcel)
     elif host.settings.workers and host.settings.control and (above := supervisor.find()):
         _start_sibling(engine, post, above)
@@ -49,34 +48,34 @@ def _plan(engine: Engine, spec: Spec, strategies: Sequence[Impl]) -> Plan:
     return Router.of(engine).plan(spec, strategies)
 
 
-def _start_worker(engine: Engine, post: Post, parcel: spawning.Parcel) -> None:
+def _start_worker(engine: Engine, post: Post, parcel: spawn.Parcel) -> None:
     post.program, post.cwd, post.parent = parcel.program, parcel.cwd, parcel.parent
     post.warns = parcel.parent is not None
     engine.lives.is_first_process, engine.lives.runs_jobs = False, parcel.runs_jobs
     inheritance.adopt(engine.catalog, parcel.inheritance)
     _start_under(parcel.orders, engine, post)
     if post.parent:
-        from hotplug.control.catching_up import catch_up
+        from hotplug.workers.catch_up import catch_up
 
         threads.spawn("catch-up", lambda: catch_up(engine))
 
 
 def _start_sibling(engine: Engine, post: Post, above: supervisor.Supervisor) -> None:
-    from hotplug.control.catching_up import catch_up
-    from hotplug.control.siblings import Siblings
+    from hotplug.workers.catch_up import catch_up
+    from hotplug.workers.siblings import Siblings
 
     siblings = engine.service(Siblings)
     siblings.join(above)
     written = siblings.read()
-    _start_under(written.orders if written else orders.of(engine.ledger), engine, post)
+    _start_under(written.orders if written else overrides.of(engine.ledger), engine, post)
     catch_up(engine)
     siblings.follow()
 
 
-def _start_under(given: orders.Orders, engine: Engine, post: Post) -> None:
+def _start_under(given: overrides.Orders, engine: Engine, post: Post) -> None:
     post.inherited = given.standing
-    lent = orders.adopt(engine, given)
+    lent = overrides.adopt(engine, given)
     engine.start()
-    orders.take_back(engine, lent)
-    orders.guard_against_misfits(engine)
+    overrides.take_back(engine, lent)
+    overrides.guard_against_misfits(engine)
     post.open()

@@ -8,9 +8,9 @@ from types import FrameType
 from typing import NamedTuple
 
 from hotplug.base import log
+from hotplug.base.errors import Problem, Reason, Refusal
 from hotplug.base.origin import Origin, origin_of
 from hotplug.base.paths import is_machinery
-from hotplug.base.problems import Problem, Reason, Refusal
 
 _MOST_FRAMES = 24
 _MOST_CAUSES = 4

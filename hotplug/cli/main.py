@@ -11,32 +11,32 @@ import click
 
 import hotplug
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 
 COMMANDS = {
     "serve": "serve",
-    "check": "authoring",
-    "new": "authoring",
-    "ps": "observing",
-    "status": "observing",
-    "events": "observing",
-    "reload": "steering",
-    "rollback": "steering",
-    "disable": "steering",
-    "enable": "steering",
-    "install": "steering",
-    "profile": "profiling",
-    "record": "profiling",
-    "merge": "profiling",
-    "trace": "inspecting",
-    "top": "inspecting",
-    "stacks": "inspecting",
-    "memory": "inspecting",
-    "tune": "tuning",
-    "cache": "tuning",
-    "sign": "signing",
+    "check": "check",
+    "new": "check",
+    "ps": "status",
+    "status": "status",
+    "events": "status",
+    "reload": "operate",
+    "rollback": "operate",
+    "disable": "operate",
+    "enable": "operate",
+    "install": "operate",
+    "profile": "profile",
+    "record": "profile",
+    "merge": "profile",
+    "trace": "inspect",
+    "top": "inspect",
+    "stacks": "inspect",
+    "memory": "inspect",
+    "tune": "tune",
+    "cache": "tune",
+    "sign": "sign",
 }
-"""Each command, in the order of `--help`, and the module in `hotplug.cli` that defines it."""
+"""Each command, in the order of `--help`, and the module in `commands` that defines it."""
 
 
 class _Commands(click.Group):
@@ -46,7 +46,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"hotplug.cli.{COMMANDS[cmd_name]}")
+        module = importlib.import_module(f"hotplug.cli.commands.{COMMANDS[cmd_name]}")
         return _completing_paths(getattr(module, cmd_name))
 
     def resolve_command(

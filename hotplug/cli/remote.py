@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import click
 
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
 from hotplug.control import client
 from hotplug.control.client import Program, ask, choose
-from hotplug.control.runtime import Worker
+from hotplug.control.discovery import Worker
 
 __all__ = [
     "Exchange",

@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hotplug.cli import asking
-from hotplug.cli.asking import Program, Worker
-from hotplug.instruments.profiles import from_wire
+from hotplug.cli import remote
+from hotplug.cli.remote import Program, Worker
+from hotplug.instruments.profile.model import from_wire
 
 
 class Outcome(NamedTuple):
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     """How many items were lost because they came faster than they were read."""
 
 
-class Attached(asking.Exchange):
+class Attached(remote.Exchange):
     def __init__(self, program: Program, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(program, "instrument", {"name": name, "options": dict(options)})
         self.started: set[Worker] = set()

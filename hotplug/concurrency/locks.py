@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 
 _CHUNK = 64 * 1024
 _PAUSE = 0.001

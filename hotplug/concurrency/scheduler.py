@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 
 
 class Wait(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 
 _lock = threads.native_rlock()
 _requests: dict[object, float] = {}

@@ -8,7 +8,8 @@ import traceback
 import weakref
 from types import FrameType
 
-from hotplug.base import reports, threads
+from hotplug.base import reports
+from hotplug.concurrency import threads
 
 
 class Whereabouts:

@@ -10,10 +10,10 @@ import time
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from hotplug.base import threads
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.control import protocol, runtime, sockets
-from hotplug.control.runtime import Worker
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
+from hotplug.concurrency import threads
+from hotplug.control import discovery, protocol, sockets
+from hotplug.control.discovery import Worker
 
 FIRST_WORD = 5.0
 """Seconds after which a host that has not taken up a request counts as frozen."""
@@ -40,7 +40,7 @@ class Program(NamedTuple):
 
 def programs() -> list[Program]:
     found: dict[str, Program] = {}
-    for worker in runtime.running():
+    for worker in discovery.running():
         found.setdefault(worker.program, Program([])).workers.append(worker)
     return list(found.values())
 
@@ -48,7 +48,7 @@ def programs() -> list[Program]:
 def newcomers(program: Program, known: Container[Worker]) -> list[Worker]:
     """The processes that a program has now, beside those that are known."""
     identity = program.workers[0].program
-    return [each for each in runtime.running() if each.program == identity and each not in known]
+    return [each for each in discovery.running() if each.program == identity and each not in known]
 
 
 def choose(wanted: str | None) -> Program:

@@ -15,8 +15,9 @@ import stat
 import warnings
 from typing import NamedTuple
 
-from hotplug.base.problems import HotplugError
-from hotplug.control import sockets, supervisor
+from hotplug.base.errors import HotplugError
+from hotplug.control import sockets
+from hotplug.workers import supervisor
 
 _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")

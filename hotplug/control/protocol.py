@@ -16,7 +16,7 @@ In the host
 Add `"name": "module:function"` to `OPERATIONS`. The module is imported on first use, and the
 function runs on a `hotplug-request` thread of its own, so it may block:
 
-    def handle(engine: Engine, request: Request) -> object:       # hotplug.control.request
+    def handle(engine: Engine, request: Request) -> object:       # hotplug.control.server.request
         seconds = request.get("seconds", float, 10.0)    # checks the type; request.args is raw
         while not request.ending.wait(1.0):              # a threading.Event
             request.send({"so far": 1})                  # False once the client has gone
@@ -54,7 +54,7 @@ import itertools
 import json
 from typing import Any
 
-from hotplug.base.problems import UsageError
+from hotplug.base.errors import UsageError
 
 VERSION = 1
 MOST_BYTES = 1 << 20
@@ -62,18 +62,18 @@ MOST_DEPTH = 32
 TOO_LARGE = "the request is too large: the limit for a control message is 1 MiB"
 
 OPERATIONS = {
-    "status": "hotplug.control.host_ops:status",
-    "events": "hotplug.control.host_ops:events",
-    "reload": "hotplug.control.host_ops:reload",
-    "rollback": "hotplug.control.host_ops:rollback",
-    "disable": "hotplug.control.host_ops:disable",
-    "enable": "hotplug.control.host_ops:enable",
-    "needs": "hotplug.control.host_ops:needs",
-    "hookpoints": "hotplug.control.host_ops:hookpoints",
-    "orders": "hotplug.control.host_ops:standing_orders",
-    "catch-up": "hotplug.control.host_ops:catch_up",
-    "instrument": "hotplug.control.instrument_ops:handle",
-    "tune": "hotplug.control.tuning_ops:handle",
+    "status": "hotplug.control.server.host_ops:status",
+    "events": "hotplug.control.server.host_ops:events",
+    "reload": "hotplug.control.server.host_ops:reload",
+    "rollback": "hotplug.control.server.host_ops:rollback",
+    "disable": "hotplug.control.server.host_ops:disable",
+    "enable": "hotplug.control.server.host_ops:enable",
+    "needs": "hotplug.control.server.host_ops:needs",
+    "hookpoints": "hotplug.control.server.host_ops:hookpoints",
+    "orders": "hotplug.control.server.host_ops:standing_orders",
+    "catch-up": "hotplug.control.server.host_ops:catch_up",
+    "instrument": "hotplug.control.server.instrument_ops:handle",
+    "tune": "hotplug.control.server.tuning_ops:handle",
 }
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from hotplug.hooks.member import owner_of
+from hotplug.hooks.model.provider import owner_of
+from hotplug.hooks.model.spec import Errors, describe, tunable
 from hotplug.hooks.registry import Registry
-from hotplug.hooks.spec import Errors, describe, tunable
 
 P = ParamSpec("P")
 R = TypeVar("R")

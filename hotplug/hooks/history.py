@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.loops import ProgramLoop, running_loop
-from hotplug.hooks.codegen import compile_call
-from hotplug.hooks.member import Member
-from hotplug.hooks.order import call_order
-from hotplug.hooks.spec import Slot, Spec
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import ProgramLoop, running_loop
+from hotplug.hooks.dispatch.codegen import compile_call
+from hotplug.hooks.model.order import call_order
+from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.spec import Slot, Spec
 
 _BRAKE = 0.002
 

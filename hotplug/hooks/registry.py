@@ -12,23 +12,23 @@ from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
-from hotplug.base import log, threads
-from hotplug.base.loops import ProgramLoop
-from hotplug.base.problems import Problem, UsageError
+from hotplug.base import log
+from hotplug.base.errors import Problem, UsageError
 from hotplug.base.reports import Place, render
-from hotplug.hooks import commit as commits
-from hotplug.hooks import front as fronts
-from hotplug.hooks import pinning
-from hotplug.hooks.commit import FIRST_SLOT, Commit, Entry, Tap
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import ProgramLoop
+from hotplug.hooks.dispatch import callers, pinning
+from hotplug.hooks.dispatch import commit as commits
+from hotplug.hooks.dispatch.call_sites import Outpost, Sites
+from hotplug.hooks.dispatch.commit import FIRST_SLOT, Commit, Entry, Tap
 from hotplug.hooks.history import History
-from hotplug.hooks.impls import mismatch
-from hotplug.hooks.member import Member
-from hotplug.hooks.order import call_order, listed
-from hotplug.hooks.sites import Outpost, Sites
-from hotplug.hooks.spec import Slot, Spec
+from hotplug.hooks.model.impls import mismatch
+from hotplug.hooks.model.order import call_order, listed
+from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.spec import Slot, Spec
 
 if TYPE_CHECKING:
-    from hotplug.hooks.routing import Planner
+    from hotplug.hooks.dispatch.routing import Planner
 
 Members = Collection[Member]
 Gate = Callable[[Callable[..., Any], bool], Callable[..., Any]]
@@ -85,7 +85,7 @@ class Registry:
                 if member.required:
                     raise UsageError(render(f"the required plugin {member.label} fails", problem))
             known = self._fronts.setdefault(spec.name, WeakSet())
-            front = next(iter(known), None) or fronts.new_front(self._cell, spec.is_async)
+            front = next(iter(known), None) or callers.new_front(self._cell, spec.is_async)
             if owner is not None:
                 owner.declared[spec.name] = spec
             known.add(front)
@@ -239,7 +239,7 @@ class Registry:
 
     def _declare_privately(self, spec: Spec, owner: Member) -> FunctionType:
         """Until its commit the front has no implementations, and a historic call is put off."""
-        front = fronts.new_front(self._cell, spec.is_async)
+        front = callers.new_front(self._cell, spec.is_async)
         alone = (commits.entry(spec, [], ProgramLoop())[0], None)
 
         def lookup(*arguments: object) -> Entry:
@@ -247,7 +247,7 @@ class Registry:
                 owner.deferred.append(lambda: self._recorder(spec)(*arguments)[0](*arguments))
             return alone
 
-        fronts.aim_at(front, spec, lookup)
+        callers.aim_at(front, spec, lookup)
         owner.declared[spec.name] = spec
         owner.private.append((front, spec.name))
         return front
@@ -327,9 +327,9 @@ class Registry:
     def _aim_fronts(self, spec: Spec) -> None:
         for front in list(self._fronts.get(spec.name, ())):
             if spec.historic:
-                fronts.aim_at(front, spec, self._recorder(spec))
+                callers.aim_at(front, spec, self._recorder(spec))
             else:
-                fronts.aim_at_table(front, spec, self._slots[spec.slot])
+                callers.aim_at_table(front, spec, self._slots[spec.slot])
 
     def _recorder(self, spec: Spec) -> Callable[..., Any]:
         index = self._slots[spec.slot]

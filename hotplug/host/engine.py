@@ -9,28 +9,31 @@ import traceback
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
-from hotplug.base import garbage, log, reports, threads
-from hotplug.base.problems import HotplugError, did_you_mean
-from hotplug.base.waiting import PatientLock
-from hotplug.hooks import pinning, sites
-from hotplug.hooks.member import Member
+from hotplug.base import log, reports
+from hotplug.base.errors import HotplugError, did_you_mean
+from hotplug.concurrency import threads
+from hotplug.concurrency.locks import PatientLock
+from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.extensions.adopt.warnings import Outposts
+from hotplug.hooks.dispatch import call_sites, pinning
+from hotplug.hooks.model.provider import Member
 from hotplug.hooks.registry import Registry
-from hotplug.host import driving, last_calls, slowness
-from hotplug.host.announcer import Announcer, Audience, Step
-from hotplug.host.callbacks import Callbacks
-from hotplug.host.change import Change
-from hotplug.host.changes import Changes
-from hotplug.host.chores import Chore, Chores, Wait
-from hotplug.host.ledger import Ledger
-from hotplug.host.lives import Lives
-from hotplug.host.loader import Loader, Request
-from hotplug.host.outposts import Outposts
-from hotplug.host.settings import Settings
-from hotplug.host.settle import mismatch_fault
-from hotplug.loading import machinery, needs
+from hotplug.host.events import Announcer, Audience, Step
+from hotplug.host.lifecycle import bulk_load, foreground, slow_log
+from hotplug.host.lifecycle.callbacks import Callbacks
+from hotplug.host.lifecycle.handover import Lives
+from hotplug.host.reload.loop import Loader, Request
+from hotplug.host.reload.queue import Changes
+from hotplug.host.reload.resolve import mismatch_fault
+from hotplug.host.reload.transaction import Change
+from hotplug.host.shutdown import call_gate
+from hotplug.host.state.host_state import Ledger
+from hotplug.host.state.settings import Settings
+from hotplug.loading.imports import importer
+from hotplug.loading.requirements import needs
 from hotplug.sources.catalog import Catalog
-from hotplug.sources.lookout import Lookout
 from hotplug.sources.trust import Trust
+from hotplug.sources.watch.scanner import Lookout
 
 _START_PATIENCE = 15.0
 """How long a start waits for files that are being written, and for an installer."""
@@ -89,7 +92,7 @@ class Engine:
 
     def start(self, follow: bool = True) -> None:
         """The first load, on this thread. The caller stops the engine if this raises."""
-        self.ledger.prefix = machinery.attach(self.ledger)
+        self.ledger.prefix = importer.attach(self.ledger)
         self.registry.on_declare = self._on_declare
         self.registry.loop.on_change = lambda: self.loader.retry_soon()
         self.service(Outposts)
@@ -105,7 +108,7 @@ class Engine:
         self.changes.queue(forced, forced)
         self.registry.loop.driver = threading.get_ident()
         try:
-            with garbage.bulk_load(len(self.ledger.units)):
+            with bulk_load.bulk_load(len(self.ledger.units)):
                 while change := self.changes.take():
                     self._load(change)
                 check()
@@ -114,17 +117,17 @@ class Engine:
             self.registry.loop.driver = None
 
     def _load(self, change: Change) -> None:
-        after = min(slowness.SLOW, self.settings.load_timeout)
+        after = min(slow_log.SLOW, self.settings.load_timeout)
         remark = ": still loading after {:g} s; the start waits for it"
-        with slowness.naming(self.pool, lambda: change.prepared.current, remark, after):
+        with slow_log.naming(self.pool, lambda: change.prepared.current, remark, after):
             self.changes.run(change, first=True)
         self.changes.tend()
 
     def _drive(self, until_idle: bool) -> None:
         if self.chores:
             remark = " is still running after {:g} s"
-            with slowness.naming(self.pool, lambda: self.callbacks.inline, remark, slowness.SLOW):
-                driving.drive(self.chores, self.callbacks, until_idle)
+            with slow_log.naming(self.pool, lambda: self.callbacks.inline, remark, slow_log.SLOW):
+                foreground.drive(self.chores, self.callbacks, until_idle)
 
     def follow(self) -> None:
         """Start the threads. A host that does not follow starts them on its first `sync`."""
@@ -188,8 +191,8 @@ class Engine:
                 self.announcer.warn_unmatched(leaving)
             self.registry.on_declare = lambda rejected: None
             if at_exit:
-                self.registry.let_drain(last_calls.held_back if signalled else None)
-                driving.cancel_calls(self.registry.loop)
+                self.registry.let_drain(call_gate.held_back if signalled else None)
+                foreground.cancel_calls(self.registry.loop)
             else:
                 self.registry.commit((), leaving)
                 self.registry.close_outposts()
@@ -197,7 +200,7 @@ class Engine:
                 self.ledger.units = {}
                 for generation in leaving:
                     generation.retire(self.ledger)
-                machinery.detach(self.ledger.prefix)
+                importer.detach(self.ledger.prefix)
             self.lives.stopping = True
             self.lives.hand_over([], leaving)
 
@@ -264,7 +267,7 @@ class Engine:
         is_due = any(retry.module == "__main__" and retry() for retry in retries)
         if is_due and self.is_following and not threads.is_ours():
             # Not for long: one of them may import a module that this thread is in the middle of.
-            self.loader.ask(Request(set(), on_loop=True, looks=False)).done.wait(slowness.SLOW)
+            self.loader.ask(Request(set(), on_loop=True, looks=False)).done.wait(slow_log.SLOW)
 
     def _review_unmatched(self) -> Chore:
         while not self.lives.stopping and time.monotonic() < (due := self._quiet_at()):
@@ -281,4 +284,4 @@ class Engine:
 def is_inside_call() -> bool:
     """Whether this thread holds tokens, and so cannot wait for generations to drain."""
     frames = traceback.walk_stack(sys._getframe())
-    return pinning.is_pinned() or any(sites.holds_tokens(f.f_code) for f, _ in frames)
+    return pinning.is_pinned() or any(call_sites.holds_tokens(f.f_code) for f, _ in frames)

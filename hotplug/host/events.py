@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from hotplug.base import log, reports
-from hotplug.base.problems import Problem, did_you_mean
-from hotplug.base.words import some
-from hotplug.host.callbacks import Callbacks
-from hotplug.host.chores import Chore, Chores
-from hotplug.host.ledger import Fault, Ledger, Record
-from hotplug.host.status import declared_hooks, shown_problem, unmatched
+from hotplug.base.errors import Problem, did_you_mean
+from hotplug.base.text import some
+from hotplug.concurrency.scheduler import Chore, Chores
+from hotplug.host.lifecycle.callbacks import Callbacks
+from hotplug.host.state.host_state import Fault, Ledger, Record
+from hotplug.host.state.status import declared_hooks, shown_problem, unmatched
 from hotplug.loading.generation import Generation
 
 Kind = Literal["loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hotplug.base import reports
-from hotplug.base.problems import HotplugError, Problem, UsageError, did_you_mean
+from hotplug.base.errors import HotplugError, Problem, UsageError, did_you_mean
 from hotplug.host.engine import Engine
-from hotplug.host.ledger import Ledger, Record, Rollback
-from hotplug.host.status import shown_problem
+from hotplug.host.state.host_state import Ledger, Record, Rollback
+from hotplug.host.state.status import shown_problem
 from hotplug.sources.unit import Unit, same_source
 
 

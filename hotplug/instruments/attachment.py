@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, Self
 
-from hotplug.base import log, threads
-from hotplug.base.problems import HotplugError, UsageError
-from hotplug.hooks.member import owner_of
+from hotplug.base import log
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.concurrency import threads
+from hotplug.hooks.model.provider import owner_of
 from hotplug.host.engine import Engine
-from hotplug.instruments import finding
+from hotplug.instruments import lookup
 from hotplug.instruments.interface import Ending, Instrument, Session
 
 _END = object()
@@ -39,7 +40,7 @@ def attach(engine: Engine, name: str, /, **options: Any) -> Attachment:
     _check_limit("duration", duration, "seconds")
     _check_limit("count", count, "items")
     threads.mend_main_id()
-    instrument = finding.make(finding.find(engine, name), name, options)
+    instrument = lookup.make(lookup.find(engine, name), name, options)
     attachment = Attachment(engine, name, instrument, duration, count)
     engine.service(Attachments).add(attachment)
     attachment._begin()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hotplug.hooks.spec import describe
+from hotplug.hooks.model.spec import describe
 from hotplug.host.engine import Engine
 
 if TYPE_CHECKING:

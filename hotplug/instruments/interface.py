@@ -23,7 +23,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar
 
 from hotplug.base import reports
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.errors import HotplugError, UsageError
 
 if TYPE_CHECKING:
     from hotplug.host.engine import Engine

@@ -7,27 +7,27 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.host.engine import Engine
+from hotplug.instruments.hook_points import Points
 from hotplug.instruments.interface import Instrument, explain
-from hotplug.instruments.points import Points
 
 BUILT_IN = {
-    "profile": "sampler:Sampler",
-    "torch": "operators:Operators",
-    "trace": "tracer:Tracer",
+    "profile": "sampler.sampler:Sampler",
+    "torch": "torch.operators:Operators",
+    "trace": "trace.tracer:Tracer",
     "top": "top:Top",
     "stacks": "stacks:Stacks",
     "memory": "memory:Memory",
 }
-"""Each name, and its module and class in this package. A module is imported on first use."""
+"""Each name, and its module and class in `builtin`. A module is imported on first use."""
 
 
 def find(engine: Engine, name: str) -> type[Instrument]:
     """A built-in instrument, or else the one that a plugin offers under this name."""
     if name in BUILT_IN:
         module, _, attribute = BUILT_IN[name].partition(":")
-        found = [getattr(importlib.import_module(f"{__package__}.{module}"), attribute)]
+        found = [getattr(importlib.import_module(f"{__package__}.builtin.{module}"), attribute)]
     else:
         found = _offered(engine, name)
     if len(found) > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hotplug.base.problems import UsageError
+from hotplug.base.errors import UsageError
 
 
 def check_number(option: str, value: object, least: float, most: float) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from hotplug.base.errors import Refusal
 from hotplug.base.origin import WITHHELD, Origin, Secret
-from hotplug.base.problems import Refusal
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
 

@@ -11,16 +11,16 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Literal, Protocol
 
-from hotplug.base import threads
 from hotplug.base.origin import MARK, Secret
-from hotplug.base.waiting import runner
-from hotplug.hooks.member import Member
+from hotplug.concurrency import threads
+from hotplug.concurrency.locks import runner
+from hotplug.hooks.model.provider import Member
 from hotplug.hooks.registry import Registry
-from hotplug.loading.block import NO_NEEDS
-from hotplug.loading.compiling import compile_file
-from hotplug.loading.exposure import Exposure
+from hotplug.loading.compiler import compile_file
 from hotplug.loading.lifetime import Lifetime, Shelf
-from hotplug.loading.locks import module_lock
+from hotplug.loading.module_locks import module_lock
+from hotplug.loading.requirements.metadata import NO_NEEDS
+from hotplug.loading.visibility import Exposure
 from hotplug.sources.unit import SourceFile, Unit
 
 State = Literal["loading", "live", "retired", "discarded"]

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from hotplug.base import threads
-from hotplug.base.waiting import wait_until
+from hotplug.concurrency import threads
+from hotplug.concurrency.locks import wait_until
 
 Callback = Callable[..., Any]
 

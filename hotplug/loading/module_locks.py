@@ -6,9 +6,9 @@ import contextlib
 import threading
 from collections.abc import Hashable, Iterator
 
-from hotplug.base import threads
-from hotplug.base.loops import running_loop
-from hotplug.base.waiting import wait_until
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import running_loop
+from hotplug.concurrency.locks import wait_until
 
 _lock = threads.native_rlock()
 _owners: dict[Hashable, int] = {}

@@ -9,16 +9,16 @@ from types import FrameType
 from typing import Any, TypeVar, overload
 
 from hotplug.base import log
-from hotplug.base.loops import running_loop
+from hotplug.base.errors import UsageError
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import UsageError
 from hotplug.base.reports import Place
-from hotplug.hooks import front
-from hotplug.hooks.params import Kind, innermost, params_of
+from hotplug.concurrency.event_loop import running_loop
+from hotplug.hooks.dispatch import callers
+from hotplug.hooks.model.params import Kind, innermost, params_of
 from hotplug.loading.generation import Generation, running
 from hotplug.loading.lifetime import Job
-from hotplug.loading.locks import lent_to_the_loop
-from hotplug.loading.needs import Unmet
+from hotplug.loading.module_locks import lent_to_the_loop
+from hotplug.loading.requirements.needs import Unmet
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -140,7 +140,7 @@ def _expect_callable(caller: str, value: object, example: str) -> None:
 def _callers() -> Iterator[tuple[Generation, Place]]:
     """The generations on this thread's stack, innermost first, up to the nearest hook call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != front.FILENAME:
+    while frame is not None and frame.f_code.co_filename != callers.FILENAME:
         origin, code = origin_of(frame.f_globals), frame.f_code
         if isinstance(origin, Generation):
             yield origin, Place(code.co_filename, frame.f_lineno, code.co_name, origin)

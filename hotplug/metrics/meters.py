@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter_ns
 from typing import Any
 
-from hotplug.base.threads import native_ident
-from hotplug.hooks.impls import Impl
+from hotplug.concurrency.threads import native_ident
+from hotplug.hooks.model.impls import Impl
 
 _STEPS = 16
 """Buckets for each doubling of time, so that a percentile is right to about 2%."""

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 
 _SCRIPT_PATIENCE = 10.0
 """How long a script is followed line by line. After that, the host's own looks must do."""

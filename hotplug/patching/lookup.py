@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from hotplug.base.problems import closest
-from hotplug.hooks import patching
+from hotplug.base.errors import closest
+from hotplug.patching import layers
 
 _ABSENT: Any = object()
 _HOLDERS: dict[type, str] = {
@@ -96,7 +96,7 @@ def _attribute(value: object, name: str) -> Any:
     if type(value) is functools.partial and name == "func":
         return value.func
     if type(value) is FunctionType and name == "__wrapped__":
-        return _ABSENT if (inside := patching.decorated(value)) is None else inside
+        return _ABSENT if (inside := layers.decorated(value)) is None else inside
     return _ABSENT if value is _ABSENT else inspect.getattr_static(value, name, _ABSENT)
 
 

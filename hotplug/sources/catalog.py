@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, Problem
-from hotplug.sources.entry_points import EntryPoints
-from hotplug.sources.environment import Environment
+from hotplug.base.errors import HotplugError, Problem
 from hotplug.sources.folder import Folder
+from hotplug.sources.installed.entry_points import EntryPoints
+from hotplug.sources.installed.environment import Environment
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Source, Unit
 
@@ -33,7 +33,7 @@ class Catalog:
     def add_folder(self, path: str) -> None:
         folder = Folder(path, self.trust)
         if self.trust.allowed_signers:
-            from hotplug.sources.signed import SignedFolder
+            from hotplug.sources.signing.signed_folder import SignedFolder
 
             folder = SignedFolder(path, self.trust)
         if all(folder.path != known.path for known in self.folders):
@@ -64,13 +64,13 @@ class Catalog:
         """After the first scan: raise `HotplugError` if the host must not start."""
         if not (signers := self.trust.allowed_signers):
             return
-        from hotplug.sources import release, signatures, signed
+        from hotplug.sources.signing import signed_folder, ssh_keygen, verification
 
-        signatures.program()
-        release.read_signers(self.trust)
+        ssh_keygen.program()
+        verification.read_signers(self.trust)
         for folder in self.folders:
             shown = log.short_path(folder.path)
-            if isinstance(folder, signed.SignedFolder) and folder.refusal:
+            if isinstance(folder, signed_folder.SignedFolder) and folder.refusal:
                 raise HotplugError(f"{shown}: {folder.refusal.message}")
             if signers.startswith(os.path.join(folder.path, "")):
                 log.warning(
@@ -81,9 +81,9 @@ class Catalog:
     def check_again(self, units: Iterable[Unit]) -> None:
         """Before a rollback: raise `HotplugError` if earlier source may no longer be loaded."""
         if self.trust.allowed_signers:
-            from hotplug.sources import release
+            from hotplug.sources.signing import verification
 
-            release.check_signers(self.trust, units)
+            verification.check_signers(self.trust, units)
 
     def take_renames(self) -> dict[str, str]:
         renames: dict[str, str] = {}

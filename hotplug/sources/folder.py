@@ -11,14 +11,14 @@ import os
 from collections.abc import Iterable, Iterator
 
 from hotplug.base import log
-from hotplug.base.problems import Problem, Refusal
-from hotplug.base.shortage import is_shortage
-from hotplug.sources import listing as listings
-from hotplug.sources import permissions, renames
-from hotplug.sources.decrypting import Assembly, Decryptor
-from hotplug.sources.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
-from hotplug.sources.reading import STILL
-from hotplug.sources.tree import GRACE, QUIET, Tree
+from hotplug.base.errors import Problem, Refusal
+from hotplug.base.exhaustion import is_shortage
+from hotplug.sources.encryption.decrypt import Assembly, Decryptor
+from hotplug.sources.files import listing as listings
+from hotplug.sources.files import permissions, renames
+from hotplug.sources.files.debounce import GRACE, QUIET, Tree
+from hotplug.sources.files.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
+from hotplug.sources.files.reading import STILL
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Unit, same
 

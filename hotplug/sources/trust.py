@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hotplug.base import log
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.origin import Secret
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.sources import age
-from hotplug.sources.decrypting import Decryptor
+from hotplug.sources.encryption import age
+from hotplug.sources.encryption.decrypt import Decryptor
 
 
 class Identity(NamedTuple):

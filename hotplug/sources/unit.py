@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from hotplug.base.problems import Problem
+from hotplug.base.errors import Problem
 
 
 class SourceFile(NamedTuple):

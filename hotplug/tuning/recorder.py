@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotplug.base import files, log
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.errors import HotplugError, UsageError
 from hotplug.tuning import forms
 from hotplug.tuning.forms import Config
 

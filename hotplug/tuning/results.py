@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from hotplug.tuning import forms
-from hotplug.tuning.candidates import DEFAULT
 from hotplug.tuning.forms import Config
 from hotplug.tuning.recorder import Record, Recorder
+from hotplug.tuning.winners.candidates import DEFAULT
 
 
 class Dropped(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from hotplug.base import threads
-from hotplug.hooks import routing
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.spec import Spec
+from hotplug.concurrency import threads
+from hotplug.hooks.dispatch import routing
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
-from hotplug.tuning.store import Store
+from hotplug.tuning.winners.store import Store
 
 
 class Router:

@@ -10,22 +10,24 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.hooks import codegen
-from hotplug.hooks.commit import Commit
-from hotplug.hooks.order import call_order
-from hotplug.hooks.spec import Spec
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
+from hotplug.hooks.dispatch import codegen
+from hotplug.hooks.dispatch.commit import Commit
+from hotplug.hooks.model.order import call_order
+from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
-from hotplug.tuning import clock, forms, identity
-from hotplug.tuning.candidates import REFERENCE, Candidate, candidates
-from hotplug.tuning.entries import Entry
-from hotplug.tuning.inputs import MOST_WORKLOADS, Arguments, Inputs
-from hotplug.tuning.race import Lane, Race
+from hotplug.tuning import forms
+from hotplug.tuning.racing import clock
+from hotplug.tuning.racing.inputs import MOST_WORKLOADS, Arguments, Inputs
+from hotplug.tuning.racing.race import Lane, Race
+from hotplug.tuning.racing.runner import Cancelled, Failed, Hung, Runner
+from hotplug.tuning.racing.trials import Trials
 from hotplug.tuning.recorder import TOLERANCE, check_tolerance
 from hotplug.tuning.results import Dropped, Tuning
 from hotplug.tuning.router import Router
-from hotplug.tuning.runner import Cancelled, Failed, Hung, Runner
-from hotplug.tuning.trials import Trials
+from hotplug.tuning.winners import identity
+from hotplug.tuning.winners.candidates import REFERENCE, Candidate, candidates
+from hotplug.tuning.winners.entries import Entry
 
 _MOST_HANGS = 2
 """After so many of its configs have hung, a strategy is out: each may have cost a thread."""

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from hotplug.base.problems import UsageError, did_you_mean
-from hotplug.hooks.params import Kind, Params, params_of
+from hotplug.base.errors import UsageError, did_you_mean
+from hotplug.hooks.model.params import Kind, Params, params_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_CONFIGS = 1024

@@ -6,13 +6,14 @@ So such a worker asks its parent, or its siblings' file, which orders have chang
 from __future__ import annotations
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
 from hotplug.control import client
-from hotplug.control.post import Post
-from hotplug.control.runtime import Worker
-from hotplug.control.siblings import Siblings
-from hotplug.host import operations, orders
+from hotplug.control.discovery import Worker
+from hotplug.control.server.endpoint import Post
+from hotplug.host import operations
 from hotplug.host.engine import Engine
+from hotplug.host.state import overrides
+from hotplug.workers.siblings import Siblings
 
 
 def catch_up(engine: Engine) -> None:
@@ -35,7 +36,7 @@ def _latest(engine: Engine, post: Post) -> dict[str, str] | None:
 
 
 def _standing(engine: Engine) -> dict[str, str]:
-    return orders.of(engine.ledger).standing
+    return overrides.of(engine.ledger).standing
 
 
 def _obey(engine: Engine, name: str, order: str | None) -> None:

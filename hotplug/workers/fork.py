@@ -12,11 +12,11 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
-from hotplug.base import threads
-from hotplug.base.loops import running_loop
-from hotplug.control.post import Post
-from hotplug.host import forking
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import running_loop
+from hotplug.control.server.endpoint import Post
 from hotplug.host.engine import Engine
+from hotplug.workers import fork_state
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
@@ -79,7 +79,7 @@ def _before() -> None:
     fork = _Fork(contextlib.ExitStack(), mask, following, is_in_callback())
     _forks[threading.get_ident()] = fork
     for engine in engines():
-        fork.held.enter_context(forking.held_still(engine))
+        fork.held.enter_context(fork_state.held_still(engine))
 
 
 def _will_exec(caller: FrameType | None) -> bool:
@@ -109,20 +109,20 @@ def _in_child(registered_at: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, fork.mask)
     for engine in fork.following:
         try:
-            forking.resume(engine)
+            fork_state.resume(engine)
             engine.service(Post).open()
         except Exception:
             threads.report_bug("starting the host of a forked worker")
 
 
 def _disown(fork: _Fork) -> None:
-    forking.reset_process()
+    fork_state.reset_process()
     for host in list(hosts):
         host._lock.after_fork()
         host._stopping.clear()
     for engine in engines():
         follows = engine in fork.following
-        forking.disown(engine, follows, runs_jobs=follows and not fork.by_plugin)
+        fork_state.disown(engine, follows, runs_jobs=follows and not fork.by_plugin)
         for service in list(engine.services.values()):
             try:
                 service.after_fork()

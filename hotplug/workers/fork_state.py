@@ -16,10 +16,12 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from hotplug.base import switching, threads
-from hotplug.host import exits, orders, pool_workers
+from hotplug.concurrency import switch_interval, threads
 from hotplug.host.engine import Engine
-from hotplug.loading import locks, machinery
+from hotplug.host.shutdown import exit_handlers, pool_sigterm
+from hotplug.host.state import overrides
+from hotplug.loading import module_locks
+from hotplug.loading.imports import importer
 
 _PATIENCE = 2.0
 _parents: list[object] = []
@@ -37,12 +39,12 @@ def held_still(engine: Engine) -> Iterator[None]:
 
 def reset_process() -> None:
     """In the child, first: free what all hosts share."""
-    threads.free_after_fork(machinery._lock)
+    threads.free_after_fork(importer._lock)
     threads.after_fork()
-    switching.after_fork()
-    locks.after_fork()
-    exits.after_fork()
-    pool_workers.after_fork()
+    switch_interval.after_fork()
+    module_locks.after_fork()
+    exit_handlers.after_fork()
+    pool_sigterm.after_fork()
     _drop_imports_under_way()
 
 
@@ -76,12 +78,12 @@ def resume(engine: Engine) -> None:
             if values := record.shelf.take_per_process():
                 _parents.extend(values)
                 own.add(record.name)
-        lent = orders.lend_last_good(ledger, ledger.affected(own))
+        lent = overrides.lend_last_good(ledger, ledger.affected(own))
     put_off = engine.changes.withdraw()  # the fork must not wait for what the parent dropped
     engine.load_now(own)
     engine.changes.inherit(put_off)
-    orders.take_back(engine, lent)
-    orders.guard_against_misfits(engine)
+    overrides.take_back(engine, lent)
+    overrides.guard_against_misfits(engine)
     try:
         _catch_up(engine)
     finally:

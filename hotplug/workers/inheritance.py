@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hotplug.sources.catalog import Catalog
 
 if TYPE_CHECKING:
-    from hotplug.sources.signed import Accepted, SignedFolder
+    from hotplug.sources.signing.signed_folder import Accepted, SignedFolder
     from hotplug.sources.trust import Identity
 
 
@@ -32,6 +32,6 @@ def adopt(catalog: Catalog, inheritance: Inheritance) -> None:
 def _signed(catalog: Catalog) -> list[SignedFolder]:
     if not catalog.trust.allowed_signers:
         return []
-    from hotplug.sources.signed import SignedFolder
+    from hotplug.sources.signing.signed_folder import SignedFolder
 
     return [folder for folder in catalog.folders if isinstance(folder, SignedFolder)]

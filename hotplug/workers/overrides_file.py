@@ -11,10 +11,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hotplug.base.problems import Problem
-from hotplug.host.ledger import Rollback
-from hotplug.host.orders import Orders
-from hotplug.host.settings import Settings
+from hotplug.base.errors import Problem
+from hotplug.host.state.host_state import Rollback
+from hotplug.host.state.overrides import Orders
+from hotplug.host.state.settings import Settings
 from hotplug.sources.unit import SourceFile, Unit
 
 _VERSION = 1

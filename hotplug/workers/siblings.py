@@ -13,14 +13,16 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from hotplug.base import log, threads
-from hotplug.base.problems import HotplugError
-from hotplug.control import runtime, written_orders
-from hotplug.control.post import Post
-from hotplug.control.supervisor import Supervisor
-from hotplug.control.written_orders import Written
-from hotplug.host import orders
-from hotplug.host.chores import Chore, Wait
+from hotplug.base import log
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
+from hotplug.concurrency.scheduler import Chore, Wait
+from hotplug.control import discovery
+from hotplug.control.server.endpoint import Post
+from hotplug.host.state import overrides
+from hotplug.workers import overrides_file
+from hotplug.workers.overrides_file import Written
+from hotplug.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from hotplug.host.engine import Engine
@@ -45,14 +47,14 @@ class Siblings:
         alike = ascii((post.name, post.cwd, self._engine.settings.plugins)).encode()
         program = f"{supervisor.pid}-{supervisor.started}-{hashlib.sha256(alike).hexdigest()[:16]}"
         with contextlib.suppress(OSError, HotplugError):  # opening the socket will report it
-            folder = runtime.make_folder(None)
+            folder = discovery.make_folder(None)
             post.program, self._stem = program, os.path.join(folder, program)
             lives.is_first_process = self._claim()
 
     def read(self) -> Written | None:
         if self._stem is None:
             return None
-        return written_orders.read(f"{self._stem}.orders", self._engine.settings)
+        return overrides_file.read(f"{self._stem}.orders", self._engine.settings)
 
     def follow(self) -> None:
         """After the first load: keep the orders up to date, and stand by to become the first."""
@@ -79,12 +81,12 @@ class Siblings:
 
     def _write(self) -> None:
         with self._writing:
-            now = orders.of(self._engine.ledger)
-            gist = written_orders.gist(now)
+            now = overrides.of(self._engine.ledger)
+            gist = overrides_file.gist(now)
             if self._stem is None or gist == self._written:
                 return
             try:
-                written_orders.write(self._stem, now)
+                overrides_file.write(self._stem, now)
             except OSError as error:
                 log.warning(
                     f"workers that start later will not get the operator's orders: "

@@ -12,15 +12,14 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hotplug.api import forks
 from hotplug.base import log
-from hotplug.control.post import Post
+from hotplug.control.server.endpoint import Post
 from hotplug.hooks.declare import hookpoint
-from hotplug.hooks.wrapping.arrivals import Imports
-from hotplug.host import orders
 from hotplug.host.engine import Engine
-from hotplug.host.settings import Settings
-from hotplug.sources import inheritance
+from hotplug.host.state import overrides
+from hotplug.host.state.settings import Settings
+from hotplug.patching.import_hook import Imports
+from hotplug.workers import fork, inheritance
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
@@ -29,8 +28,8 @@ _SPAWNERS = ("multiprocessing.spawn", "billiard.spawn")
 _BOOT = """
 import sys
 sys.path[:] = path
-from hotplug.api import arrival
-arrival.expect(sys.modules[spawner], data)
+from hotplug.api import spawned
+spawned.expect(sys.modules[spawner], data)
 """
 
 
@@ -42,7 +41,7 @@ class Parcel(NamedTuple):
     program: str
     cwd: str
     parent: str | None
-    orders: orders.Orders
+    orders: overrides.Orders
     inheritance: inheritance.Inheritance
     runs_jobs: bool
     decryptors: list[bytes]
@@ -97,8 +96,8 @@ def _adding_parcels(original: Any, spawner: str) -> Any:
     @functools.wraps(original)
     def get_preparation_data(*arguments: Any, **named: Any) -> Any:
         data = original(*arguments, **named)
-        pairs = [(host, host._engine) for host in list(forks.hosts)]
-        parcels = [_pack(host, e) for host, e in pairs if e and forks.reaches_workers(e)]
+        pairs = [(host, host._engine) for host in list(fork.hosts)]
+        parcels = [_pack(host, e) for host, e in pairs if e and fork.reaches_workers(e)]
         return data | {"hotplug": _Boot(spawner, parcels)} if parcels else data
 
     return get_preparation_data
@@ -117,9 +116,9 @@ def _pack(host: Host, engine: Engine) -> Parcel:
         post.program,
         post.cwd,
         post.socket,
-        orders.of(engine.ledger),
+        overrides.of(engine.ledger),
         inheritance.of(engine.catalog),
-        engine.lives.runs_jobs and not forks.is_in_callback(),
+        engine.lives.runs_jobs and not fork.is_in_callback(),
         decryptors,
     )
 

@@ -34,7 +34,9 @@ class Supervisor(NamedTuple):
 
 
 def find() -> Supervisor | None:
-    from hotplug.host.exits import is_multiprocessing_child  # commands import this module too
+    from hotplug.host.shutdown.exit_handlers import (
+        is_multiprocessing_child,  # commands import this module too
+    )
 
     pid = declared or os.getppid()
     is_worker = declared or is_multiprocessing_child() or _is_fork_of(pid)

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 import hotplug
+from hotplug.base import hardware
 from hotplug.cli.main import COMMANDS, commands
-from hotplug.host import machine
 
 from support.common import (
     HOTPLUG,
@@ -118,7 +118,7 @@ def test_status_does_not_import_the_host_nor_the_host_the_client(host, tmp_path)
     assert loaded.returncode == 0 and "hotplug.host" not in loaded.stderr
     code = "import hotplug, sys; hotplug.start(); print(*sys.modules)"
     served = run("-c", code, cwd=tmp_path, command=[sys.executable]).stdout.split()
-    assert "hotplug.control.server" in served
+    assert "hotplug.control.server.server" in served
     assert not {"rich", "click", "multiprocessing", "hotplug.control.client"} & set(served)
 
 
@@ -226,8 +226,8 @@ def test_gpus_are_counted_from_device_files(host, tmp_path, monkeypatch, env, co
         write(tmp_path / "dev" / name, "")
     for node, gpu_id in enumerate(("0", "51234")):
         write(tmp_path / f"nodes/{node}/gpu_id", gpu_id)
-    monkeypatch.setattr(machine, "_DEVICES", str(tmp_path / "dev"))
-    monkeypatch.setattr(machine, "_AMD_NODES", str(tmp_path / "nodes"))
+    monkeypatch.setattr(hardware, "_DEVICES", str(tmp_path / "dev"))
+    monkeypatch.setattr(hardware, "_AMD_NODES", str(tmp_path / "nodes"))
     for name in ("CUDA", "HIP", "ROCR"):
         monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
     for name, value in env.items():

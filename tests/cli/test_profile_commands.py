@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from hotplug.instruments.formats import FILES
+from hotplug.instruments.profile.formats import FILES
 
 from support.common import ROOT, needs, run, wait_until, write
 from support.profiles import BURNER

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotplug import UsageError
-from hotplug.control import client, protocol, runtime, server, sockets
+from hotplug.control import client, discovery, protocol, sockets
+from hotplug.control.server import server
 
 from support.common import plugin, saying, stays, wait_until, write
 from support.operating import APP, command, hosts, processes, runtime_files
@@ -39,7 +40,7 @@ def hotplug_instruments():
 def connection():
     with socket.socket(socket.AF_UNIX) as raw:
         raw.settimeout(20)
-        raw.connect(runtime.running()[0].socket)
+        raw.connect(discovery.running()[0].socket)
         yield raw
 
 

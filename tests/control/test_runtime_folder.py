@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from hotplug.control import client, server, sockets
+from hotplug.control import client, sockets
+from hotplug.control.server import server
 
 from support.common import run, stays, wait_until, write
 from support.operating import APP, command, hosts, processes, runtime_files

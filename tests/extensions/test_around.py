@@ -13,7 +13,7 @@ import pluggy
 import pytest
 from click.testing import CliRunner
 
-from hotplug.hooks import patching
+from hotplug.patching import layers
 
 from support.around import ASYNC, ISOLATE, tagging, wrapping
 from support.common import answering, plugin
@@ -208,7 +208,7 @@ def test_call_looks_like_the_target_wherever_the_wrapper_stands(host, shop, prob
         host.write(
             f"{name}.py", "import inspect, probe\n" + wrapping("shop:total", *body, options=options)
         )
-    beneath = patching.Layer(shop.total, types.CellType(), rank=-1)
+    beneath = layers.Layer(shop.total, types.CellType(), rank=-1)
     beneath.cell.cell_contents = [{beneath: (beneath.inner, None)}]
     beneath.attach()
     assert shop.total(2) == 2

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import hotplug
-from hotplug.hooks import patching
+from hotplug.patching import layers
 
 from support.around import tagging, wrapping
 from support.common import answering, hammering, plugin, stays, wait_until, write
@@ -68,10 +68,10 @@ def test_a_tracer_and_a_wrapper_come_and_go_in_any_order(host, shop, order):
         elif layer:
             layer = layer.remove()
         else:
-            layer = patching.add_layer(shop.name, lambda inner: lambda: f"t({inner()})")
+            layer = layers.add_layer(shop.name, lambda inner: lambda: f"t({inner()})")
         below = "a(own)" if is_loaded else "own"
         assert shop.name() == (f"t({below})" if layer else below)
-        assert patching.original_code(shop.name) is code
+        assert layers.original_code(shop.name) is code
     assert shop.name.__code__ is code
 
 

@@ -1,4 +1,4 @@
-"""Fails if pluggy changes a private part that `hooks/adopting/pluggy_parts.py` relies on."""
+"""Fails if pluggy changes a private part that `extensions/adopt/pluggy_private.py` relies on."""
 
 import inspect
 import re
@@ -6,11 +6,13 @@ import re
 import pluggy
 import pytest
 
-from hotplug.hooks.adopting import pluggy_parts
+from hotplug.extensions.adopt import pluggy_private
 
 from support.common import ROOT
 
-ADVICE = f"pluggy {pluggy.__version__} has changed; bring hooks/adopting/pluggy_parts.py in line"
+ADVICE = (
+    f"pluggy {pluggy.__version__} has changed; bring extensions/adopt/pluggy_private.py in line"
+)
 CALLER, MANAGER = pluggy.HookCaller, pluggy.PluginManager
 
 
@@ -41,7 +43,7 @@ def test_the_methods_that_we_call_or_replace(owner, name, parameters):
 
 
 def test_our_call_does_all_that_pluggys_does():
-    ours = set(pluggy_parts.Caller.__call__.__code__.co_names)
+    ours = set(pluggy_private.Caller.__call__.__code__.co_names)
     replaced = {"is_historic", "_hookimpls"}
     assert set(CALLER.__call__.__code__.co_names) - replaced <= ours, ADVICE
 
@@ -49,7 +51,7 @@ def test_our_call_does_all_that_pluggys_does():
 def test_only_the_methods_that_we_replace_touch_a_hooks_list():
     methods = {name: each for name, each in vars(CALLER).items() if inspect.isfunction(each)}
     touching = {name for name, each in methods.items() if "_hookimpls" in each.__code__.co_names}
-    assert touching - {"__init__", "get_hookimpls"} <= vars(pluggy_parts.Caller).keys(), ADVICE
+    assert touching - {"__init__", "get_hookimpls"} <= vars(pluggy_private.Caller).keys(), ADVICE
 
 
 def test_a_manager_keeps_its_plugins_and_history_where_we_look():
@@ -61,9 +63,9 @@ def test_a_manager_keeps_its_plugins_and_history_where_we_look():
     manager.add_hookspecs(Plugin)
     manager.register(plugin, "one")
     manager.hook.opened.call_historic(print, {"number": 1})
-    assert pluggy_parts.names_of(manager) == {"one": plugin}, ADVICE
-    assert pluggy_parts.history(manager.hook.opened) == [({"number": 1}, print)], ADVICE
-    assert pluggy_parts.is_call_loop(manager._inner_hookexec.__code__), ADVICE
+    assert pluggy_private.names_of(manager) == {"one": plugin}, ADVICE
+    assert pluggy_private.history(manager.hook.opened) == [({"number": 1}, print)], ADVICE
+    assert pluggy_private.is_call_loop(manager._inner_hookexec.__code__), ADVICE
 
 
 def test_no_other_module_uses_a_private_part():

@@ -9,7 +9,7 @@ import cloudpickle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotplug.hooks import patching
+from hotplug.patching import layers as patching
 
 
 def test_a_function_pickled_by_value_travels_unwrapped():

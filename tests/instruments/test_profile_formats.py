@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotplug import HotplugError
-from hotplug.instruments import formats
-from hotplug.instruments.formats import chrome
-from hotplug.instruments.profiles import ROOT, Frame, Profile, from_wire, merged
-from hotplug.instruments.timelines import Event, Layout
+from hotplug.instruments.builtin.torch.timelines import Event, Layout
+from hotplug.instruments.profile import formats
+from hotplug.instruments.profile.formats import chrome
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, from_wire, merged
 
 from support.common import run
 from support.profiles import known_profile

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from hotplug.instruments.formats import merging
-from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.profile.formats import merging
+from hotplug.instruments.profile.model import Frame, Profile
 
 from support.common import wait_until
 from support.profiles import known_profile

@@ -15,7 +15,10 @@ import time
 import pytest
 
 import hotplug
-from hotplug.instruments import lines, profiles, spans, summary
+from hotplug.instruments.builtin.torch import lines
+from hotplug.instruments.profile import model as profiles
+from hotplug.instruments.profile import summary
+from hotplug.instruments.stack import spans
 
 from support.common import DEADLINE, plugin, wait_until
 from support.profiles import BURNER, paths, running, share, spin

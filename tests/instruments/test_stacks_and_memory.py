@@ -14,8 +14,8 @@ import zlib
 import pytest
 
 import hotplug
-from hotplug.base.problems import HotplugError
-from hotplug.instruments import memory
+from hotplug.base.errors import HotplugError
+from hotplug.instruments.builtin import memory
 
 from support.common import answering, hammering, saying, wait_until
 from support.tracing import SHOP, make_module

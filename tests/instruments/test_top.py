@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hotplug.instruments.top import merge
+from hotplug.instruments.builtin.top import merge
 
 from support.common import answering, declare_greet, hammering, plugin, saying, wait_until
 from support.tracing import interpreter_settings, make_module

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.errors import HotplugError, UsageError
 
 from support.common import hammering
 from support.tracing import SHOP, interpreter_settings, make_module, traced, tree

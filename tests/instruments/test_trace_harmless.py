@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
 
 from support.common import needs, run, write
 from support.tracing import SHOP, interpreter_settings, make_module, traced, tree

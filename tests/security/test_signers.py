@@ -147,7 +147,7 @@ def test_an_ssh_keygen_that_does_not_work_passes_nothing(site, monkeypatch, scri
     write(site.root / "bin/ssh-keygen", f"#!/bin/sh\n{script}\n").chmod(0o755)
     monkeypatch.setenv("PATH", str(site.root / "bin"), prepend=os.pathsep)
     if "sleep" in script:
-        monkeypatch.setattr("hotplug.sources.signatures._TIMEOUT", 0.1)
+        monkeypatch.setattr("hotplug.sources.signing.ssh_keygen._TIMEOUT", 0.1)
     with pytest.raises(HotplugError, match=cause):
         site.start()
 

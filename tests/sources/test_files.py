@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hotplug.sources import listing
+from hotplug.sources.files import listing
 
 from support.common import declare_greet, hammering, plugin, saying, states, wait_until, write
 

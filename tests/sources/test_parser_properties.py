@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotplug.sources import manifest
+from hotplug.sources.signing import manifest
 
 from support.common import ROOT
 

@@ -12,7 +12,8 @@ import time
 import pytest
 
 import hotplug
-from hotplug.sources import reading, watchers
+from hotplug.sources.files import reading
+from hotplug.sources.watch import watchers
 
 from support.common import (
     answering,

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.profile.model import Frame, Profile
 
 from support.common import DEADLINE
 

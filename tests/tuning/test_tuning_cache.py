@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotplug.tuning import entries
+from hotplug.tuning.winners import entries
 
 from support.common import run, wait_until, write
 from support.tuning import declare_total, strategy
@@ -128,7 +128,7 @@ def test_a_program_with_nothing_to_tune_never_touches_the_cache(tmp_path, file):
         import sys, hotplug
         @hotplug.hookpoint
         def total(items): ...
-        print(total([1]), "hotplug.tuning.cache" in sys.modules)
+        print(total([1]), "hotplug.tuning.winners.cache" in sys.modules)
     """
     write(tmp_path / "app.py", source)
     assert answer(tmp_path, "--tuning-cache", file, "app.py") == "[(1, 'fast')] False"

@@ -13,19 +13,21 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, Problem, UsageError, did_you_mean
-from hotplug.cli import asking, options, output, plugin_table, scaffold
+from hotplug.base.errors import HotplugError, Problem, UsageError, did_you_mean
+from hotplug.cli import options, output, remote
+from hotplug.cli.commands import scaffold
 from hotplug.cli.main import fail
-from hotplug.cli.plugin_table import Json
+from hotplug.cli.views import plugin_table
+from hotplug.cli.views.plugin_table import Json
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
-    from hotplug.cli.running import Program
+    from hotplug.cli.runner.program import Program
 
 
 @click.command()
 @options.host_options
-@asking.json_option
+@remote.json_option
 @click.argument("words", nargs=-1, metavar="(module[:name] | script.py | console-script)")
 def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], None]:
     """Load every plugin once, without running the program.
@@ -40,7 +42,7 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
     """
     import logging
 
-    from hotplug.cli.running import Program
+    from hotplug.cli.runner.program import Program
 
     program = Program(words, flags)
     program.host._loads_only = True
@@ -109,12 +111,12 @@ def _folder_problems(host: Host, found: Json) -> list[Json]:
     multiple=True,
     required=True,
     metavar="HOOK",
-    shell_complete=asking.complete_hook,
+    shell_complete=remote.complete_hook,
     help="The hook point to answer; repeatable.",
 )
 @click.option("-p", "--plugins", metavar="DIR", help="Where to write it.  [default: the program's]")
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def new(
     name: str, hooks: tuple[str, ...], plugins: str | None, host: str | None, as_json: bool
 ) -> None:
@@ -147,10 +149,10 @@ def new(
 
 
 def _hook_points(host: str | None, wanted: set[str]) -> tuple[dict[str, Json], list[str]]:
-    from hotplug.host import settings
+    from hotplug.host.state import settings
 
     try:
-        exchange = asking.ask(asking.choose(host), "hookpoints")
+        exchange = remote.ask(remote.choose(host), "hookpoints")
         answers = list(exchange.results.values())
         if not answers:
             exchange.check()

@@ -9,12 +9,13 @@ from typing import Any
 
 import click
 
-from hotplug.base.words import counted
-from hotplug.cli import asking, output, views
-from hotplug.cli.asking import Worker, host_option, json_option
-from hotplug.cli.attached import Attached
+from hotplug.base.text import counted
+from hotplug.cli import output, remote
 from hotplug.cli.options import F
-from hotplug.instruments.top import merge
+from hotplug.cli.remote import Worker, host_option, json_option
+from hotplug.cli.remote_instrument import Attached
+from hotplug.cli.views import instruments
+from hotplug.instruments.builtin.top import merge
 
 _SECONDS = click.FloatRange(0, min_open=True)
 _TRACED_CALLS = 100
@@ -68,7 +69,7 @@ def trace(host: str | None, as_json: bool, count: int | None, **options: Any) ->
       hotplug trace greet -n 1 --lines
     """
     limit = count or (math.inf if options["duration"] else _TRACED_CALLS)
-    program, shown, has_begun = asking.choose(host), 0, False
+    program, shown, has_begun = remote.choose(host), 0, False
     with Attached(program, "trace", options | {"count": limit}) as attached:
         while not attached.is_over:
             items = attached.items(0.1)
@@ -94,7 +95,7 @@ def _show_call(worker: Worker, call: dict[str, Any], as_json: bool, with_pid: bo
     if as_json:
         output.print_json({"pid": worker.pid} | call, one_line=True)
     else:
-        output.echo("\n".join([*views.call(call, worker.pid if with_pid else None), ""]))
+        output.echo("\n".join([*instruments.call(call, worker.pid if with_pid else None), ""]))
 
 
 def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
@@ -139,7 +140,7 @@ def top(host: str | None, as_json: bool, duration: float | None, **options: Any)
     """
     is_live = sys.stdout.isatty() and not as_json
     duration = duration or (_TOP_ON_TERMINAL if is_live else max(_TOP_IN_PIPE, options["every"]))
-    program, console = asking.choose(host), output.console()
+    program, console = remote.choose(host), output.console()
     with Attached(program, "top", options | {"duration": duration}) as attached:
         if is_live:
             from rich.live import Live
@@ -147,12 +148,14 @@ def top(host: str | None, as_json: bool, duration: float | None, **options: Any)
             with Live(output.text("measuring..."), console=console, auto_refresh=False) as live:
                 live.refresh()
                 for snapshot in _snapshots(attached):
-                    live.update(views.top(snapshot, program.name, console.height), refresh=True)
+                    live.update(
+                        instruments.top(snapshot, program.name, console.height), refresh=True
+                    )
         for snapshot in _snapshots(attached):
             if as_json:
                 output.print_json(snapshot, one_line=True)
             else:
-                views.show(views.top(snapshot, program.name))
+                instruments.show(instruments.top(snapshot, program.name))
                 output.echo()
     attached.check()
 
@@ -181,7 +184,7 @@ def stacks(host: str | None, as_json: bool) -> None:
       hotplug stacks
       hotplug stacks --host 4242 --json
     """
-    _report(host, "stacks", {}, None if as_json else views.stacks)
+    _report(host, "stacks", {}, None if as_json else instruments.stacks)
 
 
 @click.command()
@@ -211,12 +214,12 @@ def memory(host: str | None, as_json: bool, **options: Any) -> None:
       hotplug memory --trim
     """
     options["growth"] = bool(options["duration"]) or not options["trim"]
-    _report(host, "memory", options, None if as_json else views.memory)
+    _report(host, "memory", options, None if as_json else instruments.memory)
 
 
 def _report(host: str | None, name: str, options: dict[str, Any], view: Any) -> None:
     """Run an instrument that has one result, and print that of each process."""
-    with Attached(asking.choose(host), name, options) as attached:
+    with Attached(remote.choose(host), name, options) as attached:
         while not attached.is_over and not attached.started:
             attached.items(0.1)
         if attached.duration:
@@ -230,5 +233,5 @@ def _report(host: str | None, name: str, options: dict[str, Any], view: Any) -> 
         output.print_json({"hosts": hosts})
     for index, each in enumerate(hosts if view else ()):
         output.echo("\n" * bool(index) + f"{each['name']} (pid {each['pid']})")
-        views.show(view(each))
+        instruments.show(view(each))
     attached.check()

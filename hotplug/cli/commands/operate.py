@@ -9,19 +9,20 @@ from collections import Counter
 
 import click
 
-from hotplug.base.problems import HotplugError
-from hotplug.base.words import some
-from hotplug.cli import asking, output, plugin_table
-from hotplug.cli.plugin_table import Json
+from hotplug.base.errors import HotplugError
+from hotplug.base.text import some
+from hotplug.cli import output, remote
+from hotplug.cli.views import plugin_table
+from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client
 
-_name = click.argument("name", shell_complete=asking.complete_plugin)
+_name = click.argument("name", shell_complete=remote.complete_plugin)
 
 
 @click.command()
-@click.argument("name", required=False, shell_complete=asking.complete_plugin)
-@asking.host_option
-@asking.json_option
+@click.argument("name", required=False, shell_complete=remote.complete_plugin)
+@remote.host_option
+@remote.json_option
 def reload(name: str | None, host: str | None, as_json: bool) -> None:
     """Apply what is on disk, and wait.
 
@@ -33,13 +34,13 @@ def reload(name: str | None, host: str | None, as_json: bool) -> None:
       hotplug reload
       hotplug reload hello
     """
-    _steer(asking.choose(host), "reload", name, as_json)
+    _steer(remote.choose(host), "reload", name, as_json)
 
 
 @click.command()
 @_name
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def rollback(name: str, host: str | None, as_json: bool) -> None:
     """Go back to a plugin's previous good source.
 
@@ -49,13 +50,13 @@ def rollback(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug rollback hello
     """
-    _steer(asking.choose(host), "rollback", name, as_json)
+    _steer(remote.choose(host), "rollback", name, as_json)
 
 
 @click.command()
 @_name
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def disable(name: str, host: str | None, as_json: bool) -> None:
     """Unload a plugin without touching its file.
 
@@ -63,13 +64,13 @@ def disable(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug disable hello
     """
-    _steer(asking.choose(host), "disable", name, as_json)
+    _steer(remote.choose(host), "disable", name, as_json)
 
 
 @click.command()
 @_name
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def enable(name: str, host: str | None, as_json: bool) -> None:
     """Load a disabled plugin again.
 
@@ -77,11 +78,11 @@ def enable(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug enable hello
     """
-    _steer(asking.choose(host), "enable", name, as_json)
+    _steer(remote.choose(host), "enable", name, as_json)
 
 
-def _steer(program: asking.Program, op: str, name: str | None, as_json: bool) -> None:
-    exchange = asking.ask(program, op, {"name": name})
+def _steer(program: remote.Program, op: str, name: str | None, as_json: bool) -> None:
+    exchange = remote.ask(program, op, {"name": name})
     if late := client.newcomers(program, program.workers):
         client.ask(client.Program(late), "catch-up")
     hosts = [{"pid": worker.pid} | result for worker, result in exchange.results.items()]
@@ -136,8 +137,8 @@ def _outcome(group: list[Json]) -> str:
 @click.command()
 @_name
 @click.option("--dry-run", is_flag=True, help="Print the command, and install nothing.")
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
     """Install the dependencies that a plugin waits for.
 
@@ -148,8 +149,8 @@ def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
     Example:
       hotplug install embeddings --dry-run
     """
-    program = asking.choose(host)
-    exchange = asking.ask(client.Program(program.workers[:1]), "needs", {"name": name})
+    program = remote.choose(host)
+    exchange = remote.ask(client.Program(program.workers[:1]), "needs", {"name": name})
     exchange.check()
     [needs] = exchange.results.values()
     plugin = needs["plugin"] or {}

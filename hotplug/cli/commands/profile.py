@@ -10,14 +10,15 @@ from typing import Any
 
 import click
 
+from hotplug.base.errors import UsageError
 from hotplug.base.log import short_path
-from hotplug.base.problems import UsageError
-from hotplug.base.words import counted
-from hotplug.cli import asking, findings, options, output
-from hotplug.cli.attached import Attached
-from hotplug.cli.findings import Order
+from hotplug.base.text import counted
+from hotplug.cli import options, output, remote
 from hotplug.cli.options import F
-from hotplug.instruments import formats
+from hotplug.cli.remote_instrument import Attached
+from hotplug.cli.views import profile_report
+from hotplug.cli.views.profile_report import Order
+from hotplug.instruments.profile import formats
 
 _ORDER = [
     click.option(
@@ -58,7 +59,7 @@ _ORDER = [
         metavar="K=V",
         help="An option of the instrument; repeatable.",
     ),
-    asking.json_option,
+    remote.json_option,
 ]
 
 
@@ -92,7 +93,7 @@ def _setting(pair: str) -> tuple[str, Any]:
 @click.command()
 @click.option("-d", "--duration", type=float, metavar="S", help="Seconds.  [default: 10]")
 @_order_options
-@asking.host_option
+@remote.host_option
 def profile(host: str | None, **flags: Any) -> None:
     """Show where a running program's time goes.
 
@@ -105,14 +106,16 @@ def profile(host: str | None, **flags: Any) -> None:
       hotplug profile --mode cpu -o out -f html -f speedscope
       hotplug profile --using torch
     """
-    order, program = _order(flags), asking.choose(host)
+    order, program = _order(flags), remote.choose(host)
     formats.prepare(order.folder)
     with Attached(program, order.instrument, order.options) as attached:
         _follow(attached, order)
     if outcomes := attached.outcomes:
         if dropped := sum(outcome.dropped for outcome in outcomes.values()):
             output.note(f"{dropped:,} items came too fast to be shown")
-        findings.deliver(order, {worker.pid: each.result for worker, each in outcomes.items()})
+        profile_report.deliver(
+            order, {worker.pid: each.result for worker, each in outcomes.items()}
+        )
         for worker, error in attached.failures.items():
             output.note(f"pid {worker.pid} is left out: {error}")
     else:
@@ -134,7 +137,7 @@ def _follow(attached: Attached, order: Order) -> None:
         task = bar.add_task("attaching", total=None)
         while not attached.is_over:
             for worker, item in attached.items(0.1):
-                findings.show_value(items, item, worker.pid if has_workers else None)
+                profile_report.show_value(items, item, worker.pid if has_workers else None)
             if attached.started and began is None:
                 began = time.monotonic()
                 limit = f" for {attached.duration:g} s" if attached.duration else ""
@@ -162,8 +165,8 @@ def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
       hotplug record train.py -- --epochs 2
       hotplug record -o out -f chrome --using torch app:main
     """
-    from hotplug.cli.recording import Recording
-    from hotplug.cli.running import Program
+    from hotplug.cli.runner.program import Program
+    from hotplug.cli.runner.recording import Recording
 
     order = _order(flags)
     program = Program(words, flags)
@@ -174,7 +177,7 @@ def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="FILE_OR_DIR...")
 @click.option("-o", "--output", "file", required=True, metavar="FILE", help="The file to write.")
-@asking.json_option
+@remote.json_option
 def merge(paths: tuple[str, ...], file: str, as_json: bool) -> None:
     """Join Chrome traces into one timeline.
 
@@ -185,7 +188,7 @@ def merge(paths: tuple[str, ...], file: str, as_json: bool) -> None:
     Example:
       hotplug merge rank0 rank1 torch.json -o all.json
     """
-    from hotplug.instruments.formats import merging
+    from hotplug.instruments.profile.formats import merging
 
     target = Path(file)
     if target.is_dir():

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
 
 Hook = dict[str, Any]
 _SKIPPED = ("__pycache__", "node_modules", "site-packages", "build")

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hotplug.cli import options
-from hotplug.cli.running import Program
+from hotplug.cli.runner.program import Program
 
 
 @click.command()

@@ -7,11 +7,11 @@ import os
 import click
 
 from hotplug.base import log
-from hotplug.base.problems import UsageError
-from hotplug.cli import asking, output
-from hotplug.host import settings
-from hotplug.sources.manifest import MANIFEST, SIGNATURE
-from hotplug.sources.publishing import publish
+from hotplug.base.errors import UsageError
+from hotplug.cli import output, remote
+from hotplug.host.state import settings
+from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
+from hotplug.sources.signing.sign import publish
 
 
 @click.command(short_help="Sign a plugins folder as a release.")
@@ -22,7 +22,7 @@ from hotplug.sources.publishing import publish
     metavar="KEY",
     help="A private SSH key, or the public key of one that ssh-agent holds.",
 )
-@asking.json_option
+@remote.json_option
 @click.argument("folder", required=False, metavar="[DIR]")
 def sign(key: str, as_json: bool, folder: str | None) -> None:
     """Write SHA256SUMS and SHA256SUMS.sig in DIR, for hosts that run with --allowed-signers.

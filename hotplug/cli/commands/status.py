@@ -8,17 +8,18 @@ from typing import Any
 
 import click
 
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.base.words import counted, some
-from hotplug.cli import asking, output, plugin_table
-from hotplug.cli.plugin_table import Json
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
+from hotplug.base.text import counted, some
+from hotplug.cli import output, remote
+from hotplug.cli.views import plugin_table
+from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client
 
 _LOOK_FOR_WORKERS = 1.0
 
 
 @click.command()
-@asking.json_option
+@remote.json_option
 def ps(as_json: bool) -> None:
     """List the running programs.
 
@@ -58,9 +59,9 @@ def _age(seconds: float) -> str:
 
 
 @click.command()
-@click.argument("name", required=False, shell_complete=asking.complete_plugin)
-@asking.host_option
-@asking.json_option
+@click.argument("name", required=False, shell_complete=remote.complete_plugin)
+@remote.host_option
+@remote.json_option
 def status(name: str | None, host: str | None, as_json: bool) -> None:
     """Show plugins and their problems, in every worker.
 
@@ -69,7 +70,7 @@ def status(name: str | None, host: str | None, as_json: bool) -> None:
       hotplug status
       hotplug status hello --json
     """
-    exchange = asking.ask(asking.choose(host), "status")
+    exchange = remote.ask(remote.choose(host), "status")
     hosts = list(exchange.results.values())
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)
@@ -113,8 +114,8 @@ def _each(words: Iterable[str]) -> str:
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Go on printing events until Ctrl-C.")
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def events(follow: bool, host: str | None, as_json: bool) -> None:
     """Show the history of loads.
 
@@ -124,8 +125,8 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
     Example:
       hotplug events -f
     """
-    program = asking.choose(host)
-    with asking.Exchange(program, "events", {"follow": follow}) as exchange:
+    program = remote.choose(host)
+    with remote.Exchange(program, "events", {"follow": follow}) as exchange:
         if follow:
             _follow(exchange, as_json)
         elif as_json:
@@ -136,7 +137,7 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
         exchange.check()
 
 
-def _follow(exchange: asking.Exchange, as_json: bool) -> None:
+def _follow(exchange: remote.Exchange, as_json: bool) -> None:
     """Workers that start meanwhile are followed too."""
     known, due = set(exchange.program.workers), 0.0
     while not exchange.is_over:
@@ -150,7 +151,7 @@ def _follow(exchange: asking.Exchange, as_json: bool) -> None:
         output.note(f"{exchange.program.name} has ended")
 
 
-def _in_order(batches: Iterable[tuple[asking.Worker, Any]]) -> list[Json]:
+def _in_order(batches: Iterable[tuple[remote.Worker, Any]]) -> list[Json]:
     found = [event | {"pid": worker.pid} for worker, batch in batches for event in batch]
     return sorted(found, key=lambda event: event["time"])
 

@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 import click
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, UsageError
-from hotplug.base.words import counted
-from hotplug.cli import asking, options, output
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.base.text import counted
+from hotplug.cli import options, output, remote
 from hotplug.control import client
-from hotplug.host import settings
-from hotplug.tuning import entries, forms, identity
-from hotplug.tuning.cache import Cache, path_for
-from hotplug.tuning.inputs import MOST_WORKLOADS
+from hotplug.host.state import settings
+from hotplug.tuning import forms
+from hotplug.tuning.racing.inputs import MOST_WORKLOADS
 from hotplug.tuning.recorder import TOLERANCE
 from hotplug.tuning.results import Dropped, Tuning
 from hotplug.tuning.tuner import Options
+from hotplug.tuning.winners import entries, identity
+from hotplug.tuning.winners.cache import Cache, path_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,8 +61,8 @@ F = TypeVar("F", bound=Callable[..., Any])
     metavar="N",
     help=f"Race no more workloads than this.  [default: {MOST_WORKLOADS}]",
 )
-@asking.host_option
-@asking.json_option
+@remote.host_option
+@remote.json_option
 def tune(
     hook: str,
     duration: float,
@@ -78,14 +79,14 @@ def tune(
     Example:
       hotplug tune multiply -d 10 -o results
     """
-    from hotplug.cli import racing
+    from hotplug.cli.commands import tune_client
 
     if not 0 < duration < math.inf:
         raise UsageError(f"-d must be more than 0 seconds, not {duration:g}")
     if folder and os.path.exists(folder) and not os.path.isdir(folder):
         raise UsageError(f"-o needs a folder, and {folder} is a file; choose another name")
     Options.checked(chosen)
-    result = racing.tune(asking.choose(host), hook, duration, chosen)
+    result = tune_client.tune(remote.choose(host), hook, duration, chosen)
     if as_json:
         output.print_json(result.as_json())
     else:
@@ -149,7 +150,7 @@ def cache() -> None:
 
 def _which_cache(command: F) -> F:
     for option in (
-        asking.host_option,
+        remote.host_option,
         click.option("-p", "--plugins", metavar="DIR", help="The default cache of this folder."),
         click.option("--tuning-cache", metavar="FILE", help="This cache file."),
     ):
@@ -159,7 +160,7 @@ def _which_cache(command: F) -> F:
 
 @cache.command()
 @_which_cache
-@asking.json_option
+@remote.json_option
 def show(as_json: bool, **which: str | None) -> None:
     """List the stored winners.
 
@@ -182,7 +183,7 @@ def show(as_json: bool, **which: str | None) -> None:
 @cache.command()
 @click.argument("file")
 @_which_cache
-@asking.json_option
+@remote.json_option
 def dump(file: str, as_json: bool, **which: str | None) -> None:
     """Export the winners to FILE, or with `-` to stdout.
 
@@ -207,7 +208,7 @@ def dump(file: str, as_json: bool, **which: str | None) -> None:
 
 @cache.command()
 @_which_cache
-@asking.json_option
+@remote.json_option
 def clear(as_json: bool, **which: str | None) -> None:
     """Forget every winner.
 
@@ -220,7 +221,7 @@ def clear(as_json: bool, **which: str | None) -> None:
     with _opened(**which) as found:
         count = found.clear()
     for program in client.programs():
-        asking.ask(program, "tune", {"step": "forget", "file": found.path})
+        remote.ask(program, "tune", {"step": "forget", "file": found.path})
     if as_json:
         output.print_json({"file": found.path, "removed": count})
     else:
@@ -248,7 +249,7 @@ def _path(host: str | None, flags: dict[str, Any]) -> str:
         chosen = settings.resolve(flags)
         if flags or chosen.tuning_cache or not client.programs():
             return path_for(chosen)
-    exchange = asking.ask(asking.choose(host), "tune", {"step": "file"})
+    exchange = remote.ask(remote.choose(host), "tune", {"step": "file"})
     if not exchange.results:
         exchange.check()
     return str(next(iter(exchange.results.values())))

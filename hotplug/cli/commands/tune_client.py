@@ -1,4 +1,4 @@
-"""Leads a running program through one tuning. `control/tuning_ops.py` has the other side."""
+"""Leads a running program through one tuning. `control/server/tuning_ops.py` has the other side."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hotplug.base.problems import HotplugError
-from hotplug.cli import asking, output
-from hotplug.cli.asking import Program, Worker
+from hotplug.base.errors import HotplugError
+from hotplug.cli import output, remote
+from hotplug.cli.remote import Program, Worker
 from hotplug.control import client
-from hotplug.tuning import forms, inputs
+from hotplug.tuning import forms
+from hotplug.tuning.racing import inputs
 from hotplug.tuning.results import Tuning
 
 
@@ -77,7 +78,7 @@ def _race(shares: dict[Worker, list[Hashable]], result: Tuning, bar: _Bar) -> li
     for worker, workloads in shares.items():
         bar.show("racing", done, total, f"{done} of {total} workloads")
         request = {"step": "race", "workloads": workloads}
-        with asking.Exchange(Program([worker]), "tune", request) as exchange:
+        with remote.Exchange(Program([worker]), "tune", request) as exchange:
             for _ in exchange:
                 done += 1
                 bar.show("racing", done, total, f"{done} of {total} workloads")
@@ -92,8 +93,8 @@ def _race(shares: dict[Worker, list[Hashable]], result: Tuning, bar: _Bar) -> li
 
 def _spread(program: Program, unsaved: list[Any], result: Tuning) -> None:
     with contextlib.suppress(HotplugError):
-        program = asking.choose(str(program.pid))  # it may have new workers by now
-    exchange = asking.ask(program, "tune", {"step": "refresh", "unsaved": unsaved})
+        program = remote.choose(str(program.pid))  # it may have new workers by now
+    exchange = remote.ask(program, "tune", {"step": "refresh", "unsaved": unsaved})
     for worker, why in exchange.failures.items():
         if worker not in exchange.ended:
             result.notes.append(f"pid {worker.pid} has not taken up the winners yet: {why}")

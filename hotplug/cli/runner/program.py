@@ -16,10 +16,10 @@ import click
 from hotplug.api import default
 from hotplug.api.host import Host
 from hotplug.base import log, paths, reports
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base.errors import HotplugError, UsageError
 from hotplug.cli import options
 from hotplug.cli.main import fail
-from hotplug.cli.targets import Entry, Target
+from hotplug.cli.runner.targets import Entry, Target
 
 T = TypeVar("T")
 

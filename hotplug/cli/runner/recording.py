@@ -8,17 +8,18 @@ import os
 import threading
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.problems import HotplugError
-from hotplug.cli import findings, output
-from hotplug.cli.asking import Worker
-from hotplug.cli.attached import Attached
-from hotplug.cli.findings import Order
+from hotplug.base.errors import HotplugError
+from hotplug.cli import output
 from hotplug.cli.main import fail
-from hotplug.cli.running import Program
+from hotplug.cli.remote import Worker
+from hotplug.cli.remote_instrument import Attached
+from hotplug.cli.runner.program import Program
+from hotplug.cli.views import profile_report
+from hotplug.cli.views.profile_report import Order
+from hotplug.concurrency import threads
 from hotplug.control import client
-from hotplug.host import exits
-from hotplug.instruments.attaching import Attachment
+from hotplug.host.shutdown import exit_handlers
+from hotplug.instruments.attachment import Attachment
 
 _GLANCE = 0.05
 """How often the runtime folder is looked at for new workers."""
@@ -54,7 +55,7 @@ class Recording:
             fail(error)
         if self._host.settings.control and self._host.settings.workers:
             self._follower = threads.spawn("recorder", self._follow_workers)
-        exits.register(self._finish, _WRITING)
+        exit_handlers.register(self._finish, _WRITING)
 
     def _finish(self) -> None:
         """However the process ends. A failure here leaves the program's exit code alone."""
@@ -66,8 +67,8 @@ class Recording:
             results = {self._pid: self._attachment.detach()}
             console = output.console(stderr=True)
             for item in self._attachment.take():
-                findings.show_value(console, item, None)
-            findings.deliver(self._order, results | self._results_of_workers(), stderr=True)
+                profile_report.show_value(console, item, None)
+            profile_report.deliver(self._order, results | self._results_of_workers(), stderr=True)
         except HotplugError as error:
             output.note(error)
 

@@ -14,8 +14,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from hotplug.base.problems import UsageError, did_you_mean
-from hotplug.sources.distributions import metadata
+from hotplug.base.errors import UsageError, did_you_mean
+from hotplug.sources.installed.distributions import metadata
 
 Entry = Callable[[], Any]
 _KINDS = "a target is module:function, script.py, -m module or the name of a console script"

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from hotplug.base.log import short_path
 from hotplug.base.paths import in_stdlib
-from hotplug.base.words import counted
+from hotplug.base.text import counted
 from hotplug.cli import output
 
 _MOST_NAMES = 4

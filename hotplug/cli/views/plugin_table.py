@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hotplug.base import log
-from hotplug.base.words import some
+from hotplug.base.text import some
 from hotplug.cli import output
 
 Json = dict[str, Any]

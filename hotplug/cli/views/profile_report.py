@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from hotplug.base.words import counted
+from hotplug.base.text import counted
 from hotplug.cli import output
-from hotplug.instruments import formats, summary
-from hotplug.instruments.formats.naming import shown_path
-from hotplug.instruments.profiles import Profile, merged
+from hotplug.instruments.profile import formats, summary
+from hotplug.instruments.profile.formats.naming import shown_path
+from hotplug.instruments.profile.model import Profile, merged
 
 _ROWS = 8
 _WIDEST_TEXT = 60

@@ -8,15 +8,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from hotplug.base import log, threads
-from hotplug.base.problems import HotplugError
-from hotplug.control import runtime
-from hotplug.host import orders
+from hotplug.base import log
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
+from hotplug.control import discovery
+from hotplug.host.state import overrides
 
 if TYPE_CHECKING:
-    from hotplug.control.server import Server
+    from hotplug.control.server.server import Server
     from hotplug.host.engine import Engine
-    from hotplug.host.status import HostStatus
+    from hotplug.host.state.status import HostStatus
 
 
 class Post:
@@ -25,7 +26,7 @@ class Post:
     status: Callable[[], HostStatus]
 
     def __init__(self, engine: Engine) -> None:
-        self.program = runtime.new_id()
+        self.program = discovery.new_id()
         self.name = self.cwd = ""
         with contextlib.suppress(OSError):
             self.cwd = os.getcwd()
@@ -49,14 +50,14 @@ class Post:
         """Begin to listen. A program that cannot do so still runs."""
         if not self._engine.settings.control:
             return
-        from hotplug.control.server import Server
+        from hotplug.control.server.server import Server
 
-        name, started = self._listed_as = self._listed_as or (runtime.new_id(), time.time())
+        name, started = self._listed_as = self._listed_as or (discovery.new_id(), time.time())
         try:
-            self.folder = runtime.make_folder(self.folder)
-            runtime.sweep(self.folder)
+            self.folder = discovery.make_folder(self.folder)
+            discovery.sweep(self.folder)
             path = os.path.join(self.folder, f"{name}.sock")
-            worker = runtime.Worker(os.getpid(), self.name, self.program, self.cwd, started, path)
+            worker = discovery.Worker(os.getpid(), self.name, self.program, self.cwd, started, path)
             self._server, self.socket = Server(self._engine, worker, self.open), path
         except HotplugError as error:
             self._warn(str(error))
@@ -76,7 +77,7 @@ class Post:
         server, self._server = self._server, None
         self.parent, self.socket, self._listed_as = self.socket, None, None
         self.forked_at, self.steering = time.time(), threads.native_lock()
-        self.inherited = orders.of(self._engine.ledger).standing
+        self.inherited = overrides.of(self._engine.ledger).standing
         if server:
             server.disown()
 

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hotplug.base.origin import Secret, origin_of
-from hotplug.control.post import Post
-from hotplug.control.request import Request
-from hotplug.hooks.params import declaration, innermost
-from hotplug.host import operations, orders
-from hotplug.host.announcer import Event
+from hotplug.control.server.endpoint import Post
+from hotplug.control.server.request import Request
+from hotplug.hooks.model.params import declaration, innermost
+from hotplug.host import operations
 from hotplug.host.engine import Engine
+from hotplug.host.events import Event
+from hotplug.host.state import overrides
 
 _FOLLOW_EVERY = 0.1
 
@@ -81,13 +82,13 @@ def hookpoints(engine: Engine, request: Request) -> object:
 
 
 def standing_orders(engine: Engine, request: Request) -> object:
-    return orders.of(engine.ledger).standing
+    return overrides.of(engine.ledger).standing
 
 
 def catch_up(engine: Engine, request: Request) -> None:
-    from hotplug.control import catching_up
+    from hotplug.workers.catch_up import catch_up
 
-    catching_up.catch_up(engine)
+    catch_up(engine)
 
 
 def _steer(
@@ -120,7 +121,7 @@ def _adopted(engine: Engine) -> dict[str, Any]:
     project = engine.settings.adopt
     if not project:
         return {}
-    from hotplug.hooks.adopting.outpost import Adoption
+    from hotplug.extensions.adopt.extension import Adoption
 
     managers = [each.manager for each in engine.registry.outpost(Adoption).managers()]
     return {

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from hotplug.control.request import Request
+from hotplug.control.server.request import Request
 from hotplug.host.engine import Engine
-from hotplug.instruments.attaching import attach
-from hotplug.instruments.profiles import to_wire
+from hotplug.instruments.attachment import attach
+from hotplug.instruments.profile.model import to_wire
 from hotplug.instruments.trimming import giving_back
 
 _GLANCE = 0.1

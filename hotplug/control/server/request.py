@@ -7,8 +7,9 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hotplug.base import reports, threads
-from hotplug.base.problems import HotplugError, UsageError
+from hotplug.base import reports
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.concurrency import threads
 from hotplug.control import protocol, sockets
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from select import POLLIN, POLLOUT
 from typing import TYPE_CHECKING
 
-from hotplug.base import threads
-from hotplug.control import protocol, runtime, sockets
-from hotplug.control.request import Request
+from hotplug.concurrency import threads
+from hotplug.control import discovery, protocol, sockets
+from hotplug.control.server.request import Request
 
 if TYPE_CHECKING:
     from hotplug.host.engine import Engine
@@ -40,7 +40,9 @@ class _Client:
 
 
 class Server:
-    def __init__(self, engine: Engine, worker: runtime.Worker, reopen: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, worker: discovery.Worker, reopen: Callable[[], None]
+    ) -> None:
         """Listen at once. Raises `OSError`."""
         self._engine, self._path, self._user = engine, worker.socket, os.geteuid()
         self._clients: dict[int, _Client] = {}
@@ -48,7 +50,7 @@ class Server:
         self._reopen = reopen
         self._poll = threads.native_poll()
         with contextlib.ExitStack() as undo:
-            undo.callback(runtime.withdraw, self._path)
+            undo.callback(discovery.withdraw, self._path)
             self._listener = sockets.listen(self._path)
             undo.callback(self._listener.close)
             self._bell, self._ear = _socket.socketpair()
@@ -56,14 +58,14 @@ class Server:
             self._inode = os.fstat(self._ear.fileno()).st_ino
             self._poll.register(self._listener, POLLIN)
             self._poll.register(self._ear, POLLIN)
-            runtime.publish(worker)
+            discovery.publish(worker)
             self._thread = threads.spawn("control", self._run)
             undo.pop_all()
 
     def stop(self) -> None:
         """Take no more requests, and give those under way a moment to send what they have."""
         self._leaving = True
-        runtime.withdraw(self._path)
+        discovery.withdraw(self._path)
         clients, deadline = list(self._clients.values()), time.monotonic() + _LAST_WORDS
         for client in clients:
             client.request.ending.set()
@@ -91,7 +93,7 @@ class Server:
             self._drop(descriptor)
         self._close_own()
         if not self._leaving:
-            runtime.withdraw(self._path)
+            discovery.withdraw(self._path)
             self._reopen()
 
     def _serve(self) -> None:
@@ -104,7 +106,7 @@ class Server:
                 if is_cut or not self._has_descriptors():
                     self._forget_descriptors()
                     return
-                if not (ready or self._clients) and runtime.is_withdrawn(self._path):
+                if not (ready or self._clients) and discovery.is_withdrawn(self._path):
                     return
                 for descriptor, _ in ready:
                     self._attend(descriptor)

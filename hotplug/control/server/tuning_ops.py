@@ -10,12 +10,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable
 
-from hotplug.base.problems import HotplugError, UsageError
-from hotplug.control.request import Request
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.control.server.request import Request
 from hotplug.host.engine import Engine
-from hotplug.tuning import cache, entries, forms
+from hotplug.tuning import forms
 from hotplug.tuning.router import Router
 from hotplug.tuning.tuner import Options, Tuner
+from hotplug.tuning.winners import cache, entries
 
 _REPORT_EVERY = 0.2
 

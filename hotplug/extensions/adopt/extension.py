@@ -13,14 +13,14 @@ from weakref import WeakSet, WeakValueDictionary
 
 import pluggy
 
-from hotplug.base.problems import Problem, UsageError
-from hotplug.hooks import patching
-from hotplug.hooks.adopting import pluggy_parts
-from hotplug.hooks.adopting.guests import Guest, StandIn
-from hotplug.hooks.adopting.managers import Managed
-from hotplug.hooks.impls import Impl, find_impls
-from hotplug.hooks.member import Member
-from hotplug.hooks.sites import Outpost, Sites
+from hotplug.base.errors import Problem, UsageError
+from hotplug.extensions.adopt import pluggy_private
+from hotplug.extensions.adopt.manager import Managed
+from hotplug.extensions.adopt.plugin import Guest, StandIn
+from hotplug.hooks.dispatch.call_sites import Outpost, Sites
+from hotplug.hooks.model.impls import Impl, find_impls
+from hotplug.hooks.model.provider import Member
+from hotplug.patching import layers
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
@@ -63,7 +63,7 @@ class Adoption(Outpost):
         self._stand_ins: WeakValueDictionary[tuple[str, str], StandIn] = WeakValueDictionary()
         self._shown: list[StandIn] = []
         self._is_tidy = True
-        self._layers: list[patching.Layer] = []
+        self._layers: list[layers.Layer] = []
 
     def begin(self, project: str) -> None:
         if project == "hotplug":
@@ -71,7 +71,7 @@ class Adoption(Outpost):
         self.project = project
         for name, method in self._overrides().items():
             function = getattr(pluggy.PluginManager, name)
-            self._layers.append(patching.add_layer(function, functools.partial(_over, method)))
+            self._layers.append(layers.add_layer(function, functools.partial(_over, method)))
         _begun.append(self)
         pluggy.PluginManager.__setstate__ = _set_state  # type: ignore[attr-defined]
         for manager in _existing_managers():
@@ -139,7 +139,7 @@ class Adoption(Outpost):
             for impl in guest.impls[caller.name]:
                 hookimpl = guest.serving(impl, impl.function)
                 for kwargs, callback in calls:
-                    results = pluggy_parts.call_one(caller, hookimpl, kwargs)
+                    results = pluggy_private.call_one(caller, hookimpl, kwargs)
                     if results and callback:
                         member.deferred.append(functools.partial(callback, results[0]))
             guest.replayed[caller] = guest.replayed.get(caller, 0) + len(calls)
@@ -178,7 +178,7 @@ class Adoption(Outpost):
             for name in guest.impls if managed.admits(guest) else ():
                 if caller := managed.callers.get(name):
                     done = guest.replayed.get(caller, 0)
-                    if calls := pluggy_parts.history(caller)[done:]:
+                    if calls := pluggy_private.history(caller)[done:]:
                         yield caller, calls
 
     def _adopt(self, manager: pluggy.PluginManager) -> None:
@@ -187,7 +187,7 @@ class Adoption(Outpost):
             return  # still being made, on another thread, which then comes here itself
         with self.registry.lock:
             self.seen |= {project}
-            if project != self.project or isinstance(pluggy_parts.names_of(manager), Managed):
+            if project != self.project or isinstance(pluggy_private.names_of(manager), Managed):
                 return
             self._managed.add(managed := Managed(manager, self))
         self._changed(managed)
@@ -203,7 +203,7 @@ class Adoption(Outpost):
         self.on_change()
 
     def _ours(self, manager: pluggy.PluginManager) -> Managed | None:
-        names = pluggy_parts.names_of(manager)
+        names = pluggy_private.names_of(manager)
         return names if isinstance(names, Managed) and names in self._managed else None
 
     # Layers on `PluginManager`'s methods. Each takes the original first.
@@ -217,7 +217,7 @@ class Adoption(Outpost):
             "load_setuptools_entrypoints": self._discover,
             "get_hookcallers": self._hookcallers,
             "subset_hook_caller": self._subset,
-            "list_plugin_distinfo": functools.partial(self._packages, pluggy_parts.facade),
+            "list_plugin_distinfo": functools.partial(self._packages, pluggy_private.facade),
             "list_plugin_distributions": functools.partial(self._packages, lambda found: found),
         }
 
@@ -257,10 +257,10 @@ class Adoption(Outpost):
         if type(caller) is pluggy.HookCaller and (managed := self._ours(manager)) is not None:
             with self.registry.lock:
                 managed.take_over({name})
-        if type(caller) is not pluggy_parts.Caller:
+        if type(caller) is not pluggy_private.Caller:
             return call(manager, name, remove_plugins)
         without = set(remove_plugins)
-        return pluggy_parts.Subset(caller, without) if without else caller
+        return pluggy_private.Subset(caller, without) if without else caller
 
     def _packages(self, present: Call, call: Call, manager: Any) -> Any:
         managed = self._ours(manager)

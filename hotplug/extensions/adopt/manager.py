@@ -14,15 +14,15 @@ from weakref import WeakSet
 
 import pluggy
 
-from hotplug.base.problems import Problem, did_you_mean
+from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.reports import summary
-from hotplug.hooks.adopting import pluggy_parts
-from hotplug.hooks.adopting.guests import Guest
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.sites import blame
+from hotplug.extensions.adopt import pluggy_private
+from hotplug.extensions.adopt.plugin import Guest
+from hotplug.hooks.dispatch.call_sites import blame
+from hotplug.hooks.model.impls import Impl
 
 if TYPE_CHECKING:
-    from hotplug.hooks.adopting.outpost import Adoption, Answer
+    from hotplug.extensions.adopt.extension import Adoption, Answer
 
 
 class Managed(MutableMapping[str, object]):
@@ -33,10 +33,10 @@ class Managed(MutableMapping[str, object]):
 
     def __init__(self, manager: pluggy.PluginManager, adoption: Adoption) -> None:
         self.manager, self._adoption = manager, adoption
-        self.own: dict[str, object] = pluggy_parts.names_of(manager)
+        self.own: dict[str, object] = pluggy_private.names_of(manager)
         self.callers: dict[str, pluggy.HookCaller] = {}
         """The hooks that have been taken over."""
-        self._lists: list[pluggy_parts.Own] = []
+        self._lists: list[pluggy_private.Own] = []
         self.registering: set[int] = set()
         """Threads on which pluggy is validating. It sees only the program's own plugins there."""
         self.discovering: set[int] = set()
@@ -45,12 +45,12 @@ class Managed(MutableMapping[str, object]):
         self._verified: WeakSet[Impl] = WeakSet()
         """Each is verified once, since pluggy warns of a deprecated hook as it does that."""
         self._edition = 0
-        pluggy_parts.set_names(manager, self)
+        pluggy_private.set_names(manager, self)
 
     def give_back(self) -> None:
-        pluggy_parts.set_names(self.manager, self.own)
+        pluggy_private.set_names(self.manager, self.own)
         while self.callers:
-            pluggy_parts.give_back(self.callers.popitem()[1])
+            pluggy_private.give_back(self.callers.popitem()[1])
         self.forget()
 
     def hooks(self) -> dict[str, pluggy.HookCaller]:
@@ -66,7 +66,7 @@ class Managed(MutableMapping[str, object]):
         for name, caller in self.hooks().items():
             if type(caller) is pluggy.HookCaller and (name in wanted or caller.is_historic()):
                 cell, key = self._adoption.registry.cell, self._adoption.hook(name)
-                self._lists.append(pluggy_parts.take_over(caller, cell, key, self))
+                self._lists.append(pluggy_private.take_over(caller, cell, key, self))
                 self.callers[name] = caller
 
     def forget(self) -> None:
@@ -89,7 +89,7 @@ class Managed(MutableMapping[str, object]):
             caller = hooks.get(impl.hook)
             if caller and caller.has_spec() and impl not in self._verified:
                 try:
-                    pluggy_parts.verify(self.manager, caller, hookimpl)
+                    pluggy_private.verify(self.manager, caller, hookimpl)
                 except Exception as error:
                     return impl.place.problem("mismatch", _explain(error, impl, hookimpl, caller))
                 self._verified.add(impl)
@@ -110,10 +110,10 @@ class Managed(MutableMapping[str, object]):
 
     # What a taken-over hook asks for, on the calling thread.
 
-    def merge(self, name: str, own: pluggy_parts.Own, answers: tuple[Answer, ...]) -> list[Any]:
+    def merge(self, name: str, own: pluggy_private.Own, answers: tuple[Answer, ...]) -> list[Any]:
         edition = self._edition
         ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.guest)]
-        impls = pluggy_parts.inserted(own, ours)
+        impls = pluggy_private.inserted(own, ours)
         own.memo = (answers, impls)
         lasts = edition == self._edition and name in self.callers
         if not (lasts and self._adoption.is_current(name, answers)):
@@ -128,7 +128,7 @@ class Managed(MutableMapping[str, object]):
         return threading.get_ident() in self.registering
 
     def raised(self, answers: tuple[Answer, ...]) -> None:
-        blame((answer.impl for answer in answers), pluggy_parts.is_call_loop)
+        blame((answer.impl for answer in answers), pluggy_private.is_call_loop)
 
     # The table of names.
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import pluggy
 
-from hotplug.hooks.adopting import pluggy_parts
-from hotplug.hooks.impls import Impl
+from hotplug.extensions.adopt import pluggy_private
+from hotplug.hooks.model.impls import Impl
 
 
 class StandIn(ModuleType):
@@ -51,7 +51,7 @@ class Guest:
     ) -> None:
         self.name, self.plugin, self.stand_in, self.impls = name, plugin, stand_in, impls
         self.hookimpls = {
-            impl: pluggy_parts.new_impl(stand_in, name, impl.function, impl.options)
+            impl: pluggy_private.new_impl(stand_in, name, impl.function, impl.options)
             for each in impls.values()
             for impl in each
         }
@@ -82,7 +82,7 @@ class Guest:
         first: Callable[..., Any]
         first = first_await if inspect.iscoroutinefunction(impl.function) else first_call
         first = function if impl in self.called else first
-        served = pluggy_parts.with_function(self.hookimpls[impl], first)
+        served = pluggy_private.with_function(self.hookimpls[impl], first)
         return served  # type: ignore[no-any-return]
 
     def is_same(self, plugin: object) -> bool:

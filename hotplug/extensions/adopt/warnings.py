@@ -10,15 +10,15 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
-from hotplug.base.problems import did_you_mean
-from hotplug.host import status
-from hotplug.host.chores import Chore, Wait
-from hotplug.host.ledger import Ledger
+from hotplug.base.errors import did_you_mean
+from hotplug.concurrency.scheduler import Chore, Wait
+from hotplug.host.state import status
+from hotplug.host.state.host_state import Ledger
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
-    from hotplug.hooks.adopting.outpost import Adoption
-    from hotplug.hooks.impls import Impl
+    from hotplug.extensions.adopt.extension import Adoption
+    from hotplug.hooks.model.impls import Impl
     from hotplug.host.engine import Engine
 
 _LOOK_EVERY = 0.25
@@ -33,16 +33,18 @@ def collect(
 ) -> None:
     """Find a plugin's wrappers, and its implementations for the adopted project."""
     registry, settings, entry = ledger.registry, ledger.settings, generation.unit.entry
-    if around := sys.modules.get("hotplug.hooks.wrapping.around"):  # else no plugin has used it
+    if around := sys.modules.get(
+        "hotplug.extensions.around.decorator"
+    ):  # else no plugin has used it
         if getattr(around, "has_marked", False):
             generation.wrappers += around.find_wrappers(generation, plugin, is_borrowed)
         if generation.wrappers:
-            from hotplug.hooks.wrapping.outpost import Wrapping
+            from hotplug.extensions.around.extension import Wrapping
 
             registry.outpost(Wrapping)
     if settings.adopt:
-        from hotplug.hooks.adopting.guests import distribution_of
-        from hotplug.hooks.adopting.outpost import Adoption
+        from hotplug.extensions.adopt.extension import Adoption
+        from hotplug.extensions.adopt.plugin import distribution_of
 
         module = entry.partition(":")[0] if entry else generation.root
         guest = registry.outpost(Adoption).receive(generation, plugin, module, is_borrowed)
@@ -92,7 +94,7 @@ class Outposts:
         self._warnings: _Warnings | None = None
         self._watcher: object = None
         if project := engine.settings.adopt:
-            from hotplug.hooks.adopting.outpost import Adoption
+            from hotplug.extensions.adopt.extension import Adoption
 
             adoption = engine.registry.outpost(Adoption)
             self._warnings = _Warnings(engine, adoption)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from types import FunctionType
 
-from hotplug.hooks import patching
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.params import Kind, Params, innermost, params_of
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.params import Kind, Params, innermost, params_of
+from hotplug.patching import layers
 
 
 def mismatch(wrapper: Impl, function: FunctionType) -> str | None:
@@ -16,13 +16,13 @@ def mismatch(wrapper: Impl, function: FunctionType) -> str | None:
 
 
 def _wrong_kind(wrapper: Impl, function: FunctionType) -> str | None:
-    outer = patching.original_code(function).co_flags & patching.KINDS
+    outer = layers.original_code(function).co_flags & layers.KINDS
     inner = innermost(function)
-    below = patching.original_code(inner).co_flags if type(inner) is FunctionType else 0
-    ours, target = wrapper.flags & patching.KINDS, wrapper.hook
+    below = layers.original_code(inner).co_flags if type(inner) is FunctionType else 0
+    ours, target = wrapper.flags & layers.KINDS, wrapper.hook
     if outer == inspect.CO_COROUTINE and ours != outer:
         return f"{target} is `async def`, so its wrapper must be too: `return await call(...)`"
-    if not ours or ours == (outer or below & patching.KINDS):
+    if not ours or ours == (outer or below & layers.KINDS):
         return None
     if outer == inspect.CO_ASYNC_GENERATOR:
         return f"{target} is an async generator; write `async for item in call(...): yield item`"
@@ -34,7 +34,7 @@ def _wrong_kind(wrapper: Impl, function: FunctionType) -> str | None:
 def _wrong_params(wrapper: Impl, function: FunctionType) -> str | None:
     if not wrapper.params or wrapper.params[0].kind > Kind.STAR:
         return "a wrapper takes the original first: write `def wrapper(call, *args, **kwargs)`"
-    if patching.decorated(function) is not None:  # the decorator may supply some arguments
+    if layers.decorated(function) is not None:  # the decorator may supply some arguments
         return None
     theirs, ours = params_of(function), wrapper.params[1:]
     if any(param.kind in (Kind.STAR, Kind.STARS) for param in (*theirs, *wrapper.params)):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+from hotplug.base.errors import UsageError
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import UsageError
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member
-from hotplug.hooks.spec import Errors
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.spec import Errors
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MARK = "hotplug_around"

@@ -9,15 +9,15 @@ from collections.abc import Callable, Collection
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
+from hotplug.base.errors import Problem
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import Problem
-from hotplug.hooks import patching
-from hotplug.hooks.member import Member
-from hotplug.hooks.sites import Outpost, Sites, blame
-from hotplug.hooks.wrapping import arrivals, fit, targets
-from hotplug.hooks.wrapping.around import Wrapper
-from hotplug.hooks.wrapping.isolation import isolated
-from hotplug.hooks.wrapping.targets import Found
+from hotplug.extensions.around import checks
+from hotplug.extensions.around.decorator import Wrapper
+from hotplug.extensions.around.isolation import isolated
+from hotplug.hooks.dispatch.call_sites import Outpost, Sites, blame
+from hotplug.hooks.model.provider import Member
+from hotplug.patching import import_hook, layers, lookup
+from hotplug.patching.lookup import Found
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Call = Callable[..., Any]
 
 
-class _Site(patching.Layer):
+class _Site(layers.Layer):
     """A wrapped function. Each commit has its own chain of wrappers for it."""
 
     __slots__ = ("commits", "owner")
@@ -44,7 +44,7 @@ class _Site(patching.Layer):
     def chain(self, wrappers: dict[Wrapper, Found], sites: Sites) -> Any:
         """The first wrapper is the outermost. Each is given a `call` that looks like the target."""
         call: Call = self.inner
-        kind = self.inner.__code__.co_flags & patching.KINDS
+        kind = self.inner.__code__.co_flags & layers.KINDS
         for wrapper, found in reversed(wrappers.items()):
             function, below = sites.tapped(wrapper), call
             if below is not self.inner:
@@ -69,7 +69,7 @@ class Wrapping(Outpost):
         """The targets of the current commit that exist. Never edited."""
         self._seen: dict[str, object] = {}
         self._sites: dict[FunctionType, _Site] = {}
-        self._imports = arrivals.Imports(self.look)
+        self._imports = import_hook.Imports(self.look)
 
     def check(self, members: Collection[Member]) -> dict[Member, Problem]:
         faults: dict[Member, Problem] = {}
@@ -81,7 +81,7 @@ class Wrapping(Outpost):
     def prepare(self, sites: Sites) -> None:
         wrappers = _wrappers(sites.members)
         self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in wrappers})
-        self._seen = {wrapper.hook: targets.state(wrapper.hook) for wrapper in wrappers}
+        self._seen = {wrapper.hook: lookup.state(wrapper.hook) for wrapper in wrappers}
         self.bound = {name: each for name in self._seen if (each := self._find(name)).function}
         chains: dict[FunctionType, dict[Wrapper, Found]] = {}
         for wrapper in wrappers:
@@ -94,7 +94,7 @@ class Wrapping(Outpost):
             site.commits.append(weakref.ref(sites))
             site.attach()
         if self._awaits_script():
-            arrivals.follow_script(self.has_moved, self._follow_on)
+            import_hook.follow_script(self.has_moved, self._follow_on)
 
     def tidy(self) -> None:
         wanted = {found.function for found in self.bound.values()}
@@ -110,7 +110,7 @@ class Wrapping(Outpost):
 
     def has_moved(self) -> bool:
         """Whether a target has appeared, or its module has finished or been run again."""
-        return any(targets.state(target) != state for target, state in self._seen.items())
+        return any(lookup.state(target) != state for target, state in self._seen.items())
 
     def look(self) -> None:
         if self.has_moved():
@@ -121,7 +121,7 @@ class Wrapping(Outpost):
 
         The program may give the name to a mock, or to a decorator that still calls the function.
         """
-        old, new = self.bound.get(target), targets.find(target)
+        old, new = self.bound.get(target), lookup.find(target)
         if old is None or origin_of(old.function.__globals__):
             return new
         return new if new.function and _redefines(new.function, old.function) else old
@@ -141,13 +141,13 @@ def _redefines(new: FunctionType, old: FunctionType) -> bool:
     one, other = _undecorated(new), _undecorated(old)
     if one is other:
         return new is old
-    codes = map(patching.original_code, (one, other))
+    codes = map(layers.original_code, (one, other))
     return len({(code.co_filename, code.co_qualname) for code in codes}) == 1
 
 
 def _undecorated(function: FunctionType) -> FunctionType:
     chain = [function]
-    while type(inside := patching.decorated(chain[-1])) is FunctionType and inside not in chain:
+    while type(inside := layers.decorated(chain[-1])) is FunctionType and inside not in chain:
         chain.append(inside)
     return chain[-1]
 
@@ -164,10 +164,10 @@ def _wrappers(members: Collection[Member]) -> list[Wrapper]:
 
 
 def _fault(wrapper: Wrapper) -> str | None:
-    found = targets.find(wrapper.hook)
+    found = lookup.find(wrapper.hook)
     if found.function:
-        return fit.mismatch(wrapper, found.function)
+        return checks.mismatch(wrapper, found.function)
     if wrapper.member.joined and not wrapper.member.rejected:
         bound = wrapper.member.registry.outpost(Wrapping).bound
         return None if wrapper.hook in bound else found.fault
-    return found.fault or targets.misspelling(wrapper.hook)
+    return found.fault or lookup.misspelling(wrapper.hook)

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Callable, Generator
 from types import MethodType
 from typing import Any
 
-from hotplug.hooks import failures
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.patching import KINDS
+from hotplug.hooks.dispatch import failures
+from hotplug.hooks.model.impls import Impl
+from hotplug.patching.layers import KINDS
 
 Call = Callable[..., Any]
 _NOTHING: Any = object()

@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hotplug.base.problems import Problem
-from hotplug.hooks import failures
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member
-from hotplug.hooks.params import innermost
+from hotplug.base.errors import Problem
+from hotplug.hooks.dispatch import failures
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.params import innermost
+from hotplug.hooks.model.provider import Member
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from hotplug.hooks import patching
-from hotplug.hooks.params import Kind, Params, declaration
-from hotplug.hooks.spec import Spec
+from hotplug.hooks.model.params import Kind, Params, declaration
+from hotplug.hooks.model.spec import Spec
+from hotplug.patching import layers
 
 FILENAME = "<hotplug hook point>"
 _TEMPLATE = """\
@@ -55,10 +55,10 @@ def _aim(front: FunctionType, spec: Spec, lookup: str) -> None:
     optional = [param for param in spec.params if param.optional]
     defaults = tuple(spec.defaults[p.name] for p in optional if p.kind < Kind.STAR)
     keywords: Any = {p.name: spec.defaults[p.name] for p in optional if p.kind is Kind.KEYWORD}
-    patching.set_code(front, code)
+    layers.set_code(front, code)
     front.__defaults__ = defaults or None
     front.__kwdefaults__ = keywords or None
-    patching.share_defaults(front)
+    layers.share_defaults(front)
 
 
 @functools.lru_cache(maxsize=512)

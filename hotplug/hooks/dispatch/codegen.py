@@ -13,11 +13,11 @@ import keyword
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hotplug.base.loops import ProgramLoop
-from hotplug.hooks import failures, wrappers
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.params import Kind, Params
-from hotplug.hooks.spec import Spec
+from hotplug.concurrency.event_loop import ProgramLoop
+from hotplug.hooks.dispatch import failures, wrappers
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.params import Kind, Params
+from hotplug.hooks.model.spec import Spec
 
 MOST_UNROLLED = 32
 """Longer lists run in a loop: unrolled code is a little faster, but slow to compile."""
@@ -63,7 +63,7 @@ def compile_workload(spec: Spec) -> Callable[..., Any]:
 
 def _compile_routed(spec: Spec, impls: Sequence[Impl], loop: ProgramLoop) -> Callable[..., Any]:
     """One strategy answers, inside the wrappers. Until there are winners it is the reference."""
-    from hotplug.hooks import routing
+    from hotplug.hooks.dispatch import routing
 
     outer = [impl for impl in impls if impl.wraps]
     plan = routing.plan(spec, impls[len(outer) :])

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hotplug.base.loops import ProgramLoop
-from hotplug.hooks.codegen import compile_call
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member, owner_of
-from hotplug.hooks.order import call_order
-from hotplug.hooks.sites import Sites
-from hotplug.hooks.sites import Tap as Tap
-from hotplug.hooks.spec import Slot, Spec
+from hotplug.concurrency.event_loop import ProgramLoop
+from hotplug.hooks.dispatch.call_sites import Sites
+from hotplug.hooks.dispatch.call_sites import Tap as Tap
+from hotplug.hooks.dispatch.codegen import compile_call
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.order import call_order
+from hotplug.hooks.model.provider import Member, owner_of
+from hotplug.hooks.model.spec import Slot, Spec
 
 Entry = tuple[Callable[..., Any], object]
 """A generated call, and the tokens of the generations that it can reach."""

@@ -6,7 +6,7 @@ import contextlib
 import time
 
 from hotplug.base import log, reports
-from hotplug.hooks.impls import Impl
+from hotplug.hooks.model.impls import Impl
 
 _REMIND_AFTER = 60.0
 _MOST_KINDS = 32

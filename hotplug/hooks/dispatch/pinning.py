@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
-    from hotplug.hooks.commit import Commit, Entry
+    from hotplug.hooks.dispatch.commit import Commit, Entry
     from hotplug.hooks.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])

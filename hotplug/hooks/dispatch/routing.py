@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hotplug.base import log, reports
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.spec import Spec
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.spec import Spec
 
 Run = Callable[..., Any]
 """Takes the hook point's arguments by position."""

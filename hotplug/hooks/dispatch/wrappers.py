@@ -8,8 +8,8 @@ from typing import Any
 
 import pluggy
 
-from hotplug.hooks import failures
-from hotplug.hooks.impls import Impl
+from hotplug.hooks.dispatch import failures
+from hotplug.hooks.model.impls import Impl
 
 Wrapper = Generator[None, Any, Any]
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import pluggy
 
+from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import Problem, did_you_mean
 from hotplug.base.reports import Place
-from hotplug.hooks.member import Member
-from hotplug.hooks.params import Kind, Params, innermost, params_of
-from hotplug.hooks.spec import Spec
+from hotplug.hooks.model.params import Kind, Params, innermost, params_of
+from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.spec import Spec
 
 hookimpl = pluggy.HookimplMarker("hotplug")
 _DATA = frozenset({str, bytes, int, float, bool, tuple, list, dict, set, type(None), ModuleType})

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Member
 
 
 def listed(members: Iterable[Member]) -> tuple[Member, ...]:

@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from hotplug.base.errors import Problem
 from hotplug.base.origin import Origin, origin_of
-from hotplug.base.problems import Problem
-from hotplug.hooks.params import innermost
+from hotplug.hooks.model.params import innermost
 
 if TYPE_CHECKING:
-    from hotplug.hooks.adopting.guests import Guest
-    from hotplug.hooks.impls import Impl
+    from hotplug.extensions.adopt.plugin import Guest
+    from hotplug.extensions.around.decorator import Wrapper
+    from hotplug.hooks.model.impls import Impl
+    from hotplug.hooks.model.spec import Slot, Spec
     from hotplug.hooks.registry import Registry
-    from hotplug.hooks.spec import Slot, Spec
-    from hotplug.hooks.wrapping.around import Wrapper
 
 
 class Token:

@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from hotplug.base.origin import origin_of
-from hotplug.hooks.params import innermost
+from hotplug.hooks.model.params import innermost
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -6,8 +6,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from hotplug.base.problems import UsageError
-from hotplug.hooks.params import Kind, Param, Params, declaration, defaults_of, innermost, params_of
+from hotplug.base.errors import UsageError
+from hotplug.hooks.model.params import (
+    Kind,
+    Param,
+    Params,
+    declaration,
+    defaults_of,
+    innermost,
+    params_of,
+)
 
 Errors = Literal["isolate", "raise"]
 Slot = tuple[str, tuple[str, ...], bool]
@@ -111,7 +119,7 @@ def tunable(
         )
     if same is not None and not _accepts(same, (Param("a", Kind.EITHER), Param("b", Kind.EITHER))):
         raise UsageError(f"{who}: same= must be a plain function of two results")
-    from hotplug.hooks.reference import digest
+    from hotplug.hooks.model.source_digest import digest
 
     assert spec.body is not None
     return spec._replace(workload=workload, same=same, digest=digest(spec.body))

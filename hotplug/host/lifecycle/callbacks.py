@@ -13,9 +13,9 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
-from hotplug.base.loops import ProgramLoop
-from hotplug.base.threads import Job
-from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.concurrency.event_loop import ProgramLoop
+from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.concurrency.threads import Job
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:

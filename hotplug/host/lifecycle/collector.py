@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 from hotplug.loading.generation import Generation
 
 _YOUNG_EVERY = 4

@@ -9,10 +9,10 @@ import time
 from _queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from hotplug.base.loops import ProgramLoop, last_loop, running_loop
-from hotplug.hooks import sites
-from hotplug.host.callbacks import Callbacks
-from hotplug.host.chores import Chores
+from hotplug.concurrency.event_loop import ProgramLoop, last_loop, running_loop
+from hotplug.concurrency.scheduler import Chores
+from hotplug.hooks.dispatch import call_sites
+from hotplug.host.lifecycle.callbacks import Callbacks
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -64,7 +64,7 @@ def _idle(program: ProgramLoop) -> AbstractEventLoop | None:
 
 def _is_in_call(coroutine: Any) -> bool:
     while code := getattr(coroutine, "cr_code", None):
-        if sites.holds_tokens(code):
+        if call_sites.holds_tokens(code):
             return True
         coroutine = coroutine.cr_await
     return False

@@ -16,11 +16,11 @@ import weakref
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.host import activities
-from hotplug.host.activities import Activity
-from hotplug.host.callbacks import Callbacks, Run
-from hotplug.host.chores import Chore, Chores, Wait
-from hotplug.host.lingering import Lingering
+from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.host.lifecycle import jobs
+from hotplug.host.lifecycle.callbacks import Callbacks, Run
+from hotplug.host.lifecycle.collector import Lingering
+from hotplug.host.lifecycle.jobs import Activity
 from hotplug.loading.generation import Generation
 from hotplug.loading.lifetime import Shelf
 
@@ -86,7 +86,7 @@ class Lives:
             lifetime.jobs.extendleft(reversed(lifetime.begun_jobs))
             lifetime.begun_jobs.clear()
             for hold in reversed(life.holds if life else parents._inherited.get(generation, [])):
-                if carried := activities.inherit(generation, hold, self._callbacks):
+                if carried := jobs.inherit(generation, hold, self._callbacks):
                     self._inherited.setdefault(generation, []).insert(0, carried)
                 else:
                     lifetime.holds.appendleft(hold.function)
@@ -152,7 +152,7 @@ class Lives:
         life.before = []
         while lifetime.holds and not life.leaving:
             function = lifetime.holds.popleft()
-            life.holds.append(activities.hold(generation, function, self._callbacks, self._chores))
+            life.holds.append(jobs.hold(generation, function, self._callbacks, self._chores))
             yield from self._in_turn(life.holds[-1].begin())
         life.arriving = False
         if lifetime.jobs:
@@ -170,7 +170,7 @@ class Lives:
             function, once = asked = generation.lifetime.jobs.popleft()
             generation.lifetime.begun_jobs.append(asked)
             if self.is_first_process or not once:
-                job = activities.job(generation, function, self._callbacks, self._chores)
+                job = jobs.job(generation, function, self._callbacks, self._chores)
                 life.jobs.append(job)
                 self._chores.add(job.begin())
 

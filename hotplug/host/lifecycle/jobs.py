@@ -8,11 +8,11 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Protocol
 
-from hotplug.base import threads
-from hotplug.base.problems import UsageError
-from hotplug.hooks.params import innermost
-from hotplug.host.callbacks import NO_LOOP, Callbacks, Run, Task
-from hotplug.host.chores import Chore, Chores, Wait
+from hotplug.base.errors import UsageError
+from hotplug.concurrency import threads
+from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.hooks.model.params import innermost
+from hotplug.host.lifecycle.callbacks import NO_LOOP, Callbacks, Run, Task
 from hotplug.loading.generation import Generation
 from hotplug.loading.lifetime import Callback
 

@@ -6,8 +6,9 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from hotplug.base import log, reports, threads
-from hotplug.base.whereabouts import Whereabouts
+from hotplug.base import log, reports
+from hotplug.concurrency import threads
+from hotplug.concurrency.thread_handle import Whereabouts
 
 SLOW = 2.0
 Current = Callable[[], tuple[str, float]]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
+from hotplug.base.errors import Problem, Refusal, did_you_mean
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import Problem, Refusal, did_you_mean
-from hotplug.host.ledger import Ledger
-from hotplug.host.status import adopted_hooks
-from hotplug.loading import needs
-from hotplug.loading.block import NO_NEEDS, Needs, read_needs
+from hotplug.host.state.host_state import Ledger
+from hotplug.host.state.status import adopted_hooks
 from hotplug.loading.generation import Generation
+from hotplug.loading.requirements import needs
+from hotplug.loading.requirements.metadata import NO_NEEDS, Needs, read_needs
 from hotplug.sources.unit import SourceFile, Unit, package_unit
 
 

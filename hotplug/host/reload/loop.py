@@ -8,14 +8,14 @@ import threading
 import time
 from collections import deque
 
-from hotplug.base import switching, threads
-from hotplug.base.shortage import is_shortage
-from hotplug.host.changes import Changes
-from hotplug.host.chores import Chores
-from hotplug.host.ledger import Ledger
-from hotplug.host.lingering import Lingering
-from hotplug.loading.needs import FromOutside
-from hotplug.sources.lookout import HURRIED, Lookout
+from hotplug.base.exhaustion import is_shortage
+from hotplug.concurrency import switch_interval, threads
+from hotplug.concurrency.scheduler import Chores
+from hotplug.host.lifecycle.collector import Lingering
+from hotplug.host.reload.queue import Changes
+from hotplug.host.state.host_state import Ledger
+from hotplug.loading.requirements.needs import FromOutside
+from hotplug.sources.watch.scanner import HURRIED, Lookout
 
 _LONGEST_SLEEP = 2.0
 _CALLBACK_WAIT = 2.0
@@ -107,7 +107,7 @@ class Loader:
                 due = time.monotonic() + 1
                 threads.sleep(0.2)
         self._lookout.relax()
-        switching.restore(self)
+        switch_interval.restore(self)
 
     def _turn(self, pool: threads.Pool) -> float:
         new = [self._incoming.popleft() for _ in range(len(self._incoming))]
@@ -118,7 +118,7 @@ class Loader:
             self._queue_when_settled(request)
         self._changes.tend()
         if change := self._changes.take():
-            switching.lower(self, HURRIED)
+            switch_interval.lower(self, HURRIED)
             pool.submit(functools.partial(self._changes.run, change))
             self._retry_at, self._retry_pause = 0.0, 0.01
             del change
@@ -126,7 +126,7 @@ class Loader:
         self._chores.step()
         self._lookout.relax()
         if not self._changes.is_hurried():
-            switching.restore(self)
+            switch_interval.restore(self)
             self._lingering.tend()
         self._requests = [request for request in self._requests if not self._answer(request)]
         return min(

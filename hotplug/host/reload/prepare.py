@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hotplug.base import reports
-from hotplug.base.shortage import Replenished, is_shortage
-from hotplug.hooks.impls import find_impls
-from hotplug.hooks.member import owner_of
-from hotplug.host import admission, outposts
-from hotplug.host.ledger import Fault, Ledger
-from hotplug.loading import imports, lazy, needs
+from hotplug.base.exhaustion import Replenished, is_shortage
+from hotplug.extensions.adopt import warnings
+from hotplug.hooks.model.impls import find_impls
+from hotplug.hooks.model.provider import owner_of
+from hotplug.host.reload import checks
+from hotplug.host.state.host_state import Fault, Ledger
 from hotplug.loading.generation import Generation
+from hotplug.loading.imports import prebind, resolve
+from hotplug.loading.requirements import needs
 from hotplug.sources.unit import Unit, same
 
 
@@ -114,13 +116,13 @@ class Preparation:
                 raise self.ledger.absent(name)
             if name not in self.names:
                 self._claim(self.ledger.affected([name]) if live else {name})
-            unit = admission.as_loadable(self.ledger, self.units[name])
+            unit = checks.as_loadable(self.ledger, self.units[name])
             generation = self.fresh[name] = self.ledger.new_generation(unit, self)
             self._unbound.append(generation)
             return generation
 
     def admit(self, generation: Generation) -> None:
-        admission.check(self.ledger, self.units, generation)
+        checks.check(self.ledger, self.units, generation)
         for name in generation.needs.plugins:
             if name in self.names and self._must_load(name):
                 needed = self.provide(name)
@@ -128,8 +130,8 @@ class Preparation:
                     self._try_first(needed)
         absent = [name for name in generation.needs.plugins if not self._is_present(name)]
         if absent:
-            raise needs.Unmet(admission.missing_plugins(self.ledger, generation, absent))
-        lazy.bind_look_ups(generation, self.ledger.live(generation.name))
+            raise needs.Unmet(checks.missing_plugins(self.ledger, generation, absent))
+        prebind.bind_look_ups(generation, self.ledger.live(generation.name))
 
     def _try_first(self, generation: Generation) -> None:
         try:
@@ -176,7 +178,7 @@ class Preparation:
             return generation.module(generation.root)
         generation.admit()
         module, _, attributes = generation.unit.entry.partition(":")
-        found = imports.import_module(generation, module)
+        found = resolve.import_module(generation, module)
         return functools.reduce(getattr, filter(None, attributes.split(".")), found)
 
     def _finish(self, generation: Generation) -> None:
@@ -185,9 +187,9 @@ class Preparation:
             plugin = self._start(generation)
             is_borrowed = functools.partial(_is_borrowed, generation)
             generation.impls = find_impls(generation, plugin, is_borrowed)
-            outposts.collect(self.ledger, generation, plugin, is_borrowed)
-            admission.check_still_answers(self.ledger, generation)
-        lazy.bind_imports(generation, self.ledger.live)
+            warnings.collect(self.ledger, generation, plugin, is_borrowed)
+            checks.check_still_answers(self.ledger, generation)
+        prebind.bind_imports(generation, self.ledger.live)
 
 
 def watched(generation: Generation) -> frozenset[str]:

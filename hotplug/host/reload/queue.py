@@ -8,13 +8,14 @@ import time
 import traceback
 from collections.abc import Callable
 
-from hotplug.base import reports, threads
+from hotplug.base import reports
 from hotplug.base.origin import origin_of
-from hotplug.host.announcer import Announcer
-from hotplug.host.change import Batch, Change
-from hotplug.host.ledger import Ledger
-from hotplug.host.lives import Lives
-from hotplug.host.prepare import Restart
+from hotplug.concurrency import threads
+from hotplug.host.events import Announcer
+from hotplug.host.lifecycle.handover import Lives
+from hotplug.host.reload.prepare import Restart
+from hotplug.host.reload.transaction import Batch, Change
+from hotplug.host.state.host_state import Ledger
 from hotplug.loading.generation import Generation
 
 SLOW = 0.1

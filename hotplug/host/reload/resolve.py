@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hotplug.base.problems import Problem
-from hotplug.host import admission
-from hotplug.host.ledger import Fault
-from hotplug.host.prepare import Preparation, watched
+from hotplug.base.errors import Problem
+from hotplug.host.reload import checks
+from hotplug.host.reload.prepare import Preparation, watched
+from hotplug.host.state.host_state import Fault
 from hotplug.loading.generation import Generation
 
 
@@ -95,7 +95,7 @@ class _Settlement:
         if generation.rejected:
             return mismatch_fault(generation, generation.rejected)
         if absent := [name for name in generation.needs.plugins if not self._will_serve(name)]:
-            problem = admission.missing_plugins(self.ledger, generation, absent)
+            problem = checks.missing_plugins(self.ledger, generation, absent)
             return Fault(problem, watched(generation))
         return None
 
@@ -164,7 +164,7 @@ def mismatch_fault(generation: Generation, problem: Problem) -> Fault:
         specs = map(registry.current.specs.get, names)
         found: list[object] = [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
         if targets:
-            from hotplug.hooks.wrapping.targets import state
+            from hotplug.patching.lookup import state
 
             found += map(state, targets)
         return found

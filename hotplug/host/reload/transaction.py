@@ -12,15 +12,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hotplug.base import log, reports, threads
-from hotplug.base.shortage import is_shortage
-from hotplug.base.whereabouts import Whereabouts
-from hotplug.hooks.spec import Spec
-from hotplug.host.announcer import Announcer, Step
-from hotplug.host.ledger import Ledger
-from hotplug.host.lives import Lives
-from hotplug.host.prepare import Preparation, Restart
-from hotplug.host.settle import Outcome, mismatch_fault, settle
+from hotplug.base import log, reports
+from hotplug.base.exhaustion import is_shortage
+from hotplug.concurrency import threads
+from hotplug.concurrency.thread_handle import Whereabouts
+from hotplug.hooks.model.spec import Spec
+from hotplug.host.events import Announcer, Step
+from hotplug.host.lifecycle.handover import Lives
+from hotplug.host.reload.prepare import Preparation, Restart
+from hotplug.host.reload.resolve import Outcome, mismatch_fault, settle
+from hotplug.host.state.host_state import Ledger
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import Unit
 

@@ -13,11 +13,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.loops import running_loop
-from hotplug.base.problems import HotplugError
-from hotplug.hooks import sites
-from hotplug.host import callbacks
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import running_loop
+from hotplug.hooks.dispatch import call_sites
+from hotplug.host.lifecycle import callbacks
 
 WAIT = 2.0
 _ENDING = "the process is ending on SIGTERM, and its plugins are being cleaned up"
@@ -43,6 +43,6 @@ def held_back(call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
 def _must_pass() -> bool:
     """True for a call made by a callback, or by a call that is already under way."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    nested = sum(sites.holds_tokens(frame.f_code) for frame in frames) > 1
+    nested = sum(call_sites.holds_tokens(frame.f_code) for frame in frames) > 1
     in_callback = any(map(callbacks.runs_callback, frames))
     return nested or in_callback or threads.is_ours()

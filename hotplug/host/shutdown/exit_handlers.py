@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.loops import running_loop
-from hotplug.host import last_calls
+from hotplug.concurrency import threads
+from hotplug.concurrency.event_loop import running_loop
 from hotplug.host.engine import is_inside_call
+from hotplug.host.shutdown import call_gate
 
 _SPARE = 5.0
 _BEFORE_QUEUES_CLOSE = 100
@@ -116,7 +116,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     # Stand still, as a dead program would. Not for long: this thread may hold a lock that a
     # clean-up needs. And not at all if it has a call to return, the loop or the closers to run.
     if not (is_inside_call() or running_loop() or closing):
-        _terminating.join(last_calls.WAIT)
+        _terminating.join(call_gate.WAIT)
 
 
 def _would_end(handler: FrameType) -> bool:

@@ -13,8 +13,8 @@ import signal
 import sys
 import threading
 
-from hotplug.base import threads
-from hotplug.host import exits
+from hotplug.concurrency import threads
+from hotplug.host.shutdown import exit_handlers
 
 _REPEAT_AFTER = 0.5
 _pipe: tuple[int, int] | None = None
@@ -54,7 +54,7 @@ def _repeat(reading: int, main: int) -> None:
 
 def _is_unhandled() -> bool:
     """The handler takes itself away when it runs."""
-    return signal.getsignal(signal.SIGTERM) is exits._on_sigterm
+    return signal.getsignal(signal.SIGTERM) is exit_handlers._on_sigterm
 
 
 def _disown() -> None:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from hotplug.base import threads
-from hotplug.base.problems import Problem, Refusal
+from hotplug.base.errors import Problem, Refusal
+from hotplug.concurrency import threads
 from hotplug.hooks.registry import Registry
-from hotplug.host.settings import Settings
-from hotplug.loading import needs
-from hotplug.loading.block import read_needs
+from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation, Scope
 from hotplug.loading.lifetime import Shelf
+from hotplug.loading.requirements import needs
+from hotplug.loading.requirements.metadata import read_needs
 from hotplug.sources.unit import Unit, same, same_source
 
 

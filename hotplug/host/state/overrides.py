@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hotplug.base import threads
-from hotplug.hooks.member import Member
-from hotplug.host import slowness
+from hotplug.concurrency import threads
+from hotplug.hooks.model.provider import Member
 from hotplug.host.engine import Engine
-from hotplug.host.ledger import Ledger, Rollback
+from hotplug.host.lifecycle import slow_log
+from hotplug.host.state.host_state import Ledger, Rollback
 from hotplug.sources.unit import Unit
 
 
@@ -88,7 +88,7 @@ def guard_against_misfits(engine: Engine) -> None:
         if lent:
             loading = threads.spawn("fall-back", lambda: _load_lent(engine, lent))
             # Not for long: a plugin may import the module that this thread is running.
-            loading.join(0 if threads.is_ours() else slowness.SLOW)
+            loading.join(0 if threads.is_ours() else slow_log.SLOW)
 
     engine.registry.on_declare = on_declare
 

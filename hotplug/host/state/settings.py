@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from hotplug.base.problems import UsageError, did_you_mean
+from hotplug.base.errors import UsageError, did_you_mean
 
 Reader = Callable[[Any, str], Any]
 """Checks a value, given the folder that relative paths start from. Raises `ValueError`."""

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from hotplug.base.problems import Problem, closest
-from hotplug.hooks.impls import Impl
+from hotplug.base.errors import Problem, closest
+from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.registry import Registry
-from hotplug.host.ledger import Fault, Ledger
+from hotplug.host.state.host_state import Fault, Ledger
 from hotplug.loading.generation import Generation
 
 State = Literal["live", "stale", "failed", "waiting", "disabled"]
@@ -148,14 +148,14 @@ def _of_plugin(
 
 def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
     """A target in a module that is nowhere to be found counts as unmatched too."""
-    from hotplug.hooks.wrapping import targets
-    from hotplug.hooks.wrapping.outpost import Wrapping
+    from hotplug.extensions.around.extension import Wrapping
+    from hotplug.patching import lookup
 
     bound = generation.registry.outpost(Wrapping).bound
     names = sorted({wrapper.hook for wrapper in generation.wrappers})
-    found = {name: targets.find(name) for name in names if not bound.get(name)}
+    found = {name: lookup.find(name) for name in names if not bound.get(name)}
     awaiting = {name: each.waiting or each.fault or "it is new" for name, each in found.items()}
-    lost = {name: part for name in awaiting if (part := targets.missing_module(name))}
+    lost = {name: part for name in awaiting if (part := lookup.missing_module(name))}
     return dataclasses.replace(
         status,
         wraps=[name for name in names if name not in awaiting],

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from hotplug.base import paths
+from hotplug.base.errors import HotplugError
 from hotplug.base.paths import COMMAND, in_stdlib, is_library
-from hotplug.base.problems import HotplugError
 from hotplug.instruments import trimming
-from hotplug.instruments.checks import check_flags, check_number
+from hotplug.instruments.builtin.trace.records import Spot
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.tracing.records import Spot
+from hotplug.instruments.options import check_flags, check_number
 
 MOST_LINES = 50
 MOST_BOOKKEEPING = 128 * 2**20

@@ -16,12 +16,12 @@ from types import (
 )
 from typing import Any
 
-from hotplug.base import threads
+from hotplug.concurrency import threads
 from hotplug.instruments.interface import Instrument
-from hotplug.instruments.levels import Level, Snapshot, add_callers, levels_of
-from hotplug.instruments.profiles import Frame, Profile
-from hotplug.instruments.standstill import at_once, call, find_tops
-from hotplug.instruments.walking import MOST_DEPTH, Walker
+from hotplug.instruments.profile.model import Frame, Profile
+from hotplug.instruments.stack.snapshot import Level, Snapshot, add_callers, levels_of
+from hotplug.instruments.stack.stop_the_world import at_once, call, find_tops
+from hotplug.instruments.stack.symbolize import MOST_DEPTH, Walker
 
 MOST_TASKS = 10_000
 _LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hotplug.hooks.impls import Impl
-from hotplug.instruments.checks import check_number
+from hotplug.hooks.model.impls import Impl
+from hotplug.instruments.builtin.sampler.sampler import Sampler
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.meters import Meter, metered, percentile
-from hotplug.instruments.sampler import Sampler
-from hotplug.instruments.summary import hottest_lines
+from hotplug.instruments.options import check_number
+from hotplug.instruments.profile.summary import hottest_lines
+from hotplug.metrics.meters import Meter, metered, percentile
 
 _MOST_LINES = 20
 _MOST_METERS = 20_000

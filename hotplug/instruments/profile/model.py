@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -111,7 +111,7 @@ class Profile:
         self, folder: str | os.PathLike[str], formats: Iterable[str] = ("html",)
     ) -> list[Path]:
         """Write the files of these formats into a folder, and return their paths."""
-        from hotplug.instruments.formats import write
+        from hotplug.instruments.profile.formats import write
 
         return write(self, folder, formats)
 

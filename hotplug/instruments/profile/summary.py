@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple, TypeVar
 
 from hotplug.base.paths import is_library
-from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.profile.model import Frame, Profile
 
 K = TypeVar("K")
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from hotplug.base.paths import in_stdlib
-from hotplug.instruments.profiles import Frame
+from hotplug.instruments.profile.model import Frame
 
 _BLOCKING = {"threading.py:Condition.wait", "threading.py:Thread._wait_for_tstate_lock"}
 _FOR_WORK = {

@@ -13,9 +13,9 @@ from operator import attrgetter, not_
 from types import CodeType, FrameType
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.instruments import spans
-from hotplug.instruments.standstill import Step, at_once, call, find_tops
+from hotplug.concurrency import threads
+from hotplug.instruments.stack import spans
+from hotplug.instruments.stack.stop_the_world import Step, at_once, call, find_tops
 
 Level = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
 """Of one frame: its `id`, code, globals, instruction and open spans."""

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Generator
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-from hotplug.base.problems import UsageError
+from hotplug.base.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

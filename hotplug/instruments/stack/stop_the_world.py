@@ -18,8 +18,8 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.problems import HotplugError
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
 
 Step = Iterable[object]
 _STATE_WORDS = 32

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple
 from hotplug.base import log
 from hotplug.base.origin import MARK, origin_of, source_lines
 from hotplug.base.paths import COMMAND, in_stdlib, is_machinery
-from hotplug.instruments.levels import Level
-from hotplug.instruments.profiles import ROOT, Frame, Profile, SourceKey
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, SourceKey
+from hotplug.instruments.stack.snapshot import Level
 
 MOST_DEPTH = 256
 _MOST_FUNCTIONS = 50_000

@@ -14,11 +14,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from hotplug.base import threads
 from hotplug.base.origin import MARK
-from hotplug.loading import imports
-from hotplug.loading.compiling import Import
+from hotplug.concurrency import threads
+from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation, Scope, running
+from hotplug.loading.imports import resolve
 from hotplug.sources.unit import package_unit
 
 _lock = threads.native_rlock()
@@ -77,7 +77,7 @@ def _from_generation(
     names, package = tuple(fromlist or ()), globals.get("__package__")
     if (known := importer.imported.get((name, level, names, package))) is not None:
         return known
-    return imports.run_import(
+    return resolve.run_import(
         importer,
         Import(name, level, names),
         package,
@@ -159,7 +159,7 @@ class _Forward:
         loading: Generation | None = running.generation
         if loading and loading.scope is owner.scope:
             loading.by_name.add(owner.name)
-            real = imports.import_module(loading, name)
+            real = resolve.import_module(loading, name)
         else:
             real = owner.module(name)
         sys.modules.setdefault(name, real)

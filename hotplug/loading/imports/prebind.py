@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from types import CodeType
 
-from hotplug.loading import imports
-from hotplug.loading.compiling import imports_in
+from hotplug.loading.compiler import imports_in
 from hotplug.loading.generation import Generation
+from hotplug.loading.imports import resolve
 
 
 def bind_imports(generation: Generation, previous: Callable[[str], Generation | None]) -> None:
@@ -19,7 +19,7 @@ def bind_imports(generation: Generation, previous: Callable[[str], Generation | 
     names = set(_targets(generation))
     _check_none_is_lost(generation, previous(generation.name), names)
     for name in sorted(names):
-        unit = imports.unit_of(generation, name)
+        unit = resolve.unit_of(generation, name)
         if unit is None:
             continue
         target = generation if unit == generation.name else generation.links.get(unit)
@@ -56,13 +56,13 @@ def _provide(generation: Generation, unit: str) -> Generation | None:
     try:
         target = generation.scope.provide(unit)
     except ModuleNotFoundError:
-        imports.note_miss(generation, unit)
+        resolve.note_miss(generation, unit)
         return None
     if target.is_plugin and target.state == "loading":
         try:
             target.module(target.root)
         except (Exception, SystemExit):  # its problem; here it is an import that will fail
-            imports.note_miss(generation, unit, target)
+            resolve.note_miss(generation, unit, target)
             return None
     generation.links[unit] = target
     return target
@@ -89,11 +89,11 @@ def _targets(generation: Generation) -> Iterator[str]:
             yield from _named_helpers(generation, generation.code(module))
         for statement in imports_in(generation.code(module), top_level=not has_run):
             try:
-                name = imports.absolute_name(generation, statement, package)
+                name = resolve.absolute_name(generation, statement, package)
             except ImportError:
                 continue
             top = name.partition(".")[0]
-            if top != generation.scope.prefix and not imports.exists_elsewhere(top, set()):
+            if top != generation.scope.prefix and not resolve.exists_elsewhere(top, set()):
                 generation.wants.setdefault(top, generation.scope.units.get(top))
             yield name
             yield from (f"{name}.{child}" for child in statement.names)

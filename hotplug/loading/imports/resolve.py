@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from hotplug.loading.compiling import Import
+from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import package_unit
 

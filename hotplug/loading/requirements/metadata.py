@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from hotplug.base.errors import Problem, Refusal, did_you_mean
 from hotplug.base.origin import WITHHELD, Origin, Secret, source_lines
-from hotplug.base.problems import Problem, Refusal, did_you_mean
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
 

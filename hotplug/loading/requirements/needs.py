@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from hotplug.base.errors import Problem, Refusal
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import Problem, Refusal
-from hotplug.loading.block import Needs
-from hotplug.sources.distributions import metadata
+from hotplug.loading.requirements.metadata import Needs
+from hotplug.sources.installed.distributions import metadata
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, Reason, UsageError
+from hotplug.base.errors import HotplugError, Reason, UsageError
 
 SUFFIX = "age"
 _AGE_KEY = "AGE-SECRET-KEY-"

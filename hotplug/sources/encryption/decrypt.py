@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hotplug.base.errors import Problem, Reason, Refusal
 from hotplug.base.origin import Secret
-from hotplug.base.problems import Problem, Reason, Refusal
-from hotplug.sources.age import Undecrypted
-from hotplug.sources.reading import MOST_BYTES
-from hotplug.sources.tree import as_modules
+from hotplug.sources.encryption.age import Undecrypted
+from hotplug.sources.files.debounce import as_modules
+from hotplug.sources.files.reading import MOST_BYTES
 from hotplug.sources.unit import Unit, digest
 
 

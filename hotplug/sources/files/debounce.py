@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hotplug.sources import reading
-from hotplug.sources.listing import Listing
-from hotplug.sources.reading import Reading, Signature
+from hotplug.sources.files import reading
+from hotplug.sources.files.listing import Listing
+from hotplug.sources.files.reading import Reading, Signature
 from hotplug.sources.unit import Look, SourceFile
 
 GRACE = 0.25

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
-from hotplug.base.problems import Problem, Refusal
+from hotplug.base.errors import Problem, Refusal
 
 MOST_FILES = 20_000
 MOST_LEVELS = 32

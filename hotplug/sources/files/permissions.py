@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.base.problems import Problem, Refusal
-from hotplug.sources.listing import Listing
+from hotplug.base.errors import Problem, Refusal
+from hotplug.sources.files.listing import Listing
 
 
 def is_exposed(path: str, mode: int) -> bool:

@@ -16,8 +16,8 @@ import sys
 import time
 from typing import NamedTuple
 
-from hotplug.base.problems import Problem, Refusal
-from hotplug.sources.permissions import is_exposed
+from hotplug.base.errors import Problem, Refusal
+from hotplug.sources.files.permissions import is_exposed
 
 MOST_BYTES = 8 * 1024 * 1024
 STILL = 2.0

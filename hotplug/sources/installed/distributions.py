@@ -15,9 +15,9 @@ import time
 from types import ModuleType
 from typing import NamedTuple
 
-from hotplug.base.shortage import is_shortage
-from hotplug.sources import reading
-from hotplug.sources.listing import entries
+from hotplug.base.exhaustion import is_shortage
+from hotplug.sources.files import reading
+from hotplug.sources.files.listing import entries
 
 PATIENCE = 10.0
 """Seconds after which an install that shows no progress is no longer waited for."""

@@ -13,15 +13,15 @@ import re
 from typing import NamedTuple
 
 from hotplug.base import log
-from hotplug.base.problems import Problem, Refusal
-from hotplug.base.shortage import is_shortage
-from hotplug.sources import listing as listings
-from hotplug.sources.distributions import Distribution, metadata
-from hotplug.sources.environment import Environment
-from hotplug.sources.listing import NOTHING
-from hotplug.sources.locating import Location, locate
-from hotplug.sources.reading import Signature
-from hotplug.sources.tree import GRACE, Tree, as_modules
+from hotplug.base.errors import Problem, Refusal
+from hotplug.base.exhaustion import is_shortage
+from hotplug.sources.files import listing as listings
+from hotplug.sources.files.debounce import GRACE, Tree, as_modules
+from hotplug.sources.files.listing import NOTHING
+from hotplug.sources.files.reading import Signature
+from hotplug.sources.installed.distributions import Distribution, metadata
+from hotplug.sources.installed.environment import Environment
+from hotplug.sources.installed.locate import Location, locate
 from hotplug.sources.unit import Look, Unit, digest, package_unit, same
 
 INSTALLING = "/"

@@ -8,10 +8,11 @@ import site as site_module
 import sys
 import time
 
-from hotplug.base.shortage import is_shortage
-from hotplug.sources import distributions, reading
-from hotplug.sources.distributions import PATIENCE, Distribution, Site
-from hotplug.sources.reading import Signature
+from hotplug.base.exhaustion import is_shortage
+from hotplug.sources.files import reading
+from hotplug.sources.files.reading import Signature
+from hotplug.sources.installed import distributions
+from hotplug.sources.installed.distributions import PATIENCE, Distribution, Site
 
 
 class Environment:

@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
-from hotplug.sources.distributions import Distribution
+from hotplug.sources.installed.distributions import Distribution
 
 
 class Location(NamedTuple):

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Iterator
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError
-from hotplug.sources import listing, manifest, release, signatures
-from hotplug.sources.manifest import MANIFEST, SIGNATURE
-from hotplug.sources.reading import MOST_BYTES
+from hotplug.base.errors import HotplugError
+from hotplug.sources.files import listing
+from hotplug.sources.files.reading import MOST_BYTES
+from hotplug.sources.signing import manifest, ssh_keygen, verification
+from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 
 _LEFT_OVER = ("~", ".pyc", ".swp", ".swo")
 
@@ -24,7 +25,7 @@ def publish(folder: str, key: str) -> list[str]:
         with tempfile.TemporaryDirectory(prefix=".hotplug-sign-", dir=folder) as staging:
             with open(os.path.join(staging, MANIFEST), "wb") as file:
                 file.write(text)
-            signatures.sign(file.name, key)
+            ssh_keygen.sign(file.name, key)
             for name in (MANIFEST, SIGNATURE):
                 os.replace(os.path.join(staging, name), os.path.join(folder, name))
     except OSError as error:
@@ -42,7 +43,7 @@ def _checksums(folder: str, key: str) -> dict[str, str]:
                 f"the key {log.short_path(key)} is inside the folder, and would be part of the "
                 "release; move it out"
             )
-        if path not in (MANIFEST, SIGNATURE) and (checksum := release.file_checksum(full)):
+        if path not in (MANIFEST, SIGNATURE) and (checksum := verification.file_checksum(full)):
             sums[path] = checksum
     return sums
 

@@ -11,12 +11,13 @@ import os
 from typing import NamedTuple
 
 from hotplug.base import log
-from hotplug.base.problems import Problem, Refusal
-from hotplug.sources import fence, permissions, reading, release
+from hotplug.base.errors import Problem, Refusal
+from hotplug.sources.files import permissions, reading
+from hotplug.sources.files.listing import Listing
+from hotplug.sources.files.reading import Reading
 from hotplug.sources.folder import Folder
-from hotplug.sources.listing import Listing
-from hotplug.sources.manifest import MANIFEST, SIGNATURE
-from hotplug.sources.reading import Reading
+from hotplug.sources.signing import import_blocker, verification
+from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Proof, Unit, same
 
@@ -34,12 +35,12 @@ class Accepted(NamedTuple):
 class SignedFolder(Folder):
     def __init__(self, path: str, trust: Trust) -> None:
         super().__init__(path, trust)
-        fence.put_round(self.path)
+        import_blocker.put_round(self.path)
         self.refusal: Problem | None = None
         """Why the release on disk is not taken."""
         self.accepted = Accepted({})
         """The last release that passed, here or in the process that spawned this one."""
-        self._verifier = release.Verifier(trust, self.path)
+        self._verifier = verification.Verifier(trust, self.path)
         self._signers = b""
         self._listed: dict[str, str] = {}
         self._readings: dict[str, Reading] = {}
@@ -80,7 +81,7 @@ class SignedFolder(Folder):
     def _verify(self, look: Look, fault: Problem | None) -> Accepted:
         assert self._real is not None
         self._signers = b""
-        self._signers = signers = release.read_signers(self._trust)
+        self._signers = signers = verification.read_signers(self._trust)
         if fault:
             raise Refusal(fault)
         stored, checksums = self._read_sources()

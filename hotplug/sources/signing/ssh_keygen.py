@@ -8,9 +8,9 @@ import shutil
 import subprocess
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError
-from hotplug.sources import piping
-from hotplug.sources.manifest import MANIFEST, SIGNATURE
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import run_command
+from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.unit import Proof
 
 NAMESPACE = "hotplug"
@@ -75,11 +75,11 @@ def sign(path: str, key: str) -> None:
         )
 
 
-def _run(options: list[str], signature: bytes, data: bytes) -> piping.Answer:
+def _run(options: list[str], signature: bytes, data: bytes) -> run_command.Answer:
     """The signature goes through a pipe: nobody can swap that, and it needs no writable disk."""
     command = [program(), "-Y", *options, "-s", "/dev/fd/3"]
     try:
-        return piping.run(command, {0: data, 3: signature}, _TIMEOUT)
+        return run_command.run(command, {0: data, 3: signature}, _TIMEOUT)
     except TimeoutError:
         raise Unverified(f"ssh-keygen gave no answer in {_TIMEOUT} s; try again") from None
     except OSError as error:

@@ -10,10 +10,11 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from hotplug.base import log
-from hotplug.base.problems import HotplugError, Problem, Refusal
-from hotplug.base.words import some
-from hotplug.sources import listing, manifest, permissions, reading, signatures
-from hotplug.sources.manifest import MANIFEST, SIGNATURE
+from hotplug.base.errors import HotplugError, Problem, Refusal
+from hotplug.base.text import some
+from hotplug.sources.files import listing, permissions, reading
+from hotplug.sources.signing import manifest, ssh_keygen
+from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Look, Proof, Unit
 
@@ -52,9 +53,9 @@ def check_signers(trust: Trust, units: Iterable[Unit]) -> None:
         proofs = list((unit.proofs or {}).values())
         for proof in set(proofs) - faults.keys():
             try:
-                signatures.verify(proof, trust.allowed_signers)
+                ssh_keygen.verify(proof, trust.allowed_signers)
                 faults[proof] = None
-            except signatures.Unverified as error:
+            except ssh_keygen.Unverified as error:
                 faults[proof] = str(error)
         if proofs and all(faults[proof] for proof in proofs):
             why = faults[proofs[-1]]
@@ -92,8 +93,8 @@ class Verifier:
         if retry or self._judged != (proof, signers) or look.now > self._until:
             assert self._trust.allowed_signers is not None
             try:
-                self._verdict = signatures.verify(proof, self._trust.allowed_signers)
-            except signatures.Unverified as error:
+                self._verdict = ssh_keygen.verify(proof, self._trust.allowed_signers)
+            except ssh_keygen.Unverified as error:
                 path = os.path.join(self._shown, SIGNATURE)
                 self._verdict = untrusted(str(error), path).problem
             self._judged, self._until = (proof, signers), look.now + _REMEMBERED

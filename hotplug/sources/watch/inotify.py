@@ -18,8 +18,8 @@ from typing import Any
 from watchdog.observers import inotify_c
 from watchdog.observers.inotify_c import InotifyConstants as In
 
-from hotplug.base import threads
-from hotplug.sources.watchers import Hint
+from hotplug.concurrency import threads
+from hotplug.sources.watch.watchers import Hint
 
 _NAMES = In.IN_CREATE | In.IN_DELETE | In.IN_MOVE | In.IN_DELETE_SELF | In.IN_MOVE_SELF
 _WRITES = In.IN_MODIFY | In.IN_CLOSE_WRITE | In.IN_ATTRIB

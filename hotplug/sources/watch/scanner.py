@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 import time
 
-from hotplug.base import log, switching, threads
-from hotplug.sources import watchers
+from hotplug.base import log
+from hotplug.concurrency import switch_interval, threads
 from hotplug.sources.catalog import Catalog
-from hotplug.sources.reading import STILL
+from hotplug.sources.files.reading import STILL
 from hotplug.sources.unit import Look, Unit
-from hotplug.sources.watchers import Deaf, Hint, Watcher
+from hotplug.sources.watch import watchers
+from hotplug.sources.watch.watchers import Deaf, Hint, Watcher
 
 HURRIED = 100e-6
 """The switch interval while a change is on its way."""
@@ -63,7 +64,7 @@ class Lookout:
         if kind == "lost":
             self._fall_back("the system dropped file events")
         elif self.catalog.note(path):
-            switching.lower(self, HURRIED)
+            switch_interval.lower(self, HURRIED)
             self._hinted = True
             if kind == "writing":
                 self._writers[path] = time.monotonic()
@@ -82,7 +83,7 @@ class Lookout:
         timer = started >= self._next_rescan
         unprompted = timer and not (everything or self._hinted or self.catalog.unsettled)
         if everything or self.catalog.unsettled or (timer and _is_contended()):
-            switching.lower(self, HURRIED)
+            switch_interval.lower(self, HURRIED)
         self._writers = {p: at for p, at in self._writers.items() if started - at < STILL}
         writing = self._writing | dict.fromkeys(self._writers, True)
         look = Look(started, everything or timer, asked, first, writing)
@@ -100,7 +101,7 @@ class Lookout:
         self._hinted, self._next_rescan = True, 0.0
 
     def relax(self) -> None:
-        switching.restore(self)
+        switch_interval.restore(self)
 
     def _scan_and_watch(self, look: Look) -> Changes:
         """A directory may change between our listing it and watching it, so look again then."""

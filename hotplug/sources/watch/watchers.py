@@ -40,7 +40,7 @@ class Watcher(Protocol):
 def open_watcher() -> Watcher:
     """The best watcher for this system. Raises `OSError` if it gives no events."""
     if sys.platform == "linux":
-        from hotplug.sources.inotify import Inotify
+        from hotplug.sources.watch.inotify import Inotify
 
         return Inotify()
     return Observed()

@@ -21,7 +21,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from hotplug.base import switching, threads
+from hotplug.concurrency import switch_interval, threads
 
 _SWITCH_INTERVAL = 50e-6
 _GIL_WAIT = 110e-6
@@ -32,11 +32,11 @@ _PAUSE = 1e-3
 @contextlib.contextmanager
 def steady() -> Iterator[None]:
     owner = object()
-    switching.lower(owner, _SWITCH_INTERVAL)
+    switch_interval.lower(owner, _SWITCH_INTERVAL)
     try:
         yield
     finally:
-        switching.restore(owner)
+        switch_interval.restore(owner)
 
 
 def is_crowded() -> bool:

@@ -9,10 +9,12 @@ from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from hotplug.base import reports, threads
-from hotplug.hooks import codegen
-from hotplug.hooks.spec import Spec
-from hotplug.tuning import compare, forms
+from hotplug.base import reports
+from hotplug.concurrency import threads
+from hotplug.hooks.dispatch import codegen
+from hotplug.hooks.model.spec import Spec
+from hotplug.tuning import forms
+from hotplug.tuning.racing import compare
 
 Arguments = tuple[Any, ...]
 """One value for each of a hook point's parameters."""

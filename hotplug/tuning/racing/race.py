@@ -12,10 +12,10 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from hotplug.tuning.candidates import Candidate
+from hotplug.tuning.racing.runner import Failed
+from hotplug.tuning.racing.trials import MOST_TIMED, Run, Trials
 from hotplug.tuning.recorder import Measurement
-from hotplug.tuning.runner import Failed
-from hotplug.tuning.trials import MOST_TIMED, Run, Trials
+from hotplug.tuning.winners.candidates import Candidate
 
 _BATCH_SECONDS = 0.001
 """Quick calls are timed in batches of about this long."""

@@ -7,8 +7,9 @@ from _queue import Empty, SimpleQueue
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hotplug.base import log, reports, threads
-from hotplug.base.whereabouts import Whereabouts
+from hotplug.base import log, reports
+from hotplug.concurrency import threads
+from hotplug.concurrency.thread_handle import Whereabouts
 
 if TYPE_CHECKING:
     import asyncio

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
-from hotplug.hooks.spec import Spec
-from hotplug.tuning import clock, compare
-from hotplug.tuning.inputs import Arguments, duplicate
-from hotplug.tuning.runner import Failed, Hung, Runner
+from hotplug.hooks.model.spec import Spec
+from hotplug.tuning.racing import clock, compare
+from hotplug.tuning.racing.inputs import Arguments, duplicate
+from hotplug.tuning.racing.runner import Failed, Hung, Runner
 
 Run = Callable[..., Any]
 MOST_TIMED = 3

@@ -17,9 +17,9 @@ import time
 from collections.abc import Iterable, Iterator
 
 from hotplug.base import files, log
-from hotplug.host.settings import Settings
-from hotplug.tuning import entries
-from hotplug.tuning.entries import Entry, Unusable
+from hotplug.host.state.settings import Settings
+from hotplug.tuning.winners import entries
+from hotplug.tuning.winners.entries import Entry, Unusable
 
 MOST_ENTRIES = 10_000
 _MOST_BYTES = 64 << 20

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member
-from hotplug.hooks.order import call_order
-from hotplug.tuning import forms, identity
-from hotplug.tuning.entries import Entry
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.order import call_order
+from hotplug.hooks.model.provider import Member
+from hotplug.tuning import forms
+from hotplug.tuning.winners import identity
+from hotplug.tuning.winners.entries import Entry
 
 DEFAULT = "default"
 

@@ -9,9 +9,9 @@ import hashlib
 import platform
 import sys
 
-from hotplug.hooks.member import Member, owner_of
-from hotplug.hooks.spec import Spec
-from hotplug.host import machine as devices
+from hotplug.base import hardware as devices
+from hotplug.hooks.model.provider import Member, owner_of
+from hotplug.hooks.model.spec import Spec
 from hotplug.loading.generation import Generation
 
 

@@ -8,14 +8,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Sequence
 
-from hotplug.base import log, threads
-from hotplug.hooks import codegen, routing
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.spec import Spec
+from hotplug.base import log
+from hotplug.concurrency import threads
+from hotplug.hooks.dispatch import codegen, routing
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
-from hotplug.tuning import cache, forms, identity
-from hotplug.tuning.candidates import Candidate, candidates
-from hotplug.tuning.entries import Entry
+from hotplug.tuning import forms
+from hotplug.tuning.winners import cache, identity
+from hotplug.tuning.winners.candidates import Candidate, candidates
+from hotplug.tuning.winners.entries import Entry
 
 _LOOK_EVERY = 0.5
 

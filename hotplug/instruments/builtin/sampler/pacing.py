@@ -25,8 +25,8 @@ import struct
 import sys
 import time
 
-from hotplug.base import switching, threads
-from hotplug.instruments.standstill import Step, call
+from hotplug.concurrency import switch_interval, threads
+from hotplug.instruments.stack.stop_the_world import Step, call
 
 _PROMPT = 10e-6
 _SHARED = 100e-6
@@ -73,9 +73,9 @@ class Pacer:
         """The wait for the chosen moment, and for some later ones in the next `within` seconds."""
         self._later = []
         if self._contended:
-            switching.lower(self, _SHARED)
+            switch_interval.lower(self, _SHARED)
             return [self.sleep(self._random.uniform(0, _LATE))]
-        switching.lower(self, _PROMPT)
+        switch_interval.lower(self, _PROMPT)
         moment, waits = self._moment, [self._until(self._moment, least=0)]
         end = time.perf_counter() + min(within, _LONGEST_WAIT) - 1.5 * self._period
         while within > 0 and len(waits) < self._in_a_row and moment < end:
@@ -101,7 +101,7 @@ class Pacer:
 
     def after_snapshot(self) -> None:
         """Let this thread finish its work without passing the GIL back and forth."""
-        switching.lower(self, _RELAXED)
+        switch_interval.lower(self, _RELAXED)
 
     def after_samples(self, count: int, contended: bool) -> None:
         """`count` is how many were taken, which is fewer than planned if a row was cut short."""
@@ -111,7 +111,7 @@ class Pacer:
         self._in_a_row = min(2 * count, _MOST_IN_A_ROW)
 
     def close(self) -> None:
-        switching.restore(self)
+        switch_interval.restore(self)
 
 
 def _wake_promptly() -> None:

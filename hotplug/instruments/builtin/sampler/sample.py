@@ -8,11 +8,11 @@ from collections.abc import Iterator, Set
 from itertools import chain, repeat, starmap, takewhile
 from operator import and_
 
-from hotplug.base import threads
-from hotplug.instruments.idling import cpu_clock, cpu_time
-from hotplug.instruments.levels import Position, Snapshot
-from hotplug.instruments.profiles import ROOT, Track
-from hotplug.instruments.standstill import Step, call
+from hotplug.concurrency import threads
+from hotplug.instruments.profile.model import ROOT, Track
+from hotplug.instruments.stack.idle import cpu_clock, cpu_time
+from hotplug.instruments.stack.snapshot import Position, Snapshot
+from hotplug.instruments.stack.stop_the_world import Step, call
 
 
 class Followed:

@@ -10,18 +10,18 @@ from collections.abc import Set
 from itertools import repeat
 from operator import and_, attrgetter
 
-from hotplug.base import threads
-from hotplug.base.problems import UsageError
-from hotplug.base.words import counted, some
-from hotplug.instruments.checks import check_flags, check_number
-from hotplug.instruments.idling import cpu_time, waits_for_cpu, waits_for_work
+from hotplug.base.errors import UsageError
+from hotplug.base.text import counted, some
+from hotplug.concurrency import threads
+from hotplug.instruments.builtin.sampler.pacing import Pacer
+from hotplug.instruments.builtin.sampler.sample import Followed, Look, while_quiet
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.levels import Snapshot
-from hotplug.instruments.looks import Followed, Look, while_quiet
-from hotplug.instruments.pacing import Pacer
-from hotplug.instruments.profiles import MOST_STACKS, ROOT, Profile
-from hotplug.instruments.standstill import Step, in_turn, native_ids
-from hotplug.instruments.walking import Walker
+from hotplug.instruments.options import check_flags, check_number
+from hotplug.instruments.profile.model import MOST_STACKS, ROOT, Profile
+from hotplug.instruments.stack.idle import cpu_time, waits_for_cpu, waits_for_work
+from hotplug.instruments.stack.snapshot import Snapshot
+from hotplug.instruments.stack.stop_the_world import Step, in_turn, native_ids
+from hotplug.instruments.stack.symbolize import Walker
 
 MOST_RATE = 2000
 _PROBE = 100e-6

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from hotplug.base import threads
+from hotplug.base.errors import HotplugError
 from hotplug.base.origin import MARK
 from hotplug.base.paths import is_library
-from hotplug.base.problems import HotplugError
-from hotplug.instruments import standstill
-from hotplug.instruments.levels import add_callers
+from hotplug.concurrency import threads
+from hotplug.instruments.stack import stop_the_world
+from hotplug.instruments.stack.snapshot import add_callers
 
 _GENERATED = ("<hotplug", "<string>")
 _TOOLS = (3, 4, 2)
@@ -136,10 +136,10 @@ def _running_frames() -> list[FrameType]:
     """Those of the other threads."""
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
-    standstill.at_once(
-        standstill.find_tops(tops),
-        standstill.call(tops.pop, threads.native_ident()),
-        standstill.call(frames.extend, tops.values()),
+    stop_the_world.at_once(
+        stop_the_world.find_tops(tops),
+        stop_the_world.call(tops.pop, threads.native_ident()),
+        stop_the_world.call(frames.extend, tops.values()),
         add_callers(frames),
     )
     return frames
@@ -149,12 +149,12 @@ def _trace_all_threads(tracer: object) -> None:
     """Python 3.11's missing `threading.settrace_all_threads`, for every thread but this one."""
     import ctypes
 
-    set_trace = standstill.api("_PyEval_SetTrace", ctypes.c_int, "p", "p", "p")
+    set_trace = stop_the_world.api("_PyEval_SetTrace", ctypes.c_int, "p", "p", "p")
     caller, argument = (_trace_caller(tracer), id(tracer)) if tracer else (None, None)
     states: list[int] = []
-    others = filter(standstill.own_state().__ne__, states)
-    standstill.at_once(  # so that no thread can end while its state is in the list
-        standstill.list_states(states),
+    others = filter(stop_the_world.own_state().__ne__, states)
+    stop_the_world.at_once(  # so that no thread can end while its state is in the list
+        stop_the_world.list_states(states),
         map(set_trace, others, itertools.repeat(caller), itertools.repeat(argument)),
     )
 
@@ -166,7 +166,7 @@ def _trace_caller(tracer: Any) -> int | None:
     """
     before = sys.gettrace()
     sys.settrace(tracer)
-    words = standstill.own_words()
+    words = stop_the_world.own_words()
     sys.settrace(before)
     if id(tracer) not in words:
         raise HotplugError("this build of Python 3.11 cannot trace running threads; use 3.12")

@@ -19,16 +19,16 @@ from itertools import dropwhile
 from types import FrameType
 from typing import Any, ClassVar
 
-from hotplug.base import threads
-from hotplug.base.problems import HotplugError
-from hotplug.instruments import timelines
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
+from hotplug.instruments.builtin.torch import timelines
+from hotplug.instruments.builtin.torch.lines import Lines
+from hotplug.instruments.builtin.torch.timelines import Event
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.levels import Level, Snapshot, levels_elsewhere, levels_under
-from hotplug.instruments.lines import Lines
-from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
-from hotplug.instruments.timelines import Event
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
+from hotplug.instruments.stack.snapshot import Level, Snapshot, levels_elsewhere, levels_under
+from hotplug.instruments.stack.symbolize import Walker
 from hotplug.instruments.trimming import roughly_resident
-from hotplug.instruments.walking import Walker
 
 MOST_MARKS = 100_000
 MOST_GROWTH = 512 << 20

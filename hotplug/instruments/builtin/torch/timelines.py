@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
 
 
 class Event(NamedTuple):

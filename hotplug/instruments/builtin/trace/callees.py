@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from hotplug.hooks.patching import original_code
-from hotplug.instruments.tracing.frames import is_library
-from hotplug.instruments.tracing.targets import wrapped_by
+from hotplug.instruments.builtin.trace.frames import is_library
+from hotplug.instruments.builtin.trace.targets import wrapped_by
+from hotplug.patching.layers import original_code
 
 _MOST_REMEMBERED = 2000
 _MOST_WRAPPINGS = 8

@@ -18,14 +18,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
-from hotplug.base.threads import current_name, runs_no_plugins
-from hotplug.instruments.spans import span
-from hotplug.instruments.tracing import frames
-from hotplug.instruments.tracing.records import Call, Node, Spot, spot_of
-from hotplug.instruments.tracing.running import Running
-from hotplug.instruments.tracing.signals import came_from_handler
-from hotplug.instruments.tracing.targets import is_front
-from hotplug.instruments.tracing.values import Values
+from hotplug.concurrency.threads import current_name, runs_no_plugins
+from hotplug.instruments.builtin.trace import frames
+from hotplug.instruments.builtin.trace.frame_state import Running
+from hotplug.instruments.builtin.trace.records import Call, Node, Spot, spot_of
+from hotplug.instruments.builtin.trace.signals import came_from_handler
+from hotplug.instruments.builtin.trace.targets import is_front
+from hotplug.instruments.builtin.trace.values import Values
+from hotplug.instruments.stack.spans import span
 
 MOST_WAITING = 1000
 _MOST_FRAMES = 20_000

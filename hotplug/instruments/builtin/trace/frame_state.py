@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import perf_counter
 from types import CodeType
 
-from hotplug.instruments.tracing.records import Call, Node, Spot
+from hotplug.instruments.builtin.trace.records import Call, Node, Spot
 
 _MOST_ROWS = (400, 300, 200)
 """The size of a tree at which each level stops growing, so that one branch cannot take it all."""

@@ -11,10 +11,10 @@ from typing import Any
 
 from hotplug.base import paths
 from hotplug.base.origin import MARK
-from hotplug.hooks import failures
-from hotplug.hooks.patching import is_trampoline
-from hotplug.instruments.tracing.records import Spot, spot_of
-from hotplug.instruments.tracing.targets import is_front
+from hotplug.hooks.dispatch import failures
+from hotplug.instruments.builtin.trace.records import Spot, spot_of
+from hotplug.instruments.builtin.trace.targets import is_front
+from hotplug.patching.layers import is_trampoline
 
 _SEALED = (*paths.FOUNDATIONS, failures.__file__, "<frozen import")
 _MOST_CALLERS = 4

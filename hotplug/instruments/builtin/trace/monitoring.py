@@ -23,13 +23,13 @@ from types import (
 )
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.base.problems import HotplugError
-from hotplug.hooks.patching import KINDS
-from hotplug.instruments.tracing.calls import Calls
-from hotplug.instruments.tracing.foresight import Foresight, codes_of
-from hotplug.instruments.tracing.running import Running
-from hotplug.instruments.tracing.targets import Target, class_attribute
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import threads
+from hotplug.instruments.builtin.trace.callees import Foresight, codes_of
+from hotplug.instruments.builtin.trace.calls import Calls
+from hotplug.instruments.builtin.trace.frame_state import Running
+from hotplug.instruments.builtin.trace.targets import Target, class_attribute
+from hotplug.patching.layers import KINDS
 
 _MOST_FOLLOWED = 5000
 _PATIENCE = 16

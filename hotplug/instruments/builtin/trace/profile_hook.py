@@ -8,10 +8,10 @@ from collections import Counter
 from types import CodeType, FrameType
 from typing import Any
 
-from hotplug.base.problems import HotplugError
-from hotplug.instruments.tracing.calls import Calls
-from hotplug.instruments.tracing.records import Call
-from hotplug.instruments.tracing.running import Running
+from hotplug.base.errors import HotplugError
+from hotplug.instruments.builtin.trace.calls import Calls
+from hotplug.instruments.builtin.trace.frame_state import Running
+from hotplug.instruments.builtin.trace.records import Call
 
 _RETURN, _YIELD = dis.opmap["RETURN_VALUE"], dis.opmap["YIELD_VALUE"]
 _START = bytes([dis.opmap["RESUME"], 0])

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from hotplug.base import threads
-from hotplug.hooks.patching import KINDS, Layer, original_code
-from hotplug.instruments.tracing.calls import Calls
-from hotplug.instruments.tracing.listening import Claim, Listener
-from hotplug.instruments.tracing.targets import Target
+from hotplug.concurrency import threads
+from hotplug.instruments.builtin.trace.calls import Calls
+from hotplug.instruments.builtin.trace.profile_hook import Claim, Listener
+from hotplug.instruments.builtin.trace.targets import Target
+from hotplug.patching.layers import KINDS, Layer, original_code
 
 _BENEATH_AROUND = -1
 _MOST_CLOSURES = 1000

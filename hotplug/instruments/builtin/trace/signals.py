@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from hotplug.hooks.patching import original_code
-from hotplug.instruments.tracing.targets import functions_in
+from hotplug.instruments.builtin.trace.targets import functions_in
+from hotplug.patching.layers import original_code
 
 
 def came_from_handler(error: BaseException) -> bool:

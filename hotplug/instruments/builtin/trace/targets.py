@@ -12,14 +12,14 @@ from fnmatch import fnmatchcase
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.origin import origin_of
 from hotplug.base.paths import is_machinery
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.hooks import front
-from hotplug.hooks.member import Member
-from hotplug.hooks.patching import decorated, original_code
+from hotplug.hooks.dispatch import callers
+from hotplug.hooks.model.provider import Member
 from hotplug.host.engine import Engine
 from hotplug.loading.generation import Generation
+from hotplug.patching.layers import decorated, original_code
 
 MOST_TARGETS = 100
 _MOST_WRAPPINGS = 20
@@ -214,7 +214,7 @@ def class_attribute(kind: type, name: str, default: object = None) -> Any:
 
 def is_front(code: CodeType) -> bool:
     """Whether this is the code of a hook point."""
-    return code.co_filename == front.FILENAME
+    return code.co_filename == callers.FILENAME
 
 
 def _enclosed(value: object, name: str) -> FunctionType | None:

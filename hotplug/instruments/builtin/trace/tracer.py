@@ -9,17 +9,17 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from hotplug.base import threads
+from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.origin import origin_of
-from hotplug.base.problems import HotplugError, UsageError
-from hotplug.hooks.impls import Impl
-from hotplug.hooks.member import Member
-from hotplug.instruments.checks import check_flags, check_number
+from hotplug.concurrency import threads
+from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Member
+from hotplug.instruments.builtin.trace.calls import Calls, Options
+from hotplug.instruments.builtin.trace.monitoring import Monitor
+from hotplug.instruments.builtin.trace.setprofile import Swapper
+from hotplug.instruments.builtin.trace.targets import MOST_TARGETS, Pattern, Target, is_front
 from hotplug.instruments.interface import Instrument, Session
-from hotplug.instruments.tracing.calls import Calls, Options
-from hotplug.instruments.tracing.monitoring import Monitor
-from hotplug.instruments.tracing.swapping import Swapper
-from hotplug.instruments.tracing.targets import MOST_TARGETS, Pattern, Target, is_front
+from hotplug.instruments.options import check_flags, check_number
 from hotplug.loading.generation import Generation
 
 _LOOKING = 0.002

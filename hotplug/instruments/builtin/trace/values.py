@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hotplug.instruments.tracing.signals import came_from_handler
+from hotplug.instruments.builtin.trace.signals import came_from_handler
 
 MOST_CHARACTERS = 200
 _MOST_ITEMS = 6

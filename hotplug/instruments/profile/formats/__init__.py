@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hotplug.base import files
-from hotplug.base.problems import HotplugError, UsageError, did_you_mean
-from hotplug.instruments.profiles import Profile
+from hotplug.base.errors import HotplugError, UsageError, did_you_mean
+from hotplug.instruments.profile.model import Profile
 
 FILES = {
     "html": "profile.html",

@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hotplug.instruments.formats.naming import function_names
-from hotplug.instruments.profiles import ROOT, Frame, Profile, Track
+from hotplug.instruments.profile.formats.naming import function_names
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
 
 BASE = "baseTimeNanoseconds"
 """The Unix time that `ts` counts from. torch's traces have the same field."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hotplug.base.log import plain
-from hotplug.instruments.formats.naming import function_names
-from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.profile.formats.naming import function_names
+from hotplug.instruments.profile.model import Frame, Profile
 
 _SEPARATORS = str.maketrans({";": ",", "\n": " ", "\t": " ", "\u2028": " ", "\u2029": " "})
 

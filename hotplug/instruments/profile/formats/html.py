@@ -11,9 +11,9 @@ from typing import Any
 
 from hotplug.base.log import plain
 from hotplug.base.paths import is_library
-from hotplug.instruments import summary
-from hotplug.instruments.formats.naming import shown_path, track_names
-from hotplug.instruments.profiles import Frame, Profile
+from hotplug.instruments.profile import summary
+from hotplug.instruments.profile.formats.naming import shown_path, track_names
+from hotplug.instruments.profile.model import Frame, Profile
 
 _HOT_LINES = 12
 

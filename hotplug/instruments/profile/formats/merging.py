@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotplug.base.problems import HotplugError
-from hotplug.instruments.formats.chrome import BASE, Event
+from hotplug.base.errors import HotplugError
+from hotplug.instruments.profile.formats.chrome import BASE, Event
 
 _EPOCH_US = 10**15
 """A timestamp above this counts from 1970, as those of older versions of torch do."""

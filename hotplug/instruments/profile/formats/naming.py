@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from hotplug.base.paths import in_stdlib
-from hotplug.instruments.profiles import Frame, Profile, Track
+from hotplug.instruments.profile.model import Frame, Profile, Track
 
 
 def _working_folder() -> str:

@@ -6,8 +6,8 @@ import itertools
 import marshal
 from collections import defaultdict
 
-from hotplug.instruments.formats.naming import function_names
-from hotplug.instruments.profiles import Profile
+from hotplug.instruments.profile.formats.naming import function_names
+from hotplug.instruments.profile.model import Profile
 
 Key = tuple[str, int, str]
 _NOTHING = {("~", 0, "<no samples>"): (1, 1, 0.0, 0.0, dict[Key, object]())}

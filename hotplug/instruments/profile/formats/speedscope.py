@@ -8,8 +8,8 @@ import math
 from typing import Any
 
 from hotplug.base.version import VERSION
-from hotplug.instruments.formats.naming import function_names, track_names
-from hotplug.instruments.profiles import Profile, Track
+from hotplug.instruments.profile.formats.naming import function_names, track_names
+from hotplug.instruments.profile.model import Profile, Track
 
 
 def render(profile: Profile) -> bytes:

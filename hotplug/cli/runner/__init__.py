@@ -1,0 +1,1 @@
+"""Runs the user's program inside the command's process."""

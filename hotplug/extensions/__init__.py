@@ -1,0 +1,1 @@
+"""Ways in which plugins answer outside hook points. Each is an `Extension`."""

@@ -1,0 +1,1 @@
+"""What runs during a hook call."""

@@ -1,0 +1,1 @@
+"""Declarations of hook points, their implementations, and the order of those."""

@@ -1,0 +1,1 @@
+"""What a host does when its process exits or gets SIGTERM."""

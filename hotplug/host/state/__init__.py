@@ -1,0 +1,1 @@
+"""What is on disk, what the operator wants, and what is live."""

@@ -1,0 +1,1 @@
+"""The instruments that come with hotplug, each in a module or folder of its own."""

@@ -1,0 +1,1 @@
+"""The sampling profiler behind `hotplug profile`."""

@@ -1,0 +1,1 @@
+"""The profiler of torch operators, behind `--using torch`."""

@@ -1,0 +1,1 @@
+"""A profile as plain data, its summary and its file formats."""

@@ -1,0 +1,1 @@
+"""Reads the stacks of running threads safely, and names their frames."""

@@ -1,0 +1,1 @@
+"""Gives the imports inside a plugin the versions that belong to its generation."""

@@ -1,0 +1,1 @@
+"""Finds a function of the program, and changes its code in place."""

@@ -1,0 +1,1 @@
+"""Decrypts plugins in memory."""

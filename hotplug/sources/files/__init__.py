@@ -1,0 +1,1 @@
+"""Lists folders, and reads each file once it is whole."""

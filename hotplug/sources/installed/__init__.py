@@ -1,0 +1,1 @@
+"""Plugins that come as entry points, and the installers that change them."""

@@ -1,0 +1,1 @@
+"""Signed releases: making them, verifying them and loading only what they list."""

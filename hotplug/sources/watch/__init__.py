@@ -1,0 +1,1 @@
+"""Decides when to scan, from file events or a timer."""

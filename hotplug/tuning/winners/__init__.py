@@ -1,0 +1,1 @@
+"""The strategies of a hook point, and the stored winners among them."""

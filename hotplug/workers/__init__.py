@@ -1,0 +1,1 @@
+"""Gives forked, spawned and sibling processes a host, and keeps them in agreement."""
