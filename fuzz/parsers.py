@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hotplug.base.errors import Refusal, UsageError
-from hotplug.base.origin import Secret
+from hotplug.base.errors import LoadError, UsageError
+from hotplug.base.origin import DecryptedSource
 from hotplug.control import protocol
 from hotplug.loading import compiler
 from hotplug.loading.requirements import metadata, needs
@@ -43,7 +43,7 @@ def check_manifest(data: bytes) -> bool:
 def check_block(data: bytes) -> bool:
     try:
         declared = metadata.read_needs(SourceFile("plugin.py", data))
-    except Refusal as refusal:
+    except LoadError as refusal:
         assert refusal.problem.reason == "syntax"
         assert refusal.problem.line >= 1
         _check_withheld(data)
@@ -51,15 +51,15 @@ def check_block(data: bytes) -> bool:
     assert all(type(name) is str and name for names in declared[1:6] for name in names)
     try:
         needs.check(declared._replace(dependencies=()))
-    except Refusal as refusal:
+    except LoadError as refusal:
         assert refusal.problem.reason == "requirement"
     return True
 
 
 def _check_withheld(data: bytes) -> None:
     try:
-        metadata.read_needs(SourceFile("plugin.py.age", Secret(data)))
-    except Refusal as refusal:
+        metadata.read_needs(SourceFile("plugin.py.age", DecryptedSource(data)))
+    except LoadError as refusal:
         assert refusal.problem.message.endswith(compiler.WITHHELD)
         assert "\n" not in refusal.problem.detail
     else:

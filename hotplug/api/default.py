@@ -7,11 +7,11 @@ from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
 from hotplug.base.errors import UsageError
-from hotplug.concurrency.locks import PatientLock
+from hotplug.concurrency.locks import PollingLock
 from hotplug.hooks.declare import hookpoint
 from hotplug.host.state import settings
 
-_lock = PatientLock()
+_lock = PollingLock()
 _host: Host | None = None
 _reserved = False
 _inherited = False

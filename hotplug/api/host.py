@@ -15,12 +15,12 @@ from hotplug.base import hardware, log
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
-from hotplug.concurrency.locks import PatientLock
+from hotplug.concurrency.locks import PollingLock
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import operations
 from hotplug.host.engine import Engine, is_inside_call
-from hotplug.host.events import Audience, Event
+from hotplug.host.events import Event, EventLog
 from hotplug.host.shutdown import exit_handlers
 from hotplug.host.state import settings, status
 from hotplug.host.state.status import HostStatus
@@ -51,13 +51,13 @@ class Host:
     def __init__(self, /, *folders: PathLike, **named: Any) -> None:
         self._configure(settings.resolve(given_settings(folders, named)))
         self.hookpoint = HookPointDecorator(Registry())
-        self._audience = Audience()
+        self._event_log = EventLog()
         self._loads_only = False
         """Set before the start: load each plugin once, but run no job and open no socket."""
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         """Engines that have stopped, and whose clean-ups have yet to end."""
-        self._lock = PatientLock()
+        self._lock = PollingLock()
 
     def _configure(self, chosen: settings.Settings) -> None:
         self.settings = chosen
@@ -98,7 +98,7 @@ class Host:
     @property
     def events(self) -> list[Event]:
         """The last 1,000 events, oldest first."""
-        return list(self._audience.history.copy())
+        return list(self._event_log.history.copy())
 
     def start(self) -> Self:
         """Load every plugin on this thread, and then follow changes. Harmless if it runs."""
@@ -106,7 +106,7 @@ class Host:
             if self._engine is None:
                 log.verbose |= self.settings.verbose
                 self._engine = Engine(
-                    self.settings, self.hookpoint.registry, self._audience, self._trust
+                    self.settings, self.hookpoint.registry, self._event_log, self._trust
                 )
                 exit_handlers.register(self.finish, self.settings.drain_timeout)
                 earlier = set(threading.enumerate())
@@ -154,7 +154,7 @@ class Host:
             python=platform.python_version(),
             cpus=hardware.cpus(),
             gpus=hardware.gpus(),
-            watcher=engine.lookout.mode if engine else "off",
+            watcher=engine.scanner.mode if engine else "off",
             instruments=list(engine.instruments) if engine else [],
             plugins=_plugins(engine) if engine else [],
             problems=[s.problem for s in engine.catalog.sources if s.problem] if engine else [],
@@ -178,11 +178,11 @@ class Host:
         """Call `callback(event)` for each load, unload and problem. Returns how to unsubscribe."""
         if not callable(callback):
             raise UsageError(f"subscribe needs a function, not {callback!r}")
-        self._audience.subscribers = [*self._audience.subscribers, callback]
+        self._event_log.subscribers = [*self._event_log.subscribers, callback]
 
         def unsubscribe() -> None:
-            others = [each for each in self._audience.subscribers if each is not callback]
-            self._audience.subscribers = others
+            others = [each for each in self._event_log.subscribers if each is not callback]
+            self._event_log.subscribers = others
 
         return unsubscribe
 
@@ -258,11 +258,11 @@ class Host:
 
 
 def _plugins(engine: Engine) -> list[status.PluginStatus]:
-    lingering = engine.lives.lingering.counts()
-    for label in engine.lives.draining():
+    lingering = engine.handover.lingering.counts()
+    for label in engine.handover.draining():
         lingering[label] = lingering.get(label, 0) + 1
     pending: dict[str, list[str]] = {}
     for run, why in engine.callbacks.pending.copy().items():
         if run.owner:
             pending.setdefault(run.owner.label, []).append(f"{run.what} {why}")
-    return status.of_plugins(engine.ledger, lingering, pending)
+    return status.of_plugins(engine.state, lingering, pending)

@@ -17,30 +17,30 @@ from hotplug.workers import spawn
 
 
 def expect(spawner: Any, data: bytes) -> None:
-    shipment: spawn.Shipment = pickle.loads(data)
-    spawn.expected[:] = shipment.parcels
+    shipment: spawn.WorkerBootstrap = pickle.loads(data)
+    spawn.expected[:] = shipment.bootstraps
     if shipment.logs_to_stderr:
         log.to_stderr()
-    parcel = next((parcel for parcel in shipment.parcels if parcel.is_default), None)
+    bootstrap = next((bootstrap for bootstrap in shipment.bootstraps if bootstrap.is_default), None)
     prepare = spawner.prepare
 
     def prepare_and_start(preparation: Any) -> None:
         spawner.prepare = prepare
-        if parcel is None:
+        if bootstrap is None:
             prepare(preparation)
             return
-        host = default.inherit(parcel.settings)
+        host = default.inherit(bootstrap.settings)
         prepare(preparation)
         for name in shipment.main_names:
             sys.modules.setdefault(name, sys.modules["__main__"])
-        _add_decryptors(host, parcel)
+        _add_decryptors(host, bootstrap)
         default.start_inherited()
 
     spawner.prepare = prepare_and_start
 
 
-def _add_decryptors(host: Host, parcel: spawn.Parcel) -> None:
-    for pickled in parcel.decryptors:
+def _add_decryptors(host: Host, bootstrap: spawn.HostBootstrap) -> None:
+    for pickled in bootstrap.decryptors:
         with contextlib.suppress(pickle.UnpicklingError, AttributeError, ImportError):
             suffix, function, key = pickle.loads(pickled)
             if suffix in host._decryptors:

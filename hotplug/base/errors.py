@@ -39,7 +39,7 @@ class Problem(NamedTuple):
     """The requirements whose installation would mend it."""
 
 
-class Refusal(HotplugError):
+class LoadError(HotplugError):
     """Ends a load with a ready-made problem.
 
     `retry` tells when another try is worthwhile although no file has changed. The loader thread

@@ -15,13 +15,13 @@ def is_shortage(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _CODES
 
 
-class Replenished:
+class RetryWhenFreed:
     """A reason to retry a load. Only a few times, since the plugin may itself use them all up."""
 
     def __init__(self, source: str, earlier: object) -> None:
         self._source: str = source
         self._tries: int = 1
-        if isinstance(earlier, Replenished) and earlier._source == source:
+        if isinstance(earlier, RetryWhenFreed) and earlier._source == source:
             self._tries += earlier._tries
 
     def __call__(self) -> bool:

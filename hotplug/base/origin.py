@@ -11,7 +11,7 @@ MARK = "__hotplug__"
 WITHHELD = "the details are withheld, as the file is encrypted; check its plain text, and the key"
 
 
-class Secret(bytes):
+class DecryptedSource(bytes):
     """Decrypted source. It compiles like any other, but has no lines to show."""
 
     def __repr__(self) -> str:
@@ -47,7 +47,7 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin | None:
 
 def source_lines(data: bytes) -> list[str]:
     """Decode and split source as the compiler does, making the best of a bad encoding."""
-    if isinstance(data, Secret):
+    if isinstance(data, DecryptedSource):
         return []
     import io
     from importlib.util import decode_source

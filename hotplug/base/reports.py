@@ -8,7 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from hotplug.base import log
-from hotplug.base.errors import Problem, Reason, Refusal
+from hotplug.base.errors import LoadError, Problem, Reason
 from hotplug.base.origin import Origin, origin_of
 from hotplug.base.paths import is_machinery
 
@@ -65,7 +65,7 @@ def from_stack(reason: Reason, message: str, stack: list[Place]) -> Problem:
 
 def from_error(error: BaseException) -> Problem:
     """Describe an exception from plugin code, with its causes."""
-    if isinstance(error, Refusal):
+    if isinstance(error, LoadError):
         return error.problem
     problem = from_stack("exception", summary(error), places_of(error))
     parts = [problem.detail]

@@ -12,12 +12,11 @@ import click
 from hotplug.base.errors import HotplugError
 from hotplug.control import client
 from hotplug.control.client import Program, ask, choose
-from hotplug.control.discovery import Worker
 
 __all__ = [
     "Exchange",
+    "ProcessInfo",
     "Program",
-    "Worker",
     "ask",
     "choose",
     "complete_hook",

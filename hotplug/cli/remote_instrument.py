@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from hotplug.cli import remote
-from hotplug.cli.remote import Program, Worker
+from hotplug.cli.remote import ProcessInfo, Program
 from hotplug.instruments.profile.model import from_wire
 
 
@@ -27,16 +27,16 @@ class Outcome(NamedTuple):
 class Attached(remote.Exchange):
     def __init__(self, program: Program, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(program, "instrument", {"name": name, "options": dict(options)})
-        self.started: set[Worker] = set()
+        self.started: set[ProcessInfo] = set()
         """The processes in which the instrument has begun to measure."""
         self.duration: float | None = None
         """Its limit in seconds, once it has begun."""
 
-    def __iter__(self) -> Iterator[tuple[Worker, Any]]:
+    def __iter__(self) -> Iterator[tuple[ProcessInfo, Any]]:
         while not self.is_over:
             yield from self.items(0.1)
 
-    def items(self, timeout: float) -> list[tuple[Worker, Any]]:
+    def items(self, timeout: float) -> list[tuple[ProcessInfo, Any]]:
         """Wait once, for no longer than `timeout`, and return the items that have come."""
         found = []
         for worker, data in self.read(timeout):
@@ -47,7 +47,7 @@ class Attached(remote.Exchange):
         return found
 
     @property
-    def outcomes(self) -> dict[Worker, Outcome]:
+    def outcomes(self) -> dict[ProcessInfo, Outcome]:
         return {
             worker: Outcome(from_wire(done["result"]), done["ending"], done["dropped"])
             for worker, done in self.results.items()

@@ -22,7 +22,7 @@ def wait_until(condition: Callable[[], object]) -> None:
         pause = min(pause * 2, _LONGEST_PAUSE)
 
 
-class PatientLock:
+class PollingLock:
     """A lock to hold round plugin code. The thread or greenlet that has it may take it again."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class PatientLock:
         self._depth = 0
 
     def __enter__(self) -> None:
-        me = runner()
+        me = task_id()
         wait_until(lambda: self._holder.setdefault(None, me) == me)
         self._depth += 1
 
@@ -41,12 +41,12 @@ class PatientLock:
 
     def after_fork(self) -> None:
         """In a forked child: free it, unless its holder is the one that forked."""
-        if self._holder.get(None) != runner():
+        if self._holder.get(None) != task_id():
             self._holder, self._depth = {}, 0
 
 
-def runner() -> tuple[int, int]:
+def task_id() -> tuple[int, int]:
     """Unlike `threading.get_ident`, it stays the same when gevent patches the process."""
     greenlet = threads.current_greenlet()
     is_spawned = getattr(greenlet, "parent", None) is not None
-    return threads.native_ident(), id(greenlet) if is_spawned else 0
+    return threads.thread_id(), id(greenlet) if is_spawned else 0

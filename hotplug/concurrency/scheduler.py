@@ -22,22 +22,22 @@ class Wait(NamedTuple):
     """Where plugin code is running for it. Such waits are short, and `sync` sits them out."""
 
 
-Chore = Generator[Wait, None, None]
+Task = Generator[Wait, None, None]
 
 
-class Chores:
+class Scheduler:
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
         """Asks the stepping thread for a step. Safe from any thread, and from a finalizer."""
-        self._new: deque[Chore] = deque()
-        self._waiting: dict[Chore, Wait] = {}
+        self._new: deque[Task] = deque()
+        self._waiting: dict[Task, Wait] = {}
 
     def __bool__(self) -> bool:
         return bool(self._new or self._waiting)
 
-    def add(self, chore: Chore) -> None:
+    def add(self, task: Task) -> None:
         """Safe from any thread."""
-        self._new.append(chore)
+        self._new.append(task)
         self.wake()
 
     def step(self) -> None:
@@ -47,10 +47,10 @@ class Chores:
             progress = bool(self._new)
             while self._new:
                 self._advance(self._new.popleft())
-            for chore, wait in list(self._waiting.items()):
+            for task, wait in list(self._waiting.items()):
                 if _is_over(wait):
                     progress = True
-                    self._advance(chore)
+                    self._advance(task)
 
     def next_deadline(self) -> float:
         return min((wait.deadline for wait in self._waiting.values()), default=math.inf)
@@ -58,10 +58,10 @@ class Chores:
     def is_busy(self, *places: str) -> bool:
         return bool(self._new) or any(wait.on in places for wait in self._waiting.values())
 
-    def _advance(self, chore: Chore) -> None:
-        self._waiting.pop(chore, None)
+    def _advance(self, task: Task) -> None:
+        self._waiting.pop(task, None)
         try:
-            self._waiting[chore] = next(wait for wait in chore if not _is_over(wait))
+            self._waiting[task] = next(wait for wait in task if not _is_over(wait))
         except StopIteration:
             pass
         except Exception:

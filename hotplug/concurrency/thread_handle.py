@@ -12,11 +12,11 @@ from hotplug.base import reports
 from hotplug.concurrency import threads
 
 
-class Whereabouts:
+class ThreadHandle:
     """Of the thread that makes it, and under gevent of that greenlet."""
 
     def __init__(self) -> None:
-        self.thread, self._ident = threads.native_ident(), threading.get_ident()
+        self.thread, self._ident = threads.thread_id(), threading.get_ident()
         greenlet = threads.current_greenlet()
         self._greenlet = None if greenlet is None else weakref.ref(greenlet)
         """Weak: free-threaded greenlet crashes on one that is still held when its thread ends."""

@@ -25,26 +25,26 @@ from hotplug.base import log
 if TYPE_CHECKING:
     import select
 
-Job = Callable[[], object]
+Work = Callable[[], object]
 _FOR_PLUGINS = ("hotplug-worker", "hotplug-background", "hotplug-shutdown")
 _ours: set[int] = set()
 _hidden: dict[int, threading.Thread] = {}
-"""By `native_ident`, the threads that gevent makes `threading` list under a greenlet's id."""
+"""By `thread_id`, the threads that gevent makes `threading` list under a greenlet's id."""
 
 
-def spawn(name: str, target: Job) -> threading.Thread:
+def spawn(name: str, target: Work) -> threading.Thread:
     """Start a daemon thread that inherits no context variables, and so no pin."""
     run, main = contextvars.Context().run, threading.main_thread()
     if threading.get_native_id() in (os.getpid(), main.native_id):
-        _hidden[native_ident()] = main
+        _hidden[thread_id()] = main
     kind = _BesideGevent if _is_green() else _BeforeGevent
     thread = kind(target=_run_marked, args=(run, target), name=f"hotplug-{name}", daemon=True)
     thread.start()
     return thread
 
 
-def _run_marked(run: Callable[[Job], object], target: Job) -> None:
-    _ours.add(me := native_ident())
+def _run_marked(run: Callable[[Work], object], target: Work) -> None:
+    _ours.add(me := thread_id())
     try:
         run(target)
     finally:
@@ -57,13 +57,13 @@ FIRST_CODE = _run_marked.__code__
 
 def join(thread: threading.Thread | None, timeout: float | None = None) -> None:
     """Wait for a thread from `spawn`, if it is another. Under gevent, `current_thread` errs."""
-    if thread and thread.ident != native_ident():
+    if thread and thread.ident != thread_id():
         thread.join(timeout)
 
 
 def is_ours() -> bool:
     """Whether hotplug started the calling thread."""
-    return native_ident() in _ours
+    return thread_id() in _ours
 
 
 def runs_no_plugins(name: str) -> bool:
@@ -72,7 +72,7 @@ def runs_no_plugins(name: str) -> bool:
 
 
 def listings() -> tuple[dict[int, threading.Thread], ...]:
-    """The very tables that between them have each listed thread under its `native_ident`."""
+    """The very tables that between them have each listed thread under its `thread_id`."""
     return _hidden, _listed()
 
 
@@ -90,8 +90,8 @@ def current_name() -> str:
     """Unlike `current_thread`, this leaves no dummy behind for a thread that C code started."""
     thread = _listed().get(threading.get_ident())
     if thread is None or thread.name.startswith("Dummy-"):  # as a greenlet that has logged is
-        thread = _hidden.get(native_ident(), thread)
-    return str(thread.name) if thread else f"thread {native_ident()}"
+        thread = _hidden.get(thread_id(), thread)
+    return str(thread.name) if thread else f"thread {thread_id()}"
 
 
 def mend_main_id() -> None:
@@ -139,7 +139,7 @@ def native_poll() -> select.poll:
     return poll
 
 
-def native_ident() -> int:
+def thread_id() -> int:
     """This thread's key in `sys._current_frames()`. Under gevent, `get_ident` is a greenlet's."""
     ident: int = _unpatched("get_ident")()
     return ident
@@ -201,7 +201,7 @@ class _BeforeGevent(threading.Thread):
     """gevent may replace `get_ident` while it runs, and `Thread` would then fail to unlist it."""
 
     def _delete(self) -> None:
-        _listed().pop(native_ident(), None)
+        _listed().pop(thread_id(), None)
 
 
 class _BesideGevent(threading.Thread):
@@ -216,7 +216,7 @@ class _BesideGevent(threading.Thread):
         self._ident = _unpatched("start_new_thread")(self._carry, ())
 
     def _carry(self) -> None:
-        self._ident, self._native_id = native_ident(), threading.get_native_id()
+        self._ident, self._native_id = thread_id(), threading.get_native_id()
         try:
             _hidden[self._ident] = self
             threading.current_thread().name = self.name
@@ -249,13 +249,13 @@ def report_bug(doing: str) -> None:
     log.error(f"internal error while {doing}; carrying on\n{traceback.format_exc().rstrip()}")
 
 
-def interrupt(thread_id: int, error: type[BaseException]) -> None:
+def interrupt(thread: int, error: type[BaseException]) -> None:
     """Raise `error` in another thread, as soon as it next runs Python code."""
     if sys.implementation.name == "cpython":
         import ctypes
 
         raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        raise_in(ctypes.c_ulong(thread_id), ctypes.py_object(error))
+        raise_in(ctypes.c_ulong(thread), ctypes.py_object(error))
 
 
 class Pool:
@@ -268,23 +268,23 @@ class Pool:
 
     def __init__(self) -> None:
         self._closed = False
-        self._idle: list[SimpleQueue[Job | None]] = []
-        self._residents: list[tuple[SimpleQueue[Job | None], threading.Thread]] = []
+        self._idle: list[SimpleQueue[Work | None]] = []
+        self._residents: list[tuple[SimpleQueue[Work | None], threading.Thread]] = []
 
     def open(self) -> None:
         while len(self._residents) < self.RESIDENTS:
             self._add_resident()
 
     def _add_resident(self) -> None:
-        inbox: SimpleQueue[Job | None] = SimpleQueue()
+        inbox: SimpleQueue[Work | None] = SimpleQueue()
         self._idle.append(inbox)
         self._residents.append((inbox, spawn("worker", lambda: self._serve(inbox))))
 
-    def submit(self, job: Job) -> None:
+    def submit(self, work: Work) -> None:
         try:
-            self._idle.pop().put(job)
+            self._idle.pop().put(work)
         except IndexError:
-            spawn("worker", lambda: _run(job))
+            spawn("worker", lambda: _run(work))
 
     def close(self) -> None:
         """End the residents, and wait a moment for those that are finishing a job."""
@@ -295,17 +295,17 @@ class Pool:
         for _, thread in self._residents:
             join(thread, 0.2)
 
-    def _serve(self, inbox: SimpleQueue[Job | None]) -> None:
-        while job := inbox.get():
-            _run(job)
-            del job  # an idle thread must not keep a generation alive
+    def _serve(self, inbox: SimpleQueue[Work | None]) -> None:
+        while work := inbox.get():
+            _run(work)
+            del work  # an idle thread must not keep a generation alive
             if not self._closed:
                 self._idle.append(inbox)
 
 
-def _run(job: Job) -> None:
+def _run(work: Work) -> None:
     try:
-        contextvars.Context().run(job)
+        contextvars.Context().run(work)
     except Exception:
         report_bug("running a job")
     except BaseException:

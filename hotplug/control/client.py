@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.concurrency import threads
 from hotplug.control import discovery, protocol, sockets
-from hotplug.control.discovery import Worker
+from hotplug.control.discovery import ProcessInfo
 
 FIRST_WORD = 5.0
 """Seconds after which a host that has not taken up a request counts as frozen."""
@@ -22,7 +22,7 @@ SILENCE = 30.0
 
 
 class Program(NamedTuple):
-    workers: list[Worker]
+    workers: list[ProcessInfo]
     """All its processes, oldest first."""
 
     @property
@@ -45,7 +45,7 @@ def programs() -> list[Program]:
     return list(found.values())
 
 
-def newcomers(program: Program, known: Container[Worker]) -> list[Worker]:
+def newcomers(program: Program, known: Container[ProcessInfo]) -> list[ProcessInfo]:
     """The processes that a program has now, beside those that are known."""
     identity = program.workers[0].program
     return [each for each in discovery.running() if each.program == identity and each not in known]
@@ -91,7 +91,7 @@ def _listing(found: list[Program]) -> str:
 class _Line:
     """The connection to one worker."""
 
-    def __init__(self, worker: Worker, request: bytes, patience: float) -> None:
+    def __init__(self, worker: ProcessInfo, request: bytes, patience: float) -> None:
         self.worker, self.unsent = worker, request
         self.connection = sockets.connect(worker.socket)
         self.deadline = time.monotonic() + patience
@@ -133,9 +133,9 @@ class Exchange:
         silence: float = SILENCE,
     ) -> None:
         self.program = program
-        self.results: dict[Worker, Any] = {}
-        self.failures: dict[Worker, HotplugError] = {}
-        self.ended: set[Worker] = set()
+        self.results: dict[ProcessInfo, Any] = {}
+        self.failures: dict[ProcessInfo, HotplugError] = {}
+        self.ended: set[ProcessInfo] = set()
         """Those among the failures that are no longer running."""
         self.is_ending = False
         self._request = protocol.encode({"version": protocol.VERSION, "op": op, "args": args or {}})
@@ -143,7 +143,7 @@ class Exchange:
             raise UsageError(protocol.TOO_LARGE)
         self._silence = silence
         self._lines: dict[int, _Line] = {}
-        self._told: set[Worker] = set()
+        self._told: set[ProcessInfo] = set()
 
     def __enter__(self) -> Self:
         for worker in self.program.workers:
@@ -156,7 +156,7 @@ class Exchange:
         order = {worker: index for index, worker in enumerate(self.program.workers)}
         self.results = dict(sorted(self.results.items(), key=lambda r: order.get(r[0], len(order))))
 
-    def __iter__(self) -> Iterator[tuple[Worker, Any]]:
+    def __iter__(self) -> Iterator[tuple[ProcessInfo, Any]]:
         while self._lines:
             yield from self.read(0.1)
 
@@ -165,11 +165,11 @@ class Exchange:
         return not self._lines
 
     @property
-    def faults(self) -> dict[Worker, HotplugError]:
+    def faults(self) -> dict[ProcessInfo, HotplugError]:
         """The failures of processes that are still running."""
         return {w: error for w, error in self.failures.items() if w not in self.ended}
 
-    def add(self, worker: Worker) -> None:
+    def add(self, worker: ProcessInfo) -> None:
         """Send the request to one more process."""
         try:
             line = _Line(worker, self._request, min(FIRST_WORD, self._silence))
@@ -190,7 +190,7 @@ class Exchange:
         """Ask every process to finish now and send what it has. Safe in a signal handler."""
         self.is_ending = True
 
-    def read(self, timeout: float) -> list[tuple[Worker, Any]]:
+    def read(self, timeout: float) -> list[tuple[ProcessInfo, Any]]:
         """Wait once, for no longer than `timeout`, and return the data that has come."""
         waiting = threads.native_poll()
         for descriptor, line in self._lines.items():
@@ -244,7 +244,7 @@ class Exchange:
                 self._fail(line, kind(str(message["error"])))
         return [message["data"] for message in messages if "data" in message]
 
-    def _lose(self, worker: Worker) -> None:
+    def _lose(self, worker: ProcessInfo) -> None:
         self.ended.add(worker)
         self.failures[worker] = HotplugError("the process ended before it had answered")
 

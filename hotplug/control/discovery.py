@@ -23,7 +23,7 @@ _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
 
 
-class Worker(NamedTuple):
+class ProcessInfo(NamedTuple):
     """One process of a program, the first one included."""
 
     pid: int
@@ -51,7 +51,7 @@ def make_folder(earlier: str | None) -> str:
     return _make(last)
 
 
-def publish(worker: Worker) -> None:
+def publish(worker: ProcessInfo) -> None:
     draft = _beside(worker.socket, ".new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(json.dumps({"version": _VERSION, **worker._asdict()}).encode())
@@ -74,7 +74,7 @@ def is_withdrawn(socket: str) -> bool:
     return False
 
 
-def running() -> list[Worker]:
+def running() -> list[ProcessInfo]:
     """Every live host of this user, oldest first. What dead ones have left is cleared."""
     found, refusal = [], ""
     for folder in filter(os.path.isdir, _folders()):
@@ -157,12 +157,12 @@ def _clear_if_dead(socket: str) -> bool:
     return False
 
 
-def _read_card(socket: str) -> Worker | None:
+def _read_card(socket: str) -> ProcessInfo | None:
     try:
         with open(_beside(socket, ".json"), "rb") as file:
             card = json.load(file)
-        pid, name, program, cwd, started = (card[field] for field in Worker._fields[:-1])
-        return Worker(int(pid), str(name), str(program), str(cwd), float(started), socket)
+        pid, name, program, cwd, started = (card[field] for field in ProcessInfo._fields[:-1])
+        return ProcessInfo(int(pid), str(name), str(program), str(cwd), float(started), socket)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -13,7 +13,7 @@ from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import ProgramLoop, running_loop
 from hotplug.hooks.dispatch.codegen import compile_call
 from hotplug.hooks.model.order import call_order
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.model.spec import Slot, Spec
 
 _BRAKE = 0.002
@@ -40,20 +40,20 @@ class History:
             calls.append(call)
             return current()
 
-    def is_behind(self, member: Member, specs: Mapping[str, Spec]) -> bool:
+    def is_behind(self, provider: Provider, specs: Mapping[str, Spec]) -> bool:
         return any(
-            member.replayed.get(spec.slot, 0) < len(self._calls.get(spec.slot, ()))
-            for spec in _historic(member, specs)
+            provider.replayed.get(spec.slot, 0) < len(self._calls.get(spec.slot, ()))
+            for spec in _historic(provider, specs)
         )
 
-    def replay(self, member: Member, specs: Mapping[str, Spec]) -> None:
-        """Give `member` the calls that it has not had. Its errors pass."""
-        for spec in _historic(member, specs):
-            done = member.replayed.get(spec.slot, 0)
+    def replay(self, provider: Provider, specs: Mapping[str, Spec]) -> None:
+        """Give `provider` the calls that it has not had. Its errors pass."""
+        for spec in _historic(provider, specs):
+            done = provider.replayed.get(spec.slot, 0)
             backlog = self._calls.get(spec.slot, [])[done:]
             if not backlog:
                 continue
-            impls = call_order((member,), spec.name)
+            impls = call_order((provider,), spec.name)
             awaited = any(impl.awaited != "no" for impl in impls)
             strict = spec._replace(errors="raise", is_async=awaited)
             # Not the host's loop: a temporary one must not be taken for the program's.
@@ -65,7 +65,7 @@ class History:
                 self._loop.run(_replay_async(call, backlog))
             else:
                 self._replay_aside(call, backlog)
-            member.replayed[spec.slot] = done + len(backlog)
+            provider.replayed[spec.slot] = done + len(backlog)
 
     def _replay_aside(self, call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:
         """A first load on a loop's own thread cannot wait for that loop, so another stands in."""
@@ -84,8 +84,8 @@ class History:
             raise errors.pop()
 
 
-def _historic(member: Member, specs: Mapping[str, Spec]) -> Iterable[Spec]:
-    return (specs[name] for name in member.impls if name in specs and specs[name].historic)
+def _historic(provider: Provider, specs: Mapping[str, Spec]) -> Iterable[Spec]:
+    return (specs[name] for name in provider.impls if name in specs and specs[name].historic)
 
 
 async def _replay_async(call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:

@@ -12,28 +12,28 @@ from typing import Protocol, TypeVar, cast
 from hotplug.base import log, reports
 from hotplug.base.errors import HotplugError, did_you_mean
 from hotplug.concurrency import threads
-from hotplug.concurrency.locks import PatientLock
-from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.concurrency.locks import PollingLock
+from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.extensions.adopt.warnings import Outposts
 from hotplug.hooks.dispatch import call_sites, pinning
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.registry import Registry
-from hotplug.host.events import Announcer, Audience, Step
+from hotplug.host.events import EventLog, EventPublisher, Transition
 from hotplug.host.lifecycle import bulk_load, foreground, slow_log
 from hotplug.host.lifecycle.callbacks import Callbacks
-from hotplug.host.lifecycle.handover import Lives
-from hotplug.host.reload.loop import Loader, Request
-from hotplug.host.reload.queue import Changes
-from hotplug.host.reload.resolve import mismatch_fault
-from hotplug.host.reload.transaction import Change
+from hotplug.host.lifecycle.handover import Handover
+from hotplug.host.reload.loop import ReloadLoop, SyncRequest
+from hotplug.host.reload.queue import ReloadQueue
+from hotplug.host.reload.resolve import mismatch_failure
+from hotplug.host.reload.transaction import Reload
 from hotplug.host.shutdown import call_gate
-from hotplug.host.state.host_state import Ledger
+from hotplug.host.state.host_state import HostState
 from hotplug.host.state.settings import Settings
 from hotplug.loading.imports import importer
 from hotplug.loading.requirements import needs
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.trust import Trust
-from hotplug.sources.watch.scanner import Lookout
+from hotplug.sources.watch.scanner import Scanner
 
 _START_PATIENCE = 15.0
 """How long a start waits for files that are being written, and for an installer."""
@@ -58,13 +58,13 @@ S = TypeVar("S", bound=Service)
 
 class Engine:
     def __init__(
-        self, settings: Settings, registry: Registry, audience: Audience, trust: Trust
+        self, settings: Settings, registry: Registry, event_log: EventLog, trust: Trust
     ) -> None:
-        self.settings, self.registry, self.audience = settings, registry, audience
+        self.settings, self.registry, self.event_log = settings, registry, event_log
         self.services: dict[type, Service] = {}
         self.instruments: list[str] = []
         """The names of those that are attached."""
-        self.ledger = Ledger(settings, registry)
+        self.state = HostState(settings, registry)
         self.catalog = Catalog(settings.group, trust)
         self.has_loaded = False
         self.renew(follows=True)
@@ -73,28 +73,28 @@ class Engine:
 
     def renew(self, follows: bool) -> None:
         """Make the parts that have threads and descriptors: at first, and again after a fork."""
-        settings, registry, audience = self.settings, self.registry, self.audience
+        settings, registry, event_log = self.settings, self.registry, self.event_log
         self.is_following = False
-        self.chores = Chores()
-        self.callbacks = Callbacks(self.chores, registry.loop, settings.drain_timeout)
-        self.lives = Lives(self.chores, self.callbacks, settings.drain_timeout)
-        self.announcer = Announcer(self.ledger, audience, self.chores, self.callbacks)
-        self.changes = Changes(self.ledger, self.lives, self.announcer)
-        self.lookout = Lookout(self.catalog, settings.watch and follows, settings.poll)
-        self.loader = Loader(
-            self.ledger, self.lookout, self.changes, self.chores, self.lives.lingering
+        self.scheduler = Scheduler()
+        self.callbacks = Callbacks(self.scheduler, registry.loop, settings.drain_timeout)
+        self.handover = Handover(self.scheduler, self.callbacks, settings.drain_timeout)
+        self.publisher = EventPublisher(self.state, event_log, self.scheduler, self.callbacks)
+        self.queue = ReloadQueue(self.state, self.handover, self.publisher)
+        self.scanner = Scanner(self.catalog, settings.watch and follows, settings.poll)
+        self.reload_loop = ReloadLoop(
+            self.state, self.scanner, self.queue, self.scheduler, self.handover.lingering
         )
         self.pool = threads.Pool()
         self._declared_at: float | None = None
-        self._cleaning = PatientLock()
-        self.chores.wake = self.changes.wake = self.loader.wake
-        self.ledger.on_live = lambda helper: self.lives.hand_over([helper], [])
+        self._cleaning = PollingLock()
+        self.scheduler.wake = self.queue.wake = self.reload_loop.wake
+        self.state.on_live = lambda helper: self.handover.hand_over([helper], [])
 
     def start(self, follow: bool = True) -> None:
         """The first load, on this thread. The caller stops the engine if this raises."""
-        self.ledger.prefix = importer.attach(self.ledger)
+        self.state.prefix = importer.attach(self.state)
         self.registry.on_declare = self._on_declare
-        self.registry.loop.on_change = lambda: self.loader.retry_soon()
+        self.registry.loop.on_change = lambda: self.reload_loop.retry_soon()
         self.service(Outposts)
         self._first_scan()
         self.catalog.check_start()
@@ -105,29 +105,29 @@ class Engine:
 
     def load_now(self, forced: set[str], check: Callable[[], None] = lambda: None) -> None:
         """Load what is queued on this thread, before the loader has started."""
-        self.changes.queue(forced, forced)
+        self.queue.queue(forced, forced)
         self.registry.loop.driver = threading.get_ident()
         try:
-            with bulk_load.bulk_load(len(self.ledger.units)):
-                while change := self.changes.take():
-                    self._load(change)
+            with bulk_load.bulk_load(len(self.state.units)):
+                while reload := self.queue.take():
+                    self._load(reload)
                 check()
                 self._drive(until_idle=False)
         finally:
             self.registry.loop.driver = None
 
-    def _load(self, change: Change) -> None:
+    def _load(self, reload: Reload) -> None:
         after = min(slow_log.SLOW, self.settings.load_timeout)
         remark = ": still loading after {:g} s; the start waits for it"
-        with slow_log.naming(self.pool, lambda: change.prepared.current, remark, after):
-            self.changes.run(change, first=True)
-        self.changes.tend()
+        with slow_log.naming(self.pool, lambda: reload.prepared.current, remark, after):
+            self.queue.run(reload, first=True)
+        self.queue.tend()
 
     def _drive(self, until_idle: bool) -> None:
-        if self.chores:
+        if self.scheduler:
             remark = " is still running after {:g} s"
             with slow_log.naming(self.pool, lambda: self.callbacks.inline, remark, slow_log.SLOW):
-                foreground.drive(self.chores, self.callbacks, until_idle)
+                foreground.drive(self.scheduler, self.callbacks, until_idle)
 
     def follow(self) -> None:
         """Start the threads. A host that does not follow starts them on its first `sync`."""
@@ -135,13 +135,13 @@ class Engine:
         self._start_threads()
 
     def _start_threads(self) -> None:
-        if not self.lives.stopping:
+        if not self.handover.stopping:
             self.callbacks.submit = self.pool.submit
-            self.loader.start(self.pool)
+            self.reload_loop.start(self.pool)
 
     def service(self, kind: type[S]) -> S:
         """This host's one instance of `kind`, made on first use."""
-        with self.ledger.lock:
+        with self.state.lock:
             if kind not in self.services:
                 self.services[kind] = kind(self)
             return cast(S, self.services[kind])
@@ -156,53 +156,53 @@ class Engine:
         if on_loop:
             loop.blocked = True
         try:
-            done = self.loader.ask(Request(forced, on_loop, looks)).done
+            done = self.reload_loop.ask(SyncRequest(forced, on_loop, looks)).done
             while not done.wait(0.05 if on_loop else None) and not loop.waiters:
                 pass  # a load that already waits for this loop can only end after we return
         finally:
             if on_loop:
                 loop.blocked = False
-                self.loader.retry_soon()
+                self.reload_loop.retry_soon()
 
     def look(self) -> None:
         """As `sync`, except that a plugin which is loading does not wait."""
         if self.is_loading_here():
-            self.loader.ask(Request(set(), on_loop=False))
+            self.reload_loop.ask(SyncRequest(set(), on_loop=False))
         else:
             self.sync(set())
 
     def is_loading_here(self) -> bool:
         is_driving = self.registry.loop.driver == threading.get_ident()
-        return is_driving or any(change.runs_here() for change in self.changes.running)
+        return is_driving or any(reload.runs_here() for reload in self.queue.running)
 
     def stop(self, at_exit: bool, signalled: bool = False) -> None:
         """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""
         for service in reversed(list(self.services.values())):
             service.stop()
         self.registry.planner = None
-        self.loader.stop()
-        self.changes.give_up_all()
-        self.lookout.watcher.close()
-        self.lookout.relax()
-        with self.ledger.lock:
-            records = list(self.ledger.records.values())
+        self.reload_loop.stop()
+        self.queue.give_up_all()
+        self.scanner.watcher.close()
+        self.scanner.relax()
+        with self.state.lock:
+            records = list(self.state.records.values())
             leaving = [record.live for record in records if record.live]
             if self._declared_at:
-                self.announcer.warn_unmatched(leaving)
+                self.publisher.warn_unmatched(leaving)
             self.registry.on_declare = lambda rejected: None
             if at_exit:
                 self.registry.let_drain(call_gate.held_back if signalled else None)
                 foreground.cancel_calls(self.registry.loop)
             else:
                 self.registry.commit((), leaving)
-                self.registry.close_outposts()
-                self.ledger.records.clear()
-                self.ledger.units = {}
+                self.registry.close_extensions()
+                self.state.records.clear()
+                self.state.units = {}
                 for generation in leaving:
-                    generation.retire(self.ledger)
-                importer.detach(self.ledger.prefix)
-            self.lives.stopping = True
-            self.lives.hand_over([], leaving)
+                    generation.retire(self.state)
+                importer.detach(self.state.prefix)
+            self.handover.stopping = True
+            self.handover.hand_over([], leaving)
 
     def clean_up(self) -> None:
         """Run the clean-ups that `stop` has set up. Blocks until the last has returned."""
@@ -217,65 +217,75 @@ class Engine:
         """Run those clean-ups that need no waiting, and say whether that was all of them."""
         with self._cleaning:
             self.callbacks.submit = None
-            self.chores.step()
-            if not self.chores:
+            self.scheduler.step()
+            if not self.scheduler:
                 self.pool.close()
-            return not self.chores
+            return not self.scheduler
 
     def _first_scan(self) -> None:
         deadline = time.monotonic() + _START_PATIENCE
-        self.loader.scan(everything=True, asked=True, first=True)
+        self.reload_loop.scan(everything=True, asked=True, first=True)
         while self.catalog.unsettled and time.monotonic() < deadline:
-            self.lookout.wait(0.01)
-            self.loader.scan(asked=True, first=True)
-        self.lookout.relax()
+            self.scanner.wait(0.01)
+            self.reload_loop.scan(asked=True, first=True)
+        self.scanner.relax()
 
     def _check_required(self) -> None:
         for name in self.settings.require:
-            record = self.ledger.records.get(name)
+            record = self.state.records.get(name)
             if record and record.is_plugin and record.serving:
                 continue
             headline = f"the required plugin {name!r}"
-            if record and record.fault:
-                raise HotplugError(reports.render(f"{headline} did not load", record.fault.problem))
-            plugins = [unit.name for unit in self.ledger.units.values() if unit.is_plugin]
+            if record and record.failure:
+                raise HotplugError(
+                    reports.render(f"{headline} did not load", record.failure.problem)
+                )
+            plugins = [unit.name for unit in self.state.units.values() if unit.is_plugin]
             folders = ", ".join(log.short_path(folder.path) for folder in self.catalog.folders)
             advice = did_you_mean(name, plugins) or "; add it, or do not require it"
             raise HotplugError(f"{headline} is not in {folders} and not installed{advice}")
 
-    def _on_declare(self, rejected: list[Member]) -> None:
+    def _on_declare(self, rejected: list[Provider]) -> None:
         """Runs on the thread that declared a hook point."""
-        steps = []
-        with self.ledger.lock:
-            for member in rejected:
-                record = self.ledger.records.get(member.label)
+        transitions = []
+        with self.state.lock:
+            for provider in rejected:
+                record = self.state.records.get(provider.label)
                 if record and record.live and record.live.rejected:
-                    record.fault = mismatch_fault(record.live, record.live.rejected)
-                    steps.append(Step(record.name, record, record.live, None, None, record.fault))
-            self.changes.queue({step.name for step in steps})
+                    record.failure = mismatch_failure(record.live, record.live.rejected)
+                    transitions.append(
+                        Transition(record.name, record, record.live, None, None, record.failure)
+                    )
+            self.queue.queue({step.name for step in transitions})
             is_first, self._declared_at = self._declared_at is None, time.monotonic()
-        self.announcer.announce(steps)
+        self.publisher.announce(transitions)
         if is_first:
-            self.chores.add(self._review_unmatched())
-        self.loader.retry_soon()
+            self.scheduler.add(self._review_unmatched())
+        self.reload_loop.retry_soon()
         self._wait_for_script_importers()
 
     def _wait_for_script_importers(self) -> None:
         """A script's next line may be its first call: load the plugins that waited for it."""
-        faults = [record.fault for record in list(self.ledger.records.values()) if record.fault]
-        retries = [fault.retry for fault in faults if isinstance(fault.retry, needs.Defined)]
+        failures = [
+            record.failure for record in list(self.state.records.values()) if record.failure
+        ]
+        retries = [
+            failure.retry for failure in failures if isinstance(failure.retry, needs.Defined)
+        ]
         is_due = any(retry.module == "__main__" and retry() for retry in retries)
         if is_due and self.is_following and not threads.is_ours():
             # Not for long: one of them may import a module that this thread is in the middle of.
-            self.loader.ask(Request(set(), on_loop=True, looks=False)).done.wait(slow_log.SLOW)
+            self.reload_loop.ask(SyncRequest(set(), on_loop=True, looks=False)).done.wait(
+                slow_log.SLOW
+            )
 
-    def _review_unmatched(self) -> Chore:
-        while not self.lives.stopping and time.monotonic() < (due := self._quiet_at()):
-            yield Wait(lambda: self.lives.stopping, due)
-        with self.ledger.lock:
+    def _review_unmatched(self) -> Task:
+        while not self.handover.stopping and time.monotonic() < (due := self._quiet_at()):
+            yield Wait(lambda: self.handover.stopping, due)
+        with self.state.lock:
             self._declared_at = None
-            serving = [r.serving for r in self.ledger.records.values() if r.serving]
-        self.announcer.warn_unmatched(serving)
+            serving = [r.serving for r in self.state.records.values() if r.serving]
+        self.publisher.warn_unmatched(serving)
 
     def _quiet_at(self) -> float:
         return (self._declared_at or 0) + _DECLARING

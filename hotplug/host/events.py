@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from hotplug.base import log, reports
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.text import some
-from hotplug.concurrency.scheduler import Chore, Chores
+from hotplug.concurrency.scheduler import Scheduler, Task
 from hotplug.host.lifecycle.callbacks import Callbacks
-from hotplug.host.state.host_state import Fault, Ledger, Record
+from hotplug.host.state.host_state import Failure, HostState, PluginRecord
 from hotplug.host.state.status import declared_hooks, shown_problem, unmatched
 from hotplug.loading.generation import Generation
 
@@ -33,18 +33,18 @@ class Event(NamedTuple):
     """Whether what it loaded is earlier source that an operator went back to."""
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     """One plugin, before and after a commit."""
 
     name: str
-    record: Record
+    record: PluginRecord
     before: Generation | None
     after: Generation | None
-    earlier: Fault | None
-    fault: Fault | None
+    earlier: Failure | None
+    failure: Failure | None
 
 
-class Audience:
+class EventLog:
     """A host's subscribers and recent events. It outlasts a stop."""
 
     def __init__(self) -> None:
@@ -52,37 +52,37 @@ class Audience:
         self.history: deque[Event] = deque(maxlen=1000)
 
 
-class Announcer:
+class EventPublisher:
     def __init__(
-        self, ledger: Ledger, audience: Audience, chores: Chores, callbacks: Callbacks
+        self, state: HostState, event_log: EventLog, scheduler: Scheduler, callbacks: Callbacks
     ) -> None:
-        self._ledger, self._audience = ledger, audience
-        self._chores, self._callbacks = chores, callbacks
+        self._state, self._event_log = state, event_log
+        self._scheduler, self._callbacks = scheduler, callbacks
         self._undelivered: dict[int, deque[Event]] = {}
 
-    def announce(self, steps: list[Step], first: bool = False) -> None:
-        troubled: dict[object, list[Step]] = {}
+    def announce(self, transitions: list[Transition], first: bool = False) -> None:
+        troubled: dict[object, list[Transition]] = {}
         loaded = []
-        for step in steps:
-            if step.fault is None:
+        for step in transitions:
+            if step.failure is None:
                 step.record.reported = None
                 if kind := self._kind(step):
                     self._emit(kind, step)
                     loaded += [step.name] if first else []
                     if not first:
                         log.info(_describe(kind, step, self._is_rolled_back(step.name)))
-            elif self._is_news(step.record, step.fault):
+            elif self._is_news(step.record, step.failure):
                 self._emit("waiting" if _is_waiting(step) else "failed", step)
-                troubled.setdefault(step.fault.problem[:4], []).append(step)
+                troubled.setdefault(step.failure.problem[:4], []).append(step)
         if loaded:
             log.info(f"live: {some(loaded, _MOST_NAMES)}")
         for group in troubled.values():
             _report(group)
-        self.warn_unmatched(s.after for s in steps if s.after and s.after is not s.before)
+        self.warn_unmatched(s.after for s in transitions if s.after and s.after is not s.before)
 
     def warn_unmatched(self, generations: Iterable[Generation]) -> None:
         """With no hook point declared yet, as before a script runs, there is nothing to say."""
-        declared = declared_hooks(self._ledger.registry)
+        declared = declared_hooks(self._state.registry)
         has_begun = any(not name.startswith("hotplug_") for name in declared)
         for generation in generations if has_begun else ():
             for hook in set(unmatched(generation, declared)) - generation.warned:
@@ -93,34 +93,34 @@ class Announcer:
                 headline = f"{generation.label}: an implementation is unmatched"
                 log.warning(reports.render(headline, problem), in_status=True)
 
-    def _kind(self, step: Step) -> Kind | None:
+    def _kind(self, step: Transition) -> Kind | None:
         if step.after is not step.before:
             if step.after:
                 return "reloaded" if step.before else "loaded"
-            return "disabled" if step.name in self._ledger.disabled else "unloaded"
+            return "disabled" if step.name in self._state.disabled else "unloaded"
         return "restored" if step.earlier and step.after else None
 
     def _is_rolled_back(self, name: str) -> bool:
         """By an operator. A new worker borrows earlier source in the same way, over nothing."""
-        rollback = self._ledger.rollbacks.get(name)
+        rollback = self._state.rollbacks.get(name)
         return bool(rollback and rollback.over)
 
-    def _is_news(self, record: Record, fault: Fault) -> bool:
-        unit = self._ledger.units.get(record.name)
-        culprit = self._ledger.units.get(fault.culprit or "")
-        key = (fault.problem[:4], unit and unit.sha256, culprit and culprit.sha256)
+    def _is_news(self, record: PluginRecord, failure: Failure) -> bool:
+        unit = self._state.units.get(record.name)
+        culprit = self._state.units.get(failure.culprit or "")
+        key = (failure.problem[:4], unit and unit.sha256, culprit and culprit.sha256)
         is_news, record.reported = key != record.reported, key
         return is_news
 
-    def _emit(self, kind: Kind, step: Step) -> None:
-        problem = shown_problem(step.fault, self._ledger)
-        count, is_back = self._ledger.counts.get(step.name, 0), self._is_rolled_back(step.name)
+    def _emit(self, kind: Kind, step: Transition) -> None:
+        problem = shown_problem(step.failure, self._state)
+        count, is_back = self._state.counts.get(step.name, 0), self._is_rolled_back(step.name)
         event = Event(kind, step.name, count, time.time(), problem, is_back and bool(step.after))
-        self._audience.history.append(event)
-        for subscriber in self._audience.subscribers:
-            self._chores.add(self._deliver(subscriber, event))
+        self._event_log.history.append(event)
+        for subscriber in self._event_log.subscribers:
+            self._scheduler.add(self._deliver(subscriber, event))
 
-    def _deliver(self, subscriber: Callable[[Event], object], event: Event) -> Chore:
+    def _deliver(self, subscriber: Callable[[Event], object], event: Event) -> Task:
         """Each subscriber gets one event at a time, in order, and holds up no other."""
         queue = self._undelivered.setdefault(id(subscriber), deque())
         queue.append(event)
@@ -131,11 +131,11 @@ class Announcer:
             del self._undelivered[id(subscriber)]
 
 
-def _is_waiting(step: Step) -> bool:
-    return bool(step.fault and step.fault.problem.reason == "requirement" and not step.after)
+def _is_waiting(step: Transition) -> bool:
+    return bool(step.failure and step.failure.problem.reason == "requirement" and not step.after)
 
 
-def _describe(kind: Kind, step: Step, is_rolled_back: bool) -> str:
+def _describe(kind: Kind, step: Transition, is_rolled_back: bool) -> str:
     if step.after is None:
         return f"{step.name}: {kind}"
     if kind == "restored":
@@ -143,10 +143,10 @@ def _describe(kind: Kind, step: Step, is_rolled_back: bool) -> str:
     return f"{step.name}: generation {step.after.number} is live{' (rolled back)' * is_rolled_back}"
 
 
-def _report(group: list[Step]) -> None:
+def _report(group: list[Transition]) -> None:
     """One report for all the plugins that a problem stopped, led by the one that has it."""
-    lead = min(group, key=lambda step: bool(step.fault and step.fault.culprit))
-    assert lead.fault is not None
+    lead = min(group, key=lambda step: bool(step.failure and step.failure.culprit))
+    assert lead.failure is not None
     serving = lead.record.serving
     if serving:
         headline = f"{lead.name}: reload failed, generation {serving.number} keeps serving"
@@ -154,7 +154,7 @@ def _report(group: list[Step]) -> None:
         headline = f"{lead.name}: {'unloaded, ' if lead.before else ''}waiting"
     else:
         headline = f"{lead.name}: load failed"
-    text = reports.render(headline, lead.fault.problem)
+    text = reports.render(headline, lead.failure.problem)
     if others := [step.name for step in group if step is not lead]:
         text += f"\n  held back with it: {some(others, _MOST_NAMES)}"
     (log.warning if _is_waiting(lead) else log.error)(text, in_status=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from hotplug.base.errors import Refusal
-from hotplug.base.origin import WITHHELD, Origin, Secret
+from hotplug.base.errors import LoadError
+from hotplug.base.origin import WITHHELD, DecryptedSource, Origin
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
 
@@ -29,9 +29,9 @@ def compile_file(file: SourceFile, origin: Origin) -> CodeType:
         return compile(file.data, file.path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line, message = _explain(file.data, error)
-        if isinstance(file.data, Secret):
+        if isinstance(file.data, DecryptedSource):
             message = f"SyntaxError: {WITHHELD}"
-        raise Refusal(Place(file.path, line, origin=origin).problem("syntax", message)) from None
+        raise LoadError(Place(file.path, line, origin=origin).problem("syntax", message)) from None
 
 
 def _explain(data: bytes, error: Exception) -> tuple[int, str]:

@@ -11,16 +11,16 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Literal, Protocol
 
-from hotplug.base.origin import MARK, Secret
+from hotplug.base.origin import MARK, DecryptedSource
 from hotplug.concurrency import threads
-from hotplug.concurrency.locks import runner
-from hotplug.hooks.model.provider import Member
+from hotplug.concurrency.locks import task_id
+from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.registry import Registry
 from hotplug.loading.compiler import compile_file
-from hotplug.loading.lifetime import Lifetime, Shelf
+from hotplug.loading.lifetime import KeepStore, Lifetime
 from hotplug.loading.module_locks import module_lock
 from hotplug.loading.requirements.metadata import NO_NEEDS
-from hotplug.loading.visibility import Exposure
+from hotplug.loading.visibility import ModuleVisibility
 from hotplug.sources.unit import SourceFile, Unit
 
 State = Literal["loading", "live", "retired", "discarded"]
@@ -32,15 +32,15 @@ class _Running:
     @property
     def generation(self) -> Generation | None:
         """The one whose top-level code this thread or greenlet is in."""
-        found: Generation | None = self._local.__dict__.get(runner())
+        found: Generation | None = self._local.__dict__.get(task_id())
         return found
 
     @generation.setter
     def generation(self, generation: Generation | None) -> None:
         if generation is None:
-            self._local.__dict__.pop(runner(), None)
+            self._local.__dict__.pop(task_id(), None)
         else:
-            self._local.__dict__[runner()] = generation
+            self._local.__dict__[task_id()] = generation
 
 
 running = _Running()
@@ -59,12 +59,12 @@ class Scope(Protocol):
         """The generation to import under a unit's name. Raises `ModuleNotFoundError`."""
 
     def admit(self, generation: Generation) -> None:
-        """Called before any of a generation's code runs. Raises `Refusal`."""
+        """Called before any of a generation's code runs. Raises `LoadError`."""
 
 
-class Generation(Member):
+class Generation(Provider):
     def __init__(
-        self, unit: Unit, number: int, scope: Scope, registry: Registry, shelf: Shelf
+        self, unit: Unit, number: int, scope: Scope, registry: Registry, store: KeepStore
     ) -> None:
         sources = {file.path: file.data for file in unit.files.values() if not file.is_namespace}
         super().__init__(unit.module or unit.name, number, sources, registry)
@@ -75,14 +75,14 @@ class Generation(Member):
         self.state: State = "loading"
         self.needs = NO_NEEDS
         self.modules: dict[str, ModuleType] = {}
-        self.links: dict[str, Generation] = {}
+        self.imports: dict[str, Generation] = {}
         """The generation of each unit that it imports."""
-        self.wants: dict[str, Unit | None] = {}
+        self.retry_on: dict[str, Unit | None] = {}
         """What it tried to import in vain, or what that in turn imported, as each then was."""
-        self.missed: set[str] = set()
-        """The names in `wants` that it asked for itself."""
+        self.failed_imports: set[str] = set()
+        """The names in `retry_on` that it asked for itself."""
         self.by_name: set[str] = set()
-        """The units in `links` that it looked up with `import_module` as it loaded."""
+        """The units in `imports` that it looked up with `import_module` as it loaded."""
         self.views: dict[str, ModuleType] = {}
         self.imported: dict[tuple[object, ...], ModuleType] = {}
         """What each `import` in a function gives, by statement and package, once that is final."""
@@ -92,17 +92,17 @@ class Generation(Member):
         self.is_shared = False
         """Whether a module of the program has imported it, and so would keep it after a reload."""
         self.warned: set[str] = set()
-        self.lifetime = Lifetime(shelf, lambda text: _mentions(sources, text))
-        self.exposure = Exposure(self.modules, sources)
+        self.lifetime = Lifetime(store, lambda text: _mentions(sources, text))
+        self.visibility = ModuleVisibility(self.modules, sources)
         self._code: dict[str, CodeType] = {}
         self._unfinished: set[str] = set()
         self._admitted = False
 
-    def reach(self) -> list[Generation]:
+    def import_closure(self) -> list[Generation]:
         """Itself and all that it imports, directly or not."""
         found = [self]
         for generation in found:
-            found += [other for other in list(generation.links.values()) if other not in found]
+            found += [other for other in list(generation.imports.values()) if other not in found]
         return found
 
     def has_module(self, name: str) -> bool:
@@ -141,10 +141,10 @@ class Generation(Member):
             self.failure = self.failure or error
 
     def _begin_trial(self) -> None:
-        self.exposure.try_lines()
+        self.visibility.try_lines()
         for name in (self.root + suffix for suffix in self.unit.files):
             if name in sys.modules:
-                self.exposure.try_module(name, self.module)
+                self.visibility.try_module(name, self.module)
 
     def module(self, name: str) -> ModuleType:
         """One of its own modules, run on first use as Python would run it."""
@@ -175,20 +175,20 @@ class Generation(Member):
             if self.state == "live":
                 sys.modules[name] = module
             else:
-                self.exposure.try_module(name, self.module)
+                self.visibility.try_module(name, self.module)
             exec(code, vars(module))
             return module
         except BaseException as error:
             if self.state == "live":
                 sys.modules.pop(name, None)
-            self.exposure.undo_module(name)
+            self.visibility.undo_module(name)
             self.modules.pop(name, None)
             if name == self.root:
                 self.fail(error)
             raise
         finally:
             if self.state in ("retired", "discarded"):
-                self.exposure.undo_module(name)
+                self.visibility.undo_module(name)
             self._unfinished.discard(name)
             running.generation = outer
 
@@ -214,7 +214,7 @@ class Generation(Member):
 
     def go_live(self, scope: Scope) -> None:
         self.state, self.scope = "live", scope
-        self.exposure.publish()
+        self.visibility.publish()
         self.lifetime.go_live()
         self._name_in_parent(self.modules.get(self.root))
 
@@ -222,12 +222,12 @@ class Generation(Member):
         """Leave the process's tables, after a commit or a failed load."""
         if self.state == "loading":
             self.state, self.scope, self.failure = "discarded", scope, None
-            self.exposure.undo()
+            self.visibility.undo()
         elif self.state == "live":
             self.state = "retired"
-            self.exposure.withdraw(list(self.modules))
-            if self.lifetime.shelf.live is self.lifetime:
-                self.lifetime.shelf.hand_to(None)
+            self.visibility.withdraw(list(self.modules))
+            if self.lifetime.store.live is self.lifetime:
+                self.lifetime.store.hand_to(None)
             if self.root not in sys.modules:
                 self._name_in_parent(None)
 
@@ -252,11 +252,11 @@ class _Loader(SourceFileLoader):
         self._data = file.data
 
     def get_data(self, path: str) -> bytes:
-        is_ours = path == self.path and not isinstance(self._data, Secret)
+        is_ours = path == self.path and not isinstance(self._data, DecryptedSource)
         return self._data if is_ours else super().get_data(path)
 
     def get_source(self, fullname: str) -> str | None:
-        return None if isinstance(self._data, Secret) else super().get_source(fullname)
+        return None if isinstance(self._data, DecryptedSource) else super().get_source(fullname)
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self._data, self.path, "exec", dont_inherit=True)

@@ -13,7 +13,7 @@ from hotplug.concurrency.locks import wait_until
 Callback = Callable[..., Any]
 
 
-class Job(NamedTuple):
+class JobRequest(NamedTuple):
     function: Callback
     once: bool
 
@@ -28,7 +28,7 @@ class Kept:
         """The generations that asked for it, each with the `close` that it gave."""
 
 
-class Shelf:
+class KeepStore:
     """One plugin's kept values. `lock` guards both dicts, and is not held round a factory."""
 
     def __init__(self) -> None:
@@ -70,14 +70,14 @@ class Shelf:
 
 
 class Lifetime:
-    def __init__(self, shelf: Shelf, mentions: Callable[[str], bool]) -> None:
-        self.shelf = shelf
+    def __init__(self, store: KeepStore, mentions: Callable[[str], bool]) -> None:
+        self.store = store
         self.clean_ups: list[Callback] = []
         self.holds: deque[Callback] = deque()
         """`while_live` generators that have not begun."""
-        self.jobs: deque[Job] = deque()
+        self.jobs: deque[JobRequest] = deque()
         """`background` functions that have not begun."""
-        self.begun_jobs: list[Job] = []
+        self.begun_jobs: list[JobRequest] = []
         """Those that have, for a forked worker to begin again."""
         self.closed = False
         self.on_request: Callable[[], None] = lambda: None
@@ -88,40 +88,40 @@ class Lifetime:
 
     def go_live(self) -> None:
         self._was_live = True
-        self.shelf.hand_to(self)
+        self.store.hand_to(self)
 
     @property
     def has_clean_ups(self) -> bool:
-        with self.shelf.lock:
+        with self.store.lock:
             return bool(self.clean_ups) or any(
-                k.holders.get(self) for k in self.shelf.values.values()
+                k.holders.get(self) for k in self.store.values.values()
             )
 
     def keep(
         self, key: str, factory: Callable[[], Any], close: Callback | None, per_process: bool
     ) -> Any:
-        shelf, mine = self.shelf, (self, threading.get_ident())
+        store, mine = self.store, (self, threading.get_ident())
         while True:
-            with shelf.lock:
-                if kept := shelf.values.get(key):
+            with store.lock:
+                if kept := store.values.get(key):
                     return self._hold(key, kept, close, per_process)
-                if (thread := shelf.maker_of(key)) is None:
-                    shelf.making[key] = mine
+                if (thread := store.maker_of(key)) is None:
+                    store.making[key] = mine
                     break
             if thread == threading.get_ident():
                 raise RecursionError(f"the factory of keep({key!r}) asks for that same key")
-            wait_until(lambda: shelf.maker_of(key) is None)
+            wait_until(lambda: store.maker_of(key) is None)
         try:
             return self._store(key, factory(), close, per_process)
         finally:
-            with shelf.lock:
-                if shelf.making.get(key) is mine:
-                    del shelf.making[key]
+            with store.lock:
+                if store.making.get(key) is mine:
+                    del store.making[key]
 
     def _store(self, key: str, value: Any, close: Callback | None, per_process: bool) -> Any:
-        with self.shelf.lock:
+        with self.store.lock:
             if not self.closed:
-                kept = self.shelf.values[key] = Kept(value, per_process)
+                kept = self.store.values[key] = Kept(value, per_process)
                 return self._hold(key, kept, close, per_process)
         if close:
             self.clean_ups.append(lambda: close(value))
@@ -139,24 +139,24 @@ class Lifetime:
     def release(self) -> list[tuple[str, Callback, Any]]:
         """Let go of every key, and return those now to be closed, newest first."""
         closing = []
-        with self.shelf.lock:
+        with self.store.lock:
             self.closed = True
-            for key, kept in reversed(list(self.shelf.values.items())):
+            for key, kept in reversed(list(self.store.values.items())):
                 if self not in kept.holders:
                     continue
                 close = kept.holders.pop(self)
                 self._bequeath(key, kept, close)
                 # What cannot be closed waits out a failed load or a pause: a metric that is
                 # still registered could not be made a second time.
-                is_pause = self.shelf.live is None and self.shelf.is_wanted
+                is_pause = self.store.live is None and self.store.is_wanted
                 if not kept.holders and (close or (self._was_live and not is_pause)):
-                    del self.shelf.values[key]
+                    del self.store.values[key]
                     closing += [(key, close, kept.value)] if close else []
         return closing
 
     def _bequeath(self, key: str, kept: Kept, close: Callback | None) -> None:
         """A key asked for inside a function passes to a successor that may still come to ask."""
-        heir = self.shelf.live
+        heir = self.store.live
         if key in self._late and heir and heir is not self and heir._mentions("keep"):
             literal = (f'"{key}"', f"'{key}'")
             if any(map(heir._mentions, literal)) or not any(map(self._mentions, literal)):

@@ -16,7 +16,7 @@ from hotplug.concurrency.event_loop import running_loop
 from hotplug.hooks.dispatch import callers
 from hotplug.hooks.model.params import Kind, innermost, params_of
 from hotplug.loading.generation import Generation, running
-from hotplug.loading.lifetime import Job
+from hotplug.loading.lifetime import JobRequest
 from hotplug.loading.module_locks import lent_to_the_loop
 from hotplug.loading.requirements.needs import Unmet
 
@@ -121,7 +121,7 @@ def background(fn: Any = None, /, *, once: bool = False) -> Any:
                 "or on `async def f()`, which is cancelled"
             )
         lifetime = _registrant("background").lifetime
-        lifetime.jobs.append(Job(fn, once))
+        lifetime.jobs.append(JobRequest(fn, once))
         lifetime.on_request()
         return fn
 

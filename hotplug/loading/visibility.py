@@ -74,7 +74,7 @@ class _Lines:
 _cache: dict[str, Any] = linecache.cache
 
 
-class Exposure:
+class ModuleVisibility:
     """One generation's entries in `sys.modules` and `linecache`."""
 
     def __init__(self, modules: Mapping[str, ModuleType], sources: Mapping[str, bytes]) -> None:

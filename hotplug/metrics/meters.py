@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter_ns
 from typing import Any
 
-from hotplug.concurrency.threads import native_ident
+from hotplug.concurrency.threads import thread_id
 from hotplug.hooks.model.impls import Impl
 
 _STEPS = 16
@@ -55,7 +55,7 @@ class Meter:
         }
 
     def _own(self) -> defaultdict[int | str, int]:
-        me = native_ident()
+        me = thread_id()
         return self._tallies.get(me) or self._tallies.setdefault(me, defaultdict(int))
 
 

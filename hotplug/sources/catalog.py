@@ -11,7 +11,7 @@ from hotplug.sources.folder import Folder
 from hotplug.sources.installed.entry_points import EntryPoints
 from hotplug.sources.installed.environment import Environment
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Look, Source, Unit
+from hotplug.sources.unit import ScanContext, Source, Unit
 
 
 class Catalog:
@@ -49,7 +49,7 @@ class Catalog:
     def note(self, path: str) -> bool:
         return any([source.note(path) for source in self.sources])  # noqa: C419 - tell them all
 
-    def scan(self, look: Look) -> None:
+    def scan(self, look: ScanContext) -> None:
         if look.first:
             self.trust.check_identity()
         for source in self.sources:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from hotplug.base import log
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.encryption.decrypt import Assembly, Decryptor
 from hotplug.sources.files import listing as listings
@@ -20,7 +20,7 @@ from hotplug.sources.files.debounce import GRACE, QUIET, Tree
 from hotplug.sources.files.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
 from hotplug.sources.files.reading import STILL
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Look, Unit, same
+from hotplug.sources.unit import ScanContext, Unit, same
 
 _PASSING = (errno.EINTR, errno.EAGAIN, errno.ESTALE)
 _MOST_ROUNDS = 5
@@ -90,7 +90,7 @@ class Folder:
             return False
         return True
 
-    def scan(self, look: Look) -> set[str]:
+    def scan(self, look: ScanContext) -> set[str]:
         hinted, self._hinted = self._hinted, set()
         names = hinted | {name for name, due in self.unsettled.items() if due <= look.now}
         changed: set[str] = set()
@@ -123,7 +123,7 @@ class Folder:
         self._route.append(data)
         return real
 
-    def _scan_everything(self, look: Look) -> set[str]:
+    def _scan_everything(self, look: ScanContext) -> set[str]:
         real, self.listed = self._resolve(), True
         self._decryptors = self._trust.decryptors()
         try:
@@ -153,7 +153,7 @@ class Folder:
         try:
             if not self._trust.allow_world_writable:
                 permissions.check_folders(sorted({os.path.dirname(self._route[-1]), real}))
-        except Refusal as refusal:
+        except LoadError as refusal:
             return refusal.problem
         return None
 
@@ -166,7 +166,7 @@ class Folder:
             item.entry = found.get(name, ABSENT)
         return listings.too_many(self.path) if crowded else None
 
-    def _take(self, look: Look, grace: float, fault: Problem | None) -> set[str]:
+    def _take(self, look: ScanContext, grace: float, fault: Problem | None) -> set[str]:
         """Bring every unit up to date. `fault` is one of the folder as a whole."""
         changed = self._visit_all(set(self._items), look, grace, may_remove=True)
         if self._exposed and any(unit.is_plugin for unit in self.units.values()):
@@ -198,7 +198,9 @@ class Folder:
             log.warning(text, in_status=not effect and problem.reason == "requirement")
         self.problem = problem
 
-    def _visit_all(self, names: set[str], look: Look, grace: float, may_remove: bool) -> set[str]:
+    def _visit_all(
+        self, names: set[str], look: ScanContext, grace: float, may_remove: bool
+    ) -> set[str]:
         updates: dict[str, Unit | None] = {}
         # Known units first and single files before packages, so they are the last to meet a limit.
         for name in sorted(
@@ -221,7 +223,7 @@ class Folder:
                 self._count -= len(self._items.pop(name).listing.files)
         return set(updates)
 
-    def _visit(self, name: str, look: Look, grace: float) -> Unit | float | None:
+    def _visit(self, name: str, look: ScanContext, grace: float) -> Unit | float | None:
         """The unit, `None` if there is none, or when to look again."""
         item, is_plugin = self._items[name], name[0] != "_"
         shown = f"{self.path}{os.sep}{name}"
@@ -233,7 +235,7 @@ class Folder:
                 return due
             if problem := self._distrust(item):
                 return Unit(name, is_plugin, shown, "", problem=problem)
-        except Refusal as refusal:
+        except LoadError as refusal:
             return Unit(name, is_plugin, refusal.problem.file or shown, "", problem=refusal.problem)
         except OSError as error:
             if is_shortage(error) or error.errno in _PASSING:
@@ -264,11 +266,13 @@ class Folder:
             return permissions.refusal(item.listing.files[exposed], "file").problem
         try:
             permissions.check_listing(item.listing)
-        except Refusal as refusal:
+        except LoadError as refusal:
             return refusal.problem
         return None
 
-    def _review(self, updates: dict[str, Unit | None], look: Look, listed: Iterable[str]) -> None:
+    def _review(
+        self, updates: dict[str, Unit | None], look: ScanContext, listed: Iterable[str]
+    ) -> None:
         missing = [n for n in self.unsettled if self._items[n].tree.missing_since]
         review = renames.Review(self.units, updates, self.unsettled, look.now + QUIET)
         review.pair(list(filter(self.is_gone, missing)), self._place)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
-from hotplug.base.origin import Secret
+from hotplug.base.origin import DecryptedSource
 from hotplug.sources.encryption import age
 from hotplug.sources.encryption.decrypt import Decryptor
 
 
 class Identity(NamedTuple):
-    read: Secret
+    read: DecryptedSource
     """What the identity file last had."""
     decryptor: Decryptor | None
     """It has that key or one from `update_key`. `None` if the program has its own for age."""
@@ -80,7 +80,7 @@ class Trust:
     def identity_in_use(self) -> Identity:
         decryptor = self._decryptors[age.SUFFIX]
         is_ours = decryptor.func is age.decrypt
-        return Identity(Secret(self._identity_read), decryptor if is_ours else None)
+        return Identity(DecryptedSource(self._identity_read), decryptor if is_ours else None)
 
     def use_identity(self, identity: Identity) -> None:
         self._identity_read = bytes(identity.read)

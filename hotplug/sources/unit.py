@@ -76,7 +76,7 @@ def digest(files: Mapping[str, SourceFile]) -> str:
     return total.hexdigest()
 
 
-class Look(NamedTuple):
+class ScanContext(NamedTuple):
     """The circumstances of one scan."""
 
     now: float
@@ -103,5 +103,5 @@ class Source(Protocol):
     def note(self, path: str) -> bool:
         """Take an event as a hint for the next scan. False if the path is of no interest."""
 
-    def scan(self, look: Look) -> set[str]:
+    def scan(self, look: ScanContext) -> set[str]:
         """Bring `units` up to date, and return the names that changed."""

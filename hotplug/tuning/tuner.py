@@ -203,7 +203,7 @@ class Tuner:
             config=config,
             seconds=winner.seconds,
             reference_seconds=reference.seconds,
-            sources=identity.sources(impl.member) if impl else {},
+            sources=identity.sources(impl.provider) if impl else {},
             reference=identity.reference(self.spec),
             machine=identity.machine(),
             tuned_at=time.time(),
@@ -226,7 +226,7 @@ class Tuner:
         self.spec = latest
 
     def _strategies(self, commit: Commit) -> list[Candidate]:
-        impls = call_order(commit.members, self.spec.name)
+        impls = call_order(commit.providers, self.spec.name)
         return candidates([impl for impl in impls if not impl.wraps])
 
     def _field(self, commit: Commit) -> list[Candidate]:

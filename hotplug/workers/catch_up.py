@@ -8,8 +8,8 @@ from __future__ import annotations
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.control import client
-from hotplug.control.discovery import Worker
-from hotplug.control.server.endpoint import Post
+from hotplug.control.discovery import ProcessInfo
+from hotplug.control.server.endpoint import Endpoint
 from hotplug.host import operations
 from hotplug.host.engine import Engine
 from hotplug.host.state import overrides
@@ -17,26 +17,26 @@ from hotplug.workers.siblings import Siblings
 
 
 def catch_up(engine: Engine) -> None:
-    post = engine.service(Post)
-    with post.steering:
-        if (now := _latest(engine, post)) is None:
+    endpoint = engine.service(Endpoint)
+    with endpoint.steering:
+        if (now := _latest(engine, endpoint)) is None:
             return
-        then, post.inherited = post.inherited, now
+        then, endpoint.inherited = endpoint.inherited, now
         for name in sorted(then.keys() | now.keys()):
             if then.get(name) != now.get(name) != _standing(engine).get(name):
                 _obey(engine, name, now.get(name))
 
 
-def _latest(engine: Engine, post: Post) -> dict[str, str] | None:
-    if post.parent is None:
+def _latest(engine: Engine, endpoint: Endpoint) -> dict[str, str] | None:
+    if endpoint.parent is None:
         written = engine.service(Siblings).read()
         return written.standing if written else None
-    parent = Worker(0, post.name, post.program, post.cwd, 0.0, post.parent)
+    parent = ProcessInfo(0, endpoint.name, endpoint.program, endpoint.cwd, 0.0, endpoint.parent)
     return client.ask(client.Program([parent]), "orders").results.get(parent)
 
 
 def _standing(engine: Engine) -> dict[str, str]:
-    return overrides.of(engine.ledger).standing
+    return overrides.of(engine.state).standing
 
 
 def _obey(engine: Engine, name: str, order: str | None) -> None:
@@ -45,7 +45,7 @@ def _obey(engine: Engine, name: str, order: str | None) -> None:
             operations.disable(engine, name)
             return
         operations.enable(engine, name)
-        if order is None and name in engine.ledger.rollbacks:
+        if order is None and name in engine.state.rollbacks:
             operations.reload(engine, name)
         elif order not in (None, _standing(engine).get(name)):
             operations.rollback(engine, name)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
-from hotplug.control.server.endpoint import Post
+from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.engine import Engine
 from hotplug.workers import fork_state
 
@@ -110,7 +110,7 @@ def _in_child(registered_at: int) -> None:
     for engine in fork.following:
         try:
             fork_state.resume(engine)
-            engine.service(Post).open()
+            engine.service(Endpoint).open()
         except Exception:
             threads.report_bug("starting the host of a forked worker")
 

@@ -52,36 +52,36 @@ def disown(engine: Engine, follows: bool, runs_jobs: bool) -> None:
     """In the child: let go of all that is the parent's. Starts no thread."""
     for lock in _locks(engine):
         threads.free_after_fork(lock)
-    engine.chores.wake = engine.changes.wake = lambda: None
-    engine.lookout.watcher.disown()
-    for change in engine.changes.running:
+    engine.scheduler.wake = engine.queue.wake = lambda: None
+    engine.scanner.watcher.disown()
+    for change in engine.queue.running:
         if not change.runs_here():
             change.give_up(again=True)
-    changes, lives, ledger = engine.changes, engine.lives, engine.ledger
+    changes, handover, state = engine.queue, engine.handover, engine.state
     engine.registry.loop.after_fork()
     engine.renew(follows)
-    engine.changes.inherit(changes.withdraw())
-    live = [record.live for record in ledger.records.values() if record.live]
-    for shelf in ledger.shelves():
-        shelf.after_fork({generation.lifetime for generation in live})
-    engine.lives.is_first_process = False
-    engine.lives.runs_jobs = runs_jobs and lives.runs_jobs
-    engine.lives.inherit(lives, live)
+    engine.queue.inherit(changes.withdraw())
+    live = [record.live for record in state.records.values() if record.live]
+    for store in state.stores():
+        store.after_fork({generation.lifetime for generation in live})
+    engine.handover.is_first_process = False
+    engine.handover.runs_jobs = runs_jobs and handover.runs_jobs
+    engine.handover.inherit(handover, live)
 
 
 def resume(engine: Engine) -> None:
     """In the child: load afresh what may not be shared, on this thread, and follow changes."""
-    ledger = engine.ledger
-    with ledger.lock:
+    state = engine.state
+    with state.lock:
         own = set()
-        for record in ledger.records.values():
-            if values := record.shelf.take_per_process():
+        for record in state.records.values():
+            if values := record.store.take_per_process():
                 _parents.extend(values)
                 own.add(record.name)
-        lent = overrides.lend_last_good(ledger, ledger.affected(own))
-    put_off = engine.changes.withdraw()  # the fork must not wait for what the parent dropped
+        lent = overrides.lend_last_good(state, state.affected(own))
+    put_off = engine.queue.withdraw()  # the fork must not wait for what the parent dropped
     engine.load_now(own)
-    engine.changes.inherit(put_off)
+    engine.queue.inherit(put_off)
     overrides.take_back(engine, lent)
     overrides.guard_against_misfits(engine)
     try:
@@ -94,21 +94,21 @@ def _catch_up(engine: Engine) -> None:
     """Scan before the fork returns. A daemon then closes every descriptor and opens its own, and a
     scan on another thread would close one of those.
     """
-    engine.lookout.rescan_soon()
+    engine.scanner.rescan_soon()
     with contextlib.suppress(OSError):  # the scan stays due, so the loader tries again
-        engine.loader.scan()
-    engine.lookout.relax()
+        engine.reload_loop.scan()
+    engine.scanner.relax()
 
 
 def _locks(engine: Engine) -> list[Any]:
     registry = engine.registry
-    return [engine.loader.turn, engine.ledger.lock, registry._lock, registry.history.lock]
+    return [engine.reload_loop.turn, engine.state.lock, registry._lock, registry.history.lock]
 
 
 def _drop_imports_under_way() -> None:
     """Python would wait for ever for a module that a thread of the parent was importing."""
     table = getattr(vars(importlib).get("_bootstrap"), "_module_locks", {})
-    mine = (None, threading.get_ident(), threads.native_ident())
+    mine = (None, threading.get_ident(), threads.thread_id())
     for name, reference in list(table.items()):
         if getattr(reference(), "owner", None) not in mine:
             del table[name]

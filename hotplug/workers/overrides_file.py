@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from hotplug.base.errors import Problem
 from hotplug.host.state.host_state import Rollback
-from hotplug.host.state.overrides import Orders
+from hotplug.host.state.overrides import OverridesSnapshot
 from hotplug.host.state.settings import Settings
 from hotplug.sources.unit import SourceFile, Unit
 
@@ -22,12 +22,12 @@ _BYTES = "latin-1"
 
 
 class Written(NamedTuple):
-    orders: Orders
+    orders: OverridesSnapshot
     standing: dict[str, str]
     """Of all the orders, those whose source is left out too."""
 
 
-def gist(given: Orders) -> object:
+def gist(given: OverridesSnapshot) -> object:
     """Differs whenever the file would."""
     good = {
         name: [[unit.sha256 for unit in source.values()] for source in sources]
@@ -36,7 +36,7 @@ def gist(given: Orders) -> object:
     return given.standing, set(given.rollbacks), good, given.stale
 
 
-def write(stem: str, given: Orders) -> None:
+def write(stem: str, given: OverridesSnapshot) -> None:
     content = {
         "version": _VERSION,
         "standing": given.standing,
@@ -74,7 +74,7 @@ def read(path: str, settings: Settings) -> Written | None:
         }
         good = {name: list(map(_unpack, sources)) for name, sources in content["good"].items()}
         stale = set(content["stale"]) & good.keys()
-        found = Orders(set(content["disabled"]), rollbacks, good, stale)
+        found = OverridesSnapshot(set(content["disabled"]), rollbacks, good, stale)
         return Written(found, dict(content["standing"]))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None

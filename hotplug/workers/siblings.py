@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.concurrency import threads
-from hotplug.concurrency.scheduler import Chore, Wait
+from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
-from hotplug.control.server.endpoint import Post
+from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.state import overrides
 from hotplug.workers import overrides_file
 from hotplug.workers.overrides_file import Written
@@ -43,13 +43,13 @@ class Siblings:
 
     def join(self, supervisor: Supervisor) -> None:
         """Before the first load. Without a runtime folder, the worker stays on its own."""
-        post, lives = self._engine.service(Post), self._engine.lives
-        alike = ascii((post.name, post.cwd, self._engine.settings.plugins)).encode()
+        endpoint, handover = self._engine.service(Endpoint), self._engine.handover
+        alike = ascii((endpoint.name, endpoint.cwd, self._engine.settings.plugins)).encode()
         program = f"{supervisor.pid}-{supervisor.started}-{hashlib.sha256(alike).hexdigest()[:16]}"
         with contextlib.suppress(OSError, HotplugError):  # opening the socket will report it
             folder = discovery.make_folder(None)
-            post.program, self._stem = program, os.path.join(folder, program)
-            lives.is_first_process = self._claim()
+            endpoint.program, self._stem = program, os.path.join(folder, program)
+            handover.is_first_process = self._claim()
 
     def read(self) -> Written | None:
         if self._stem is None:
@@ -60,14 +60,14 @@ class Siblings:
         """After the first load: keep the orders up to date, and stand by to become the first."""
         if self._stem:
             engine = self._engine
-            engine.service(Post).on_steered = self._write
-            engine.audience.subscribers = [*engine.audience.subscribers, self._on_event]
-            engine.chores.add(self._stand_by())
+            engine.service(Endpoint).on_steered = self._write
+            engine.event_log.subscribers = [*engine.event_log.subscribers, self._on_event]
+            engine.scheduler.add(self._stand_by())
             self._on_event(None)
 
     def stop(self) -> None:
-        self._stem, audience = None, self._engine.audience
-        audience.subscribers = [each for each in audience.subscribers if each != self._on_event]
+        self._stem, event_log = None, self._engine.event_log
+        event_log.subscribers = [each for each in event_log.subscribers if each != self._on_event]
 
     def after_fork(self) -> None:
         """This process has a parent to ask."""
@@ -81,7 +81,7 @@ class Siblings:
 
     def _write(self) -> None:
         with self._writing:
-            now = overrides.of(self._engine.ledger)
+            now = overrides.of(self._engine.state)
             gist = overrides_file.gist(now)
             if self._stem is None or gist == self._written:
                 return
@@ -94,14 +94,14 @@ class Siblings:
                 )
             self._written = gist
 
-    def _stand_by(self) -> Chore:
-        lives = self._engine.lives
-        while self._first is None and not lives.stopping:
-            yield Wait(lambda: lives.stopping, time.monotonic() + _TRY_EVERY)
+    def _stand_by(self) -> Task:
+        handover = self._engine.handover
+        while self._first is None and not handover.stopping:
+            yield Wait(lambda: handover.stopping, time.monotonic() + _TRY_EVERY)
             with contextlib.suppress(OSError):
                 if self._stem and self._claim():
                     self._begin_once_jobs()
-        yield Wait(lambda: lives.stopping and not lives.draining())
+        yield Wait(lambda: handover.stopping and not handover.draining())
         self._resign()
 
     def _claim(self) -> bool:
@@ -122,9 +122,9 @@ class Siblings:
 
     def _begin_once_jobs(self) -> None:
         engine = self._engine
-        engine.lives.is_first_process = True
-        with engine.ledger.lock:
-            live = [record.live for record in engine.ledger.records.values() if record.live]
+        engine.handover.is_first_process = True
+        with engine.state.lock:
+            live = [record.live for record in engine.state.records.values() if record.live]
         for lifetime in (generation.lifetime for generation in live):
             for job in list(lifetime.begun_jobs):
                 if job.once:

@@ -13,7 +13,7 @@ import traceback
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hotplug.base import log
-from hotplug.control.server.endpoint import Post
+from hotplug.control.server.endpoint import Endpoint
 from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import overrides
@@ -33,7 +33,7 @@ spawned.expect(sys.modules[spawner], data)
 """
 
 
-class Parcel(NamedTuple):
+class HostBootstrap(NamedTuple):
     """One host, as a worker is to run it."""
 
     settings: Settings
@@ -41,21 +41,21 @@ class Parcel(NamedTuple):
     program: str
     cwd: str
     parent: str | None
-    orders: overrides.Orders
+    orders: overrides.OverridesSnapshot
     inheritance: inheritance.Inheritance
     runs_jobs: bool
     decryptors: list[bytes]
     """Pickled one by one, and unpickled only once the main module is there."""
 
 
-class Shipment(NamedTuple):
-    parcels: list[Parcel]
+class WorkerBootstrap(NamedTuple):
+    bootstraps: list[HostBootstrap]
     logs_to_stderr: bool
     main_names: list[str]
     """The names under which plugins import the running script."""
 
 
-expected: list[Parcel] = []
+expected: list[HostBootstrap] = []
 """In a worker: those whose hosts have not started yet."""
 _wrapped: set[str] = set()
 
@@ -72,14 +72,14 @@ def prepare() -> None:
 _imports = Imports(prepare)
 
 
-def claim(host: Host) -> Parcel | None:
+def claim(host: Host) -> HostBootstrap | None:
     """What the parent has sent for a host that is starting."""
     is_default = host.hookpoint is hookpoint
-    for parcel in expected:
-        is_alike = parcel.settings.plugins == host.settings.plugins
-        if parcel.is_default == is_default and (is_default or is_alike):
-            expected.remove(parcel)
-            return parcel
+    for bootstrap in expected:
+        is_alike = bootstrap.settings.plugins == host.settings.plugins
+        if bootstrap.is_default == is_default and (is_default or is_alike):
+            expected.remove(bootstrap)
+            return bootstrap
     return None
 
 
@@ -97,28 +97,28 @@ def _adding_parcels(original: Any, spawner: str) -> Any:
     def get_preparation_data(*arguments: Any, **named: Any) -> Any:
         data = original(*arguments, **named)
         pairs = [(host, host._engine) for host in list(fork.hosts)]
-        parcels = [_pack(host, e) for host, e in pairs if e and fork.reaches_workers(e)]
-        return data | {"hotplug": _Boot(spawner, parcels)} if parcels else data
+        bootstraps = [_pack(host, e) for host, e in pairs if e and fork.reaches_workers(e)]
+        return data | {"hotplug": _Boot(spawner, bootstraps)} if bootstraps else data
 
     return get_preparation_data
 
 
-def _pack(host: Host, engine: Engine) -> Parcel:
+def _pack(host: Host, engine: Engine) -> HostBootstrap:
     import pickle
 
-    post, decryptors = engine.service(Post), []
+    endpoint, decryptors = engine.service(Endpoint), []
     for suffix, (function, key) in host._decryptors.items():
         with contextlib.suppress(Exception):  # the worker then reports the files it cannot read
             decryptors.append(pickle.dumps((suffix, function, key)))
-    return Parcel(
-        host.settings._replace(name=post.name),
+    return HostBootstrap(
+        host.settings._replace(name=endpoint.name),
         host.hookpoint is hookpoint,
-        post.program,
-        post.cwd,
-        post.socket,
-        overrides.of(engine.ledger),
+        endpoint.program,
+        endpoint.cwd,
+        endpoint.socket,
+        overrides.of(engine.state),
         inheritance.of(engine.catalog),
-        engine.lives.runs_jobs and not fork.is_in_callback(),
+        engine.handover.runs_jobs and not fork.is_in_callback(),
         decryptors,
     )
 
@@ -126,13 +126,13 @@ def _pack(host: Host, engine: Engine) -> Parcel:
 class _Boot:
     """Unpickled before the worker has the program's `sys.path`, on which hotplug may be."""
 
-    def __init__(self, spawner: str, parcels: list[Parcel]) -> None:
-        self._spawner, self._parcels = spawner, parcels
+    def __init__(self, spawner: str, bootstraps: list[HostBootstrap]) -> None:
+        self._spawner, self._bootstraps = spawner, bootstraps
 
     def __reduce__(self) -> tuple[Any, ...]:
         import pickle
 
         main = sys.modules["__main__"]
         names = [n for n, module in list(sys.modules.items()) if module is main and n[:2] != "__"]
-        data = pickle.dumps(Shipment(self._parcels, log._owned, names))
+        data = pickle.dumps(WorkerBootstrap(self._bootstraps, log._owned, names))
         return exec, (_BOOT, {"path": list(sys.path), "spawner": self._spawner, "data": data})

@@ -14,7 +14,7 @@ def test_a_change_never_takes_half_of_a_later_one_that_has_to_wait(make_host, pr
         wait_until(until)
 
     host, syncs = make_host(watch=False).start(), []
-    greet, disk = declare_greet(host), host._engine.ledger.disk
+    greet, disk = declare_greet(host), host._engine.state.disk
     mover = host.write("first.py", saying("here"))
     probe.gates = {"slow": threading.Event(), "slower": threading.Event()}
     with hammering(greet) as seen:

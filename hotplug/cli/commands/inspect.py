@@ -12,7 +12,7 @@ import click
 from hotplug.base.text import counted
 from hotplug.cli import output, remote
 from hotplug.cli.options import F
-from hotplug.cli.remote import Worker, host_option, json_option
+from hotplug.cli.remote import ProcessInfo, host_option, json_option
 from hotplug.cli.remote_instrument import Attached
 from hotplug.cli.views import instruments
 from hotplug.instruments.builtin.top import merge
@@ -91,7 +91,7 @@ def _until(seconds: float | None, calls: float) -> str:
     return f" for {' or '.join(limits)}; Ctrl-C ends it" if limits else "; Ctrl-C ends it"
 
 
-def _show_call(worker: Worker, call: dict[str, Any], as_json: bool, with_pid: bool) -> None:
+def _show_call(worker: ProcessInfo, call: dict[str, Any], as_json: bool, with_pid: bool) -> None:
     if as_json:
         output.print_json({"pid": worker.pid} | call, one_line=True)
     else:
@@ -162,7 +162,7 @@ def top(host: str | None, as_json: bool, duration: float | None, **options: Any)
 
 def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
     """The processes' snapshots, merged. One that is a whole snapshot behind is not waited for."""
-    waiting: dict[Worker, list[dict[str, Any]]] = {}
+    waiting: dict[ProcessInfo, list[dict[str, Any]]] = {}
     while not attached.is_over or waiting:
         for worker, item in [] if attached.is_over else attached.items(0.1):
             waiting.setdefault(worker, []).append(item)

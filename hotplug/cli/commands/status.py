@@ -151,7 +151,7 @@ def _follow(exchange: remote.Exchange, as_json: bool) -> None:
         output.note(f"{exchange.program.name} has ended")
 
 
-def _in_order(batches: Iterable[tuple[remote.Worker, Any]]) -> list[Json]:
+def _in_order(batches: Iterable[tuple[remote.ProcessInfo, Any]]) -> list[Json]:
     found = [event | {"pid": worker.pid} for worker, batch in batches for event in batch]
     return sorted(found, key=lambda event: event["time"])
 

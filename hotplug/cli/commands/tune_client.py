@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from hotplug.base.errors import HotplugError
 from hotplug.cli import output, remote
-from hotplug.cli.remote import Program, Worker
+from hotplug.cli.remote import ProcessInfo, Program
 from hotplug.control import client
 from hotplug.tuning import forms
 from hotplug.tuning.racing import inputs
@@ -38,11 +38,11 @@ def tune(program: Program, hook: str, seconds: float, options: dict[str, Any]) -
     return result
 
 
-def _capture(holding: client.Exchange, bar: _Bar, seconds: float) -> dict[Worker, Any]:
-    latest: dict[Worker, Any] = {}
+def _capture(holding: client.Exchange, bar: _Bar, seconds: float) -> dict[ProcessInfo, Any]:
+    latest: dict[ProcessInfo, Any] = {}
     began = time.monotonic()
 
-    def is_done(worker: Worker) -> bool:
+    def is_done(worker: ProcessInfo) -> bool:
         is_over = worker in holding.failures or worker in holding.results
         return is_over or "workloads" in latest.get(worker, ())
 
@@ -58,21 +58,23 @@ def _capture(holding: client.Exchange, bar: _Bar, seconds: float) -> dict[Worker
     return captured
 
 
-def _share(captured: dict[Worker, Any], most: int, result: Tuning) -> dict[Worker, list[Hashable]]:
+def _share(
+    captured: dict[ProcessInfo, Any], most: int, result: Tuning
+) -> dict[ProcessInfo, list[Hashable]]:
     """Each workload is raced once, by the first process that has seen it."""
-    owners: dict[Hashable, Worker] = {}
+    owners: dict[Hashable, ProcessInfo] = {}
     for worker, found in captured.items():
         for workload in found["workloads"]:
             owners.setdefault(forms.stored(workload), worker)
     if len(owners) > most and inputs.too_many(most) not in result.notes:
         result.notes.append(inputs.too_many(most))
-    shares: dict[Worker, list[Hashable]] = {}
+    shares: dict[ProcessInfo, list[Hashable]] = {}
     for workload, worker in list(owners.items())[:most]:
         shares.setdefault(worker, []).append(workload)
     return shares
 
 
-def _race(shares: dict[Worker, list[Hashable]], result: Tuning, bar: _Bar) -> list[Any]:
+def _race(shares: dict[ProcessInfo, list[Hashable]], result: Tuning, bar: _Bar) -> list[Any]:
     """Returns the winners that the cache could not take."""
     total, done, unsaved = sum(map(len, shares.values())), 0, []
     for worker, workloads in shares.items():

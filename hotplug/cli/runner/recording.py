@@ -11,7 +11,7 @@ from typing import Any
 from hotplug.base.errors import HotplugError
 from hotplug.cli import output
 from hotplug.cli.main import fail
-from hotplug.cli.remote import Worker
+from hotplug.cli.remote import ProcessInfo
 from hotplug.cli.remote_instrument import Attached
 from hotplug.cli.runner.program import Program
 from hotplug.cli.views import profile_report
@@ -86,7 +86,7 @@ class Recording:
             while not self._workers.is_over:
                 self._workers.items(_GLANCE)
 
-    def _family(self) -> list[Worker]:
+    def _family(self) -> list[ProcessInfo]:
         with contextlib.suppress(HotplugError, OSError):
             for program in client.programs():
                 if any(worker.pid == self._pid for worker in program.workers):

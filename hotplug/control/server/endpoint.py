@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hotplug.host.state.status import HostStatus
 
 
-class Post:
+class Endpoint:
     """A service of the engine."""
 
     status: Callable[[], HostStatus]
@@ -57,7 +57,9 @@ class Post:
             self.folder = discovery.make_folder(self.folder)
             discovery.sweep(self.folder)
             path = os.path.join(self.folder, f"{name}.sock")
-            worker = discovery.Worker(os.getpid(), self.name, self.program, self.cwd, started, path)
+            worker = discovery.ProcessInfo(
+                os.getpid(), self.name, self.program, self.cwd, started, path
+            )
             self._server, self.socket = Server(self._engine, worker, self.open), path
         except HotplugError as error:
             self._warn(str(error))
@@ -77,7 +79,7 @@ class Post:
         server, self._server = self._server, None
         self.parent, self.socket, self._listed_as = self.socket, None, None
         self.forked_at, self.steering = time.time(), threads.native_lock()
-        self.inherited = overrides.of(self._engine.ledger).standing
+        self.inherited = overrides.of(self._engine.state).standing
         if server:
             server.disown()
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hotplug.base.origin import Secret, origin_of
-from hotplug.control.server.endpoint import Post
+from hotplug.base.origin import DecryptedSource, origin_of
+from hotplug.control.server.endpoint import Endpoint
 from hotplug.control.server.request import Request
 from hotplug.hooks.model.params import declaration, innermost
 from hotplug.host import operations
@@ -21,15 +21,15 @@ _FOLLOW_EVERY = 0.1
 
 
 def status(engine: Engine, request: Request) -> dict[str, Any]:
-    return engine.service(Post).status().as_json()
+    return engine.service(Endpoint).status().as_json()
 
 
 def events(engine: Engine, request: Request) -> None:
     """Stream lists of events: the history, and with `follow` each new one until the end."""
-    follow, since = request.get("follow", bool, False), engine.service(Post).forked_at
+    follow, since = request.get("follow", bool, False), engine.service(Endpoint).forked_at
     last: Event | None = None
     while True:
-        history, new = engine.audience.history.copy(), []
+        history, new = engine.event_log.history.copy(), []
         while history and history[-1] is not last and history[-1].time >= since:
             new.append(history.pop())
         if new:
@@ -82,7 +82,7 @@ def hookpoints(engine: Engine, request: Request) -> object:
 
 
 def standing_orders(engine: Engine, request: Request) -> object:
-    return overrides.of(engine.ledger).standing
+    return overrides.of(engine.state).standing
 
 
 def catch_up(engine: Engine, request: Request) -> None:
@@ -94,15 +94,15 @@ def catch_up(engine: Engine, request: Request) -> None:
 def _steer(
     engine: Engine, request: Request, operation: Callable[[Engine, Any], bool | None], name: object
 ) -> object:
-    post = engine.service(Post)
-    with post.steering:
+    endpoint = engine.service(Endpoint)
+    with endpoint.steering:
         if request.gone:  # it gave up while an earlier command was running
             return None
         try:
             succeeded = operation(engine, name) is not False
         finally:
-            post.on_steered()
-    now = post.status().as_json()
+            endpoint.on_steered()
+    now = endpoint.status().as_json()
     return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
 
 
@@ -113,7 +113,9 @@ def _event(event: Event) -> dict[str, Any]:
 def _doc(function: Callable[..., Any]) -> str | None:
     """Nothing from an encrypted file, since `hotplug new` writes it to the disk."""
     origin = origin_of(getattr(innermost(function), "__globals__", {}))
-    is_secret = origin and any(isinstance(data, Secret) for data in origin.sources.values())
+    is_secret = origin and any(
+        isinstance(data, DecryptedSource) for data in origin.sources.values()
+    )
     return None if is_secret else inspect.getdoc(function)
 
 
@@ -121,9 +123,9 @@ def _adopted(engine: Engine) -> dict[str, Any]:
     project = engine.settings.adopt
     if not project:
         return {}
-    from hotplug.extensions.adopt.extension import Adoption
+    from hotplug.extensions.adopt.extension import AdoptExtension
 
-    managers = [each.manager for each in engine.registry.outpost(Adoption).managers()]
+    managers = [each.manager for each in engine.registry.extension(AdoptExtension).managers()]
     return {
         name: {"parameters": ", ".join(spec.argnames), "is_async": False, "project": project}
         | {"doc": _doc(spec.function)}

@@ -41,7 +41,7 @@ class _Client:
 
 class Server:
     def __init__(
-        self, engine: Engine, worker: discovery.Worker, reopen: Callable[[], None]
+        self, engine: Engine, worker: discovery.ProcessInfo, reopen: Callable[[], None]
     ) -> None:
         """Listen at once. Raises `OSError`."""
         self._engine, self._path, self._user = engine, worker.socket, os.geteuid()

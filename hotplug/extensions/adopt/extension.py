@@ -15,22 +15,22 @@ import pluggy
 
 from hotplug.base.errors import Problem, UsageError
 from hotplug.extensions.adopt import pluggy_private
-from hotplug.extensions.adopt.manager import Managed
-from hotplug.extensions.adopt.plugin import Guest, StandIn
-from hotplug.hooks.dispatch.call_sites import Outpost, Sites
+from hotplug.extensions.adopt.manager import AdoptedManager
+from hotplug.extensions.adopt.plugin import AdoptedPlugin, PluginProxy
+from hotplug.hooks.dispatch.call_sites import CallSites, Extension
 from hotplug.hooks.model.impls import Impl, find_impls
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.patching import layers
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
 
 Call = Callable[..., Any]
-_begun: list[Adoption] = []
+_begun: list[AdoptExtension] = []
 
 
 class Answer(NamedTuple):
-    guest: Guest
+    guest: AdoptedPlugin
     impl: Impl
     hookimpl: pluggy.HookImpl
 
@@ -41,27 +41,27 @@ class _Hook:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def entry(self, sites: Sites) -> tuple[tuple[Answer, ...], list[object]]:
+    def entry(self, sites: CallSites) -> tuple[tuple[Answer, ...], list[object]]:
         answers = tuple(
-            Answer(guest, impl, guest.serving(impl, sites.tapped(impl)))
-            for guest in _guests(sites.members)
+            Answer(guest, impl, guest.serving(impl, sites.intercepted(impl)))
+            for guest in _guests(sites.providers)
             for impl in reversed(guest.impls.get(self.name, ()))
         )
-        return answers, [sites.tokens[answer.impl.member] for answer in answers]
+        return answers, [sites.tokens[answer.impl.provider] for answer in answers]
 
 
-class Adoption(Outpost):
+class AdoptExtension(Extension):
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
         self.project = ""
         self.seen: frozenset[str] = frozenset()
         """The project names of all the managers that this process has had."""
         self.on_change: Callable[[], None] = lambda: None
-        self._managed: WeakSet[Managed] = WeakSet()
+        self._managed: WeakSet[AdoptedManager] = WeakSet()
         self._hooks: dict[str, _Hook] = {}
         self._wanted: set[str] = set()
-        self._stand_ins: WeakValueDictionary[tuple[str, str], StandIn] = WeakValueDictionary()
-        self._shown: list[StandIn] = []
+        self._stand_ins: WeakValueDictionary[tuple[str, str], PluginProxy] = WeakValueDictionary()
+        self._shown: list[PluginProxy] = []
         self._is_tidy = True
         self._layers: list[layers.Layer] = []
 
@@ -88,7 +88,7 @@ class Adoption(Outpost):
             managed.give_back()
         self._managed.clear()
 
-    def managers(self) -> list[Managed]:
+    def managers(self) -> list[AdoptedManager]:
         with self.registry.lock:
             return list(self._managed)
 
@@ -98,42 +98,42 @@ class Adoption(Outpost):
     def hook_names(self) -> set[str]:
         return {name for managed in self.managers() for name in managed.hooks()}
 
-    def serves(self, member: Member) -> bool:
-        guest = member.guest
+    def serves(self, provider: Provider) -> bool:
+        guest = provider.guest
         return guest is not None and any(managed.admits(guest) for managed in self.managers())
 
-    def guests(self) -> list[Guest]:
+    def guests(self) -> list[AdoptedPlugin]:
         """Those of the commit that this thread sees."""
-        return _guests(self.registry.cell.cell_contents[0].members)
+        return _guests(self.registry.cell.cell_contents[0].providers)
 
     def is_current(self, name: str, answers: object) -> bool:
         return self.registry.sites.get(self.hook(name), (None,))[0] is answers
 
     def receive(
-        self, member: Member, plugin: object, module: str, is_borrowed: Callable[[Call], bool]
-    ) -> Guest | None:
+        self, provider: Provider, plugin: object, module: str, is_borrowed: Callable[[Call], bool]
+    ) -> AdoptedPlugin | None:
         """Collect what a plugin has marked with the project's own `hookimpl`."""
-        impls = find_impls(member, plugin, is_borrowed, self.project)
+        impls = find_impls(provider, plugin, is_borrowed, self.project)
         if not impls:
             return None
-        stand_in = self._stand_ins.setdefault((member.label, module), StandIn(module))
-        return Guest(member.label, plugin, stand_in, impls)
+        stand_in = self._stand_ins.setdefault((provider.label, module), PluginProxy(module))
+        return AdoptedPlugin(provider.label, plugin, stand_in, impls)
 
-    def check(self, members: Collection[Member]) -> dict[Member, Problem]:
+    def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
         faults = {}
-        for member in members:
-            if guest := member.guest:
+        for provider in providers:
+            if guest := provider.guest:
                 found = (managed.fault(guest) for managed in self.managers())
                 if problem := next(filter(None, found), None):
-                    faults[member] = problem
+                    faults[provider] = problem
         return faults
 
-    def is_behind(self, member: Member) -> bool:
-        return any(True for _ in self._backlog(member.guest))
+    def is_behind(self, provider: Provider) -> bool:
+        return any(True for _ in self._backlog(provider.guest))
 
-    def replay(self, member: Member) -> None:
+    def replay(self, provider: Provider) -> None:
         """The program's result callbacks wait for the commit, so a failure leaves no trace."""
-        guest = member.guest
+        guest = provider.guest
         for caller, calls in list(self._backlog(guest)):
             assert guest is not None
             for impl in guest.impls[caller.name]:
@@ -141,11 +141,11 @@ class Adoption(Outpost):
                 for kwargs, callback in calls:
                     results = pluggy_private.call_one(caller, hookimpl, kwargs)
                     if results and callback:
-                        member.deferred.append(functools.partial(callback, results[0]))
+                        provider.deferred.append(functools.partial(callback, results[0]))
             guest.replayed[caller] = guest.replayed.get(caller, 0) + len(calls)
 
-    def prepare(self, sites: Sites) -> None:
-        guests = _guests(sites.members)
+    def prepare(self, sites: CallSites) -> None:
+        guests = _guests(sites.providers)
         self._wanted = {name for guest in guests for name in guest.impls}
         for hook in map(self.hook, self._wanted):
             sites[hook] = hook.entry(sites)
@@ -165,14 +165,16 @@ class Adoption(Outpost):
         if self._is_tidy:
             return
         self._is_tidy = True
-        live = {guest.stand_in for guest in _guests(self.registry.sites.members)}
+        live = {guest.stand_in for guest in _guests(self.registry.sites.providers)}
         for stand_in in set(self._shown) - live:
             stand_in.__show__(None)
         self._shown = list(live)
         for managed in self.managers():
             managed.forget()
 
-    def _backlog(self, guest: Guest | None) -> Iterator[tuple[pluggy.HookCaller, list[Any]]]:
+    def _backlog(
+        self, guest: AdoptedPlugin | None
+    ) -> Iterator[tuple[pluggy.HookCaller, list[Any]]]:
         for managed in self.managers() if guest else ():
             assert guest is not None
             for name in guest.impls if managed.admits(guest) else ():
@@ -187,14 +189,16 @@ class Adoption(Outpost):
             return  # still being made, on another thread, which then comes here itself
         with self.registry.lock:
             self.seen |= {project}
-            if project != self.project or isinstance(pluggy_private.names_of(manager), Managed):
+            if project != self.project or isinstance(
+                pluggy_private.names_of(manager), AdoptedManager
+            ):
                 return
-            self._managed.add(managed := Managed(manager, self))
+            self._managed.add(managed := AdoptedManager(manager, self))
         self._changed(managed)
 
-    def _changed(self, managed: Managed) -> None:
+    def _changed(self, managed: AdoptedManager) -> None:
         """The program has added hooks or plugins. A plugin that no longer fits goes out first."""
-        if any(map(managed.fault, _guests(self.registry.sites.members))):
+        if any(map(managed.fault, _guests(self.registry.sites.providers))):
             self.registry.review()
         with self.registry.lock:
             if managed in self._managed:
@@ -202,9 +206,9 @@ class Adoption(Outpost):
         managed.forget()
         self.on_change()
 
-    def _ours(self, manager: pluggy.PluginManager) -> Managed | None:
+    def _ours(self, manager: pluggy.PluginManager) -> AdoptedManager | None:
         names = pluggy_private.names_of(manager)
-        return names if isinstance(names, Managed) and names in self._managed else None
+        return names if isinstance(names, AdoptedManager) and names in self._managed else None
 
     # Layers on `PluginManager`'s methods. Each takes the original first.
 
@@ -249,7 +253,7 @@ class Adoption(Outpost):
     def _hookcallers(self, call: Call, manager: Any, plugin: object) -> Any:
         """A plugin that was listed a moment ago and has gone since has no hooks, not `None`."""
         found = call(manager, plugin)
-        return [] if found is None and type(plugin) is StandIn else found
+        return [] if found is None and type(plugin) is PluginProxy else found
 
     def _subset(self, call: Call, manager: Any, name: str, remove_plugins: Iterable[object]) -> Any:
         """Its hook is taken over at once: the program may keep the subset until it is needed."""
@@ -286,8 +290,8 @@ def _over(method: Call, inner: Call) -> Call:
     return functools.partial(method, inner)
 
 
-def _guests(members: Iterable[Member]) -> list[Guest]:
-    return [member.guest for member in members if member.guest]
+def _guests(providers: Iterable[Provider]) -> list[AdoptedPlugin]:
+    return [provider.guest for provider in providers if provider.guest]
 
 
 def _existing_managers() -> list[pluggy.PluginManager]:

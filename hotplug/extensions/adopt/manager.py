@@ -17,21 +17,21 @@ import pluggy
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.reports import summary
 from hotplug.extensions.adopt import pluggy_private
-from hotplug.extensions.adopt.plugin import Guest
+from hotplug.extensions.adopt.plugin import AdoptedPlugin
 from hotplug.hooks.dispatch.call_sites import blame
 from hotplug.hooks.model.impls import Impl
 
 if TYPE_CHECKING:
-    from hotplug.extensions.adopt.extension import Adoption, Answer
+    from hotplug.extensions.adopt.extension import AdoptExtension, Answer
 
 
-class Managed(MutableMapping[str, object]):
+class AdoptedManager(MutableMapping[str, object]):
     """Takes the place of the manager's table of names, and so lives as long as the manager."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def __init__(self, manager: pluggy.PluginManager, adoption: Adoption) -> None:
+    def __init__(self, manager: pluggy.PluginManager, adoption: AdoptExtension) -> None:
         self.manager, self._adoption = manager, adoption
         self.own: dict[str, object] = pluggy_private.names_of(manager)
         self.callers: dict[str, pluggy.HookCaller] = {}
@@ -41,7 +41,7 @@ class Managed(MutableMapping[str, object]):
         """Threads on which pluggy is validating. It sees only the program's own plugins there."""
         self.discovering: set[int] = set()
         """Threads on which it is loading entry points. It passes over those that it sees."""
-        self._dropped: WeakSet[Guest] = WeakSet()
+        self._dropped: WeakSet[AdoptedPlugin] = WeakSet()
         self._verified: WeakSet[Impl] = WeakSet()
         """Each is verified once, since pluggy warns of a deprecated hook as it does that."""
         self._edition = 0
@@ -75,13 +75,13 @@ class Managed(MutableMapping[str, object]):
         for own in self._lists:
             own.memo = (None, [])
 
-    def admits(self, guest: Guest) -> bool:
+    def admits(self, guest: AdoptedPlugin) -> bool:
         """False if the program has blocked or unregistered it, or has registered it itself."""
         if guest.name in self.own or guest in self._dropped:
             return False
         return not any(map(guest.is_same, list(self.own.values())))
 
-    def fault(self, guest: Guest) -> Problem | None:
+    def fault(self, guest: AdoptedPlugin) -> Problem | None:
         if not guest.is_installed and (message := self._conflict(guest)):
             return next(iter(guest.hookimpls)).place.problem("conflict", message)
         hooks = self.hooks()
@@ -95,7 +95,7 @@ class Managed(MutableMapping[str, object]):
                 self._verified.add(impl)
         return None
 
-    def _conflict(self, guest: Guest) -> str | None:
+    def _conflict(self, guest: AdoptedPlugin) -> str | None:
         for name, plugin in list(self.own.items()):
             if plugin is None or guest.is_same(plugin):
                 continue
@@ -132,7 +132,7 @@ class Managed(MutableMapping[str, object]):
 
     # The table of names.
 
-    def guests(self) -> list[Guest]:
+    def guests(self) -> list[AdoptedPlugin]:
         if self.is_hiding():
             return []
         guests = [guest for guest in self._adoption.guests() if self.admits(guest)]

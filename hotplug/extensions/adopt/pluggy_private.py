@@ -25,7 +25,7 @@ class Own(list[pluggy.HookImpl]):
     cell: Any
     key: object
     link: Any
-    """The `Managed` of its manager."""
+    """The `AdoptedManager` of its manager."""
     memo: tuple[object, list[pluggy.HookImpl]]
     """One commit's answers, and the list of all implementations that goes with them."""
 

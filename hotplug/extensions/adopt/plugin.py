@@ -16,7 +16,7 @@ from hotplug.extensions.adopt import pluggy_private
 from hotplug.hooks.model.impls import Impl
 
 
-class StandIn(ModuleType):
+class PluginProxy(ModuleType):
     """The plugin object that a manager lists: the same one through all generations."""
 
     __slots__ = ("__plugin",)
@@ -43,11 +43,11 @@ class StandIn(ModuleType):
         vars(self)["__doc__"] = plugin.__doc__ if plugin is not None else None
 
 
-class Guest:
+class AdoptedPlugin:
     """One generation's implementations of the adopted project's hooks."""
 
     def __init__(
-        self, name: str, plugin: object, stand_in: StandIn, impls: dict[str, list[Impl]]
+        self, name: str, plugin: object, stand_in: PluginProxy, impls: dict[str, list[Impl]]
     ) -> None:
         self.name, self.plugin, self.stand_in, self.impls = name, plugin, stand_in, impls
         self.hookimpls = {

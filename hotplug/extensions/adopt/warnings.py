@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
 from hotplug.base.errors import did_you_mean
-from hotplug.concurrency.scheduler import Chore, Wait
+from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.host.state import status
-from hotplug.host.state.host_state import Ledger
+from hotplug.host.state.host_state import HostState
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
-    from hotplug.extensions.adopt.extension import Adoption
+    from hotplug.extensions.adopt.extension import AdoptExtension
     from hotplug.hooks.model.impls import Impl
     from hotplug.host.engine import Engine
 
@@ -26,31 +26,31 @@ _MANAGER_PATIENCE = 3.0
 
 
 def collect(
-    ledger: Ledger,
+    state: HostState,
     generation: Generation,
     plugin: object,
     is_borrowed: Callable[[Callable[..., Any]], bool],
 ) -> None:
     """Find a plugin's wrappers, and its implementations for the adopted project."""
-    registry, settings, entry = ledger.registry, ledger.settings, generation.unit.entry
+    registry, settings, entry = state.registry, state.settings, generation.unit.entry
     if around := sys.modules.get(
         "hotplug.extensions.around.decorator"
     ):  # else no plugin has used it
         if getattr(around, "has_marked", False):
             generation.wrappers += around.find_wrappers(generation, plugin, is_borrowed)
         if generation.wrappers:
-            from hotplug.extensions.around.extension import Wrapping
+            from hotplug.extensions.around.extension import AroundExtension
 
-            registry.outpost(Wrapping)
+            registry.extension(AroundExtension)
     if settings.adopt:
-        from hotplug.extensions.adopt.extension import Adoption
+        from hotplug.extensions.adopt.extension import AdoptExtension
         from hotplug.extensions.adopt.plugin import distribution_of
 
         module = entry.partition(":")[0] if entry else generation.root
-        guest = registry.outpost(Adoption).receive(generation, plugin, module, is_borrowed)
+        guest = registry.extension(AdoptExtension).receive(generation, plugin, module, is_borrowed)
         if guest and entry:
             guest.is_installed = True
-            guest.is_fixed = any(each.unit.fixed for each in generation.links.values())
+            guest.is_fixed = any(each.unit.fixed for each in generation.imports.values())
             guest.distribution = distribution_of(settings.group or "", generation.name)
         generation.guest = guest
     is_idle = not (generation.impls or generation.wrappers or generation.guest)
@@ -94,9 +94,9 @@ class Outposts:
         self._warnings: _Warnings | None = None
         self._watcher: object = None
         if project := engine.settings.adopt:
-            from hotplug.extensions.adopt.extension import Adoption
+            from hotplug.extensions.adopt.extension import AdoptExtension
 
-            adoption = engine.registry.outpost(Adoption)
+            adoption = engine.registry.extension(AdoptExtension)
             self._warnings = _Warnings(engine, adoption)
             adoption.begin(project)
         self._watch()
@@ -113,18 +113,18 @@ class Outposts:
 
     def _watch(self) -> None:
         self._watcher = me = object()
-        self._engine.chores.add(self._tend(me))
+        self._engine.scheduler.add(self._tend(me))
 
-    def _tend(self, me: object) -> Chore:
+    def _tend(self, me: object) -> Task:
         """Catches what no import announces, such as a module that was loaded by hand."""
         registry = self._engine.registry
 
         def is_over() -> bool:
             return self._watcher is not me
 
-        yield Wait(lambda: is_over() or registry.outposts)
+        yield Wait(lambda: is_over() or registry.extensions)
         while not is_over():
-            registry.tend_outposts()
+            registry.poll_extensions()
             now = time.monotonic()
             if self._warnings:
                 self._warnings.give(now)
@@ -134,7 +134,7 @@ class Outposts:
 class _Warnings:
     """Of a project or a hook that the program turns out not to have, once it has settled."""
 
-    def __init__(self, engine: Engine, adoption: Adoption) -> None:
+    def __init__(self, engine: Engine, adoption: AdoptExtension) -> None:
         self._engine, self._adoption = engine, adoption
         self._seen = adoption.seen
         self._seen_at = self._changed_at = time.monotonic()
@@ -162,7 +162,7 @@ class _Warnings:
         if project in seen or seen == self._listed:
             return
         self._listed = seen
-        if seen or self._engine.lives.is_first_process:
+        if seen or self._engine.handover.is_first_process:
             others = f"it has made them for {', '.join(map(repr, sorted(seen)))}" if seen else ""
             advice = did_you_mean(project, seen) or "; one made later is still adopted"
             log.warning(
@@ -173,16 +173,16 @@ class _Warnings:
     def _of_hooks(self) -> None:
         registry, project = self._engine.registry, self._adoption.project
         known, declared = self._adoption.hook_names(), status.declared_hooks(registry)
-        for member in registry.current.members if known else ():
-            assert isinstance(member, Generation)
-            for hook in (known & member.impls.keys()) - declared - member.warned:
+        for provider in registry.current.providers if known else ():
+            assert isinstance(provider, Generation)
+            for hook in (known & provider.impls.keys()) - declared - provider.warned:
                 message = f"{hook} is a hook of {project}; use its `hookimpl`, not hotplug's"
-                _warn_unmatched(member, member.impls[hook][0], message)
-            theirs = member.guest.impls if member.guest else {}
-            for hook in set(status.unmatched_in(theirs, known)) - member.warned:
+                _warn_unmatched(provider, provider.impls[hook][0], message)
+            theirs = provider.guest.impls if provider.guest else {}
+            for hook in set(status.unmatched_in(theirs, known)) - provider.warned:
                 advice = did_you_mean(hook, known) or "; it is called once there is one"
                 message = f"{project} has no hook named {hook!r}{advice}"
-                _warn_unmatched(member, theirs[hook][0], message)
+                _warn_unmatched(provider, theirs[hook][0], message)
 
 
 def _warn_unmatched(generation: Generation, impl: Impl, message: str) -> None:

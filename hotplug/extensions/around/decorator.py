@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from hotplug.base.errors import UsageError
 from hotplug.base.origin import origin_of
 from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.model.spec import Errors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,10 +24,10 @@ class Wrapper(Impl):
     """One wrapper of one target. Its `hook` is the target, as the plugin wrote it."""
 
     def __init__(
-        self, member: Member, target: str, function: Callable[..., Any], errors: Errors
+        self, provider: Provider, target: str, function: Callable[..., Any], errors: Errors
     ) -> None:
         options: Any = {}
-        super().__init__(member, target, function, options)
+        super().__init__(provider, target, function, options)
         self.isolate = errors == "isolate"
 
 
@@ -61,7 +61,7 @@ def around(target: str, *, errors: Errors = "raise") -> Callable[[F], F]:
 
 
 def find_wrappers(
-    member: Member, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
+    provider: Provider, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
 ) -> tuple[Wrapper, ...]:
     """The wrappers that a plugin names but did not make: a helper's, or an installed package's."""
     functions = []
@@ -72,7 +72,7 @@ def find_wrappers(
         if type(value) is FunctionType and _MARK in vars(value):
             functions.append(getattr(plugin, name))
     return tuple(
-        Wrapper(member, target, function, errors)
+        Wrapper(provider, target, function, errors)
         for function in dict.fromkeys(functions)
         if not is_borrowed(function)
         for target, errors in getattr(function, _MARK).items()
@@ -101,18 +101,18 @@ def _check(target: object, errors: object) -> None:
         raise UsageError(f"around({target!r}): errors must be 'isolate' or 'raise', not {errors!r}")
 
 
-def _loading_plugin(caller: FrameType) -> Member | None:
+def _loading_plugin(caller: FrameType) -> Provider | None:
     """The folder plugin whose top-level code is running, directly or through functions."""
     frame: FrameType | None = caller
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     running = origin_of(frame.f_globals) if frame else None
-    member = running or origin_of(caller.f_globals)
-    if not isinstance(member, Member):
+    provider = running or origin_of(caller.f_globals)
+    if not isinstance(provider, Provider):
         return None
-    if member.joined and (member.is_plugin or not running):
+    if provider.joined and (provider.is_plugin or not running):
         raise UsageError(
             "around works only while a plugin loads, so that the wrapper goes live with it; "
             "use it in the plugin's top-level code"
         )
-    return member if running and member.is_plugin else None
+    return provider if running and provider.is_plugin else None

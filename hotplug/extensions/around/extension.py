@@ -14,8 +14,8 @@ from hotplug.base.origin import origin_of
 from hotplug.extensions.around import checks
 from hotplug.extensions.around.decorator import Wrapper
 from hotplug.extensions.around.isolation import isolated
-from hotplug.hooks.dispatch.call_sites import Outpost, Sites, blame
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.dispatch.call_sites import CallSites, Extension, blame
+from hotplug.hooks.model.provider import Provider
 from hotplug.patching import import_hook, layers, lookup
 from hotplug.patching.lookup import Found
 
@@ -30,23 +30,23 @@ class _Site(layers.Layer):
 
     __slots__ = ("commits", "owner")
 
-    def __init__(self, function: FunctionType, owner: Wrapping) -> None:
+    def __init__(self, function: FunctionType, owner: AroundExtension) -> None:
         super().__init__(function, owner.registry.cell)
         self.owner = owner
-        self.commits: list[weakref.ref[Sites]] = []
+        self.commits: list[weakref.ref[CallSites]] = []
         """Those that wrap it. One that is over stays alive while it is pinned."""
 
-    def entry(self, sites: Sites) -> Any:
+    def entry(self, sites: CallSites) -> Any:
         bound = self.owner.bound
-        found = ((w, bound[w.hook]) for w in _wrappers(sites.members) if w.hook in bound)
+        found = ((w, bound[w.hook]) for w in _wrappers(sites.providers) if w.hook in bound)
         return self.chain({w: each for w, each in found if each.function is self.function}, sites)
 
-    def chain(self, wrappers: dict[Wrapper, Found], sites: Sites) -> Any:
+    def chain(self, wrappers: dict[Wrapper, Found], sites: CallSites) -> Any:
         """The first wrapper is the outermost. Each is given a `call` that looks like the target."""
         call: Call = self.inner
         kind = self.inner.__code__.co_flags & layers.KINDS
         for wrapper, found in reversed(wrappers.items()):
-            function, below = sites.tapped(wrapper), call
+            function, below = sites.intercepted(wrapper), call
             if below is not self.inner:
                 below = functools.update_wrapper(functools.partial(below), self.inner)
             if wrapper.isolate:
@@ -55,14 +55,14 @@ class _Site(layers.Layer):
                 call = MethodType(function, below)
             if found.is_meant:
                 call = _only_for(found.is_meant, call, below)
-        return call, [sites.tokens[wrapper.member] for wrapper in wrappers], wrappers
+        return call, [sites.tokens[wrapper.provider] for wrapper in wrappers], wrappers
 
     def raised(self, entry: Any) -> None:
         below = self.inner.__code__
         blame((wrapper for wrapper in entry[2] if not wrapper.isolate), lambda code: code is below)
 
 
-class Wrapping(Outpost):
+class AroundExtension(Extension):
     def __init__(self, registry: Registry) -> None:
         super().__init__(registry)
         self.bound: dict[str, Found] = {}
@@ -71,15 +71,15 @@ class Wrapping(Outpost):
         self._sites: dict[FunctionType, _Site] = {}
         self._imports = import_hook.Imports(self.look)
 
-    def check(self, members: Collection[Member]) -> dict[Member, Problem]:
-        faults: dict[Member, Problem] = {}
-        for wrapper in _wrappers(members):
-            if wrapper.member not in faults and (message := _fault(wrapper)):
-                faults[wrapper.member] = wrapper.place.problem("mismatch", message)
+    def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
+        faults: dict[Provider, Problem] = {}
+        for wrapper in _wrappers(providers):
+            if wrapper.provider not in faults and (message := _fault(wrapper)):
+                faults[wrapper.provider] = wrapper.place.problem("mismatch", message)
         return faults
 
-    def prepare(self, sites: Sites) -> None:
-        wrappers = _wrappers(sites.members)
+    def prepare(self, sites: CallSites) -> None:
+        wrappers = _wrappers(sites.providers)
         self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in wrappers})
         self._seen = {wrapper.hook: lookup.state(wrapper.hook) for wrapper in wrappers}
         self.bound = {name: each for name in self._seen if (each := self._find(name)).function}
@@ -159,15 +159,15 @@ def _only_for(is_meant: Callable[[object], bool], wrapped: Call, below: Call) ->
     return choose
 
 
-def _wrappers(members: Collection[Member]) -> list[Wrapper]:
-    return [wrapper for member in members for wrapper in member.wrappers]
+def _wrappers(providers: Collection[Provider]) -> list[Wrapper]:
+    return [wrapper for provider in providers for wrapper in provider.wrappers]
 
 
 def _fault(wrapper: Wrapper) -> str | None:
     found = lookup.find(wrapper.hook)
     if found.function:
         return checks.mismatch(wrapper, found.function)
-    if wrapper.member.joined and not wrapper.member.rejected:
-        bound = wrapper.member.registry.outpost(Wrapping).bound
+    if wrapper.provider.joined and not wrapper.provider.rejected:
+        bound = wrapper.provider.registry.extension(AroundExtension).bound
         return None if wrapper.hook in bound else found.fault
     return found.fault or lookup.misspelling(wrapper.hook)

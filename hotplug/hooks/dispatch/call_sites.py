@@ -1,7 +1,7 @@
 """Places outside hook points where plugins answer: wrapped functions and adopted pluggy hooks.
 
-The first item of each commit's table is a `Sites`, which has an entry for each such place. So they
-switch in the same assignment as hook points, follow the same pins, and drain by the same tokens.
+The first item of each commit's table is a `CallSites`, which has an entry for each such place. So
+they switch in the same assignment as hook points, follow the same pins, and drain by their tokens.
 """
 
 from __future__ import annotations
@@ -15,44 +15,46 @@ from hotplug.base.errors import Problem
 from hotplug.hooks.dispatch import failures
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.params import innermost
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 
 if TYPE_CHECKING:
     from hotplug.hooks.registry import Registry
 
-Tap = Callable[[Impl], Impl]
+Interceptor = Callable[[Impl], Impl]
 """Gives a stand-in for an implementation, such as a copy whose `function` measures each call."""
 
 
 class Site(Protocol):
-    def entry(self, sites: Sites) -> Any:
+    def entry(self, sites: CallSites) -> Any:
         """What a call of this site holds in that commit. Runs on any thread, with no lock."""
 
 
-class Sites(dict[Site, Any]):
+class CallSites(dict[Site, Any]):
     """One commit's entries. One that was not needed before is made on first use."""
 
-    def __init__(self, members: Iterable[Member], taps: Sequence[Tap], hold: bool = True) -> None:
-        self.members = [member for member in members if member.wrappers or member.guest]
-        self.tokens = {member: member.token if hold else None for member in self.members}
-        self.taps = taps
+    def __init__(
+        self, providers: Iterable[Provider], interceptors: Sequence[Interceptor], hold: bool = True
+    ) -> None:
+        self.providers = [provider for provider in providers if provider.wrappers or provider.guest]
+        self.tokens = {provider: provider.token if hold else None for provider in self.providers}
+        self.interceptors = interceptors
 
     def __missing__(self, site: Site) -> Any:
         return self.setdefault(site, site.entry(self))
 
-    def tapped(self, impl: Impl) -> Callable[..., Any]:
-        for tap in self.taps:
+    def intercepted(self, impl: Impl) -> Callable[..., Any]:
+        for tap in self.interceptors:
             impl = tap(impl)
         return impl.function
 
 
-class Outpost:
+class Extension:
     """One kind of site, as a commit deals with it. The registry's lock guards its state."""
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
 
-    def check(self, members: Collection[Member]) -> dict[Member, Problem]:
+    def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
         """Find the members that do not fit the program as it now is."""
         raise NotImplementedError
 
@@ -60,18 +62,18 @@ class Outpost:
         """The hooks that it offers to plugins."""
         return set()
 
-    def serves(self, member: Member) -> bool:
+    def serves(self, provider: Provider) -> bool:
         """Whether any of those reach the member through this outpost."""
         return False
 
-    def is_behind(self, member: Member) -> bool:
+    def is_behind(self, provider: Provider) -> bool:
         """Whether `replay` has something to do."""
         return False
 
-    def replay(self, member: Member) -> None:
+    def replay(self, provider: Provider) -> None:
         """Give a member that is not live yet the historic calls that it has not had."""
 
-    def prepare(self, sites: Sites) -> None:
+    def prepare(self, sites: CallSites) -> None:
         """Just before the switch: make the program's calls look at the table."""
 
     def look(self) -> None:

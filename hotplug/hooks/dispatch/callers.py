@@ -31,23 +31,23 @@ def outer(_hotplug_table):
 """
 
 
-def new_front(cell: CellType, is_async: bool) -> FunctionType:
+def new_caller(cell: CellType, is_async: bool) -> FunctionType:
     """A front that still has to be aimed."""
     return FunctionType(_code((), is_async, "None"), {"__name__": __name__}, closure=(cell,))
 
 
-def aim_at_table(front: FunctionType, spec: Spec, index: int) -> None:
-    _aim(front, spec, f"_hotplug_table[{index}]")
+def bind_to_table(front: FunctionType, spec: Spec, index: int) -> None:
+    _bind(front, spec, f"_hotplug_table[{index}]")
     front.__globals__.pop("_hotplug_lookup", None)
 
 
-def aim_at(front: FunctionType, spec: Spec, lookup: Callable[..., object]) -> None:
+def bind_to_lookup(front: FunctionType, spec: Spec, lookup: Callable[..., object]) -> None:
     """Make `front` get its entry from `lookup(*arguments)` instead of the table."""
     front.__globals__["_hotplug_lookup"] = lookup
-    _aim(front, spec, f"_hotplug_lookup({', '.join(spec.slot[1])})")
+    _bind(front, spec, f"_hotplug_lookup({', '.join(spec.slot[1])})")
 
 
-def _aim(front: FunctionType, spec: Spec, lookup: str) -> None:
+def _bind(front: FunctionType, spec: Spec, lookup: str) -> None:
     assert spec.body is not None
     functools.update_wrapper(front, spec.body)
     code = _code(spec.params, spec.is_async, lookup)

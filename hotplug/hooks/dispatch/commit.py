@@ -6,39 +6,39 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hotplug.concurrency.event_loop import ProgramLoop
-from hotplug.hooks.dispatch.call_sites import Sites
-from hotplug.hooks.dispatch.call_sites import Tap as Tap
+from hotplug.hooks.dispatch.call_sites import CallSites
+from hotplug.hooks.dispatch.call_sites import Interceptor as Interceptor
 from hotplug.hooks.dispatch.codegen import compile_call
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.order import call_order
-from hotplug.hooks.model.provider import Member, owner_of
+from hotplug.hooks.model.provider import Provider, owner_of
 from hotplug.hooks.model.spec import Slot, Spec
 
 Entry = tuple[Callable[..., Any], object]
 """A generated call, and the tokens of the generations that it can reach."""
 
 FIRST_SLOT = 1
-"""Where hook points begin in a table. Before them comes the commit's `Sites`."""
+"""Where hook points begin in a table. Before them comes the commit's `CallSites`."""
 
 
 class Commit(NamedTuple):
-    members: tuple[Member, ...]
+    providers: tuple[Provider, ...]
     """The live plugins, in the listed order."""
     specs: Mapping[str, Spec]
     table: list[Any]
-    """The `Sites`, and then an `Entry` for each slot."""
+    """The `CallSites`, and then an `Entry` for each slot."""
     tokens: object
     """Every member's token, so that a pin keeps them all from draining."""
 
 
 def build(
-    members: tuple[Member, ...],
+    providers: tuple[Provider, ...],
     specs: Mapping[str, Spec],
     slots: Iterable[Slot],
     previous: Commit,
     touched: set[str],
     loop: ProgramLoop,
-    sites: Sites,
+    sites: CallSites,
 ) -> Commit:
     """Make a commit, generating calls only for the hook points named in `touched`."""
     table: list[object] = [sites]
@@ -47,16 +47,16 @@ def build(
         if spec.name not in touched:
             table.append(previous.table[index])
         else:
-            impls = call_order(members, spec.name)
-            for tap in sites.taps:
+            impls = call_order(providers, spec.name)
+            for tap in sites.interceptors:
                 impls = [tap(impl) for impl in impls]
             found = entry(spec, impls, loop)
             table.append(found if slot == spec.slot else _adapt(slot, spec, found))
-    return Commit(members, specs, table, [member.token for member in members])
+    return Commit(providers, specs, table, [provider.token for provider in providers])
 
 
 def entry(spec: Spec, impls: list[Impl], loop: ProgramLoop) -> Entry:
-    tokens = [impl.member.token for impl in impls]
+    tokens = [impl.provider.token for impl in impls]
     owner = owner_of(spec.body) if spec.firstresult else None
     if owner is not None:
         tokens.append(owner.token)  # the body is that generation's code too

@@ -14,8 +14,8 @@ _MOST_KINDS = 32
 
 def skip(impl: Impl, error: BaseException) -> None:
     """For `errors="isolate"`: count the error, and log it or summarise its repeats."""
-    member = impl.member
-    member.errors += 1
+    provider = impl.provider
+    provider.errors += 1
     kind = (type(error).__name__, _line(error) if len(impl.failures) < _MOST_KINDS else None)
     count, logged = impl.failures.get(kind, (0, 0.0))
     count, now = count + 1, time.monotonic()
@@ -23,7 +23,7 @@ def skip(impl: Impl, error: BaseException) -> None:
     impl.failures[kind] = (count, now if due else logged)
     if not due:
         return
-    who = f"{member.label}: {impl.hook} of generation {member.number}"
+    who = f"{provider.label}: {impl.hook} of generation {provider.number}"
     if count == 1:
         log.error(reports.render(f"{who} raised, and was skipped", reports.from_error(error)))
     else:
@@ -32,11 +32,11 @@ def skip(impl: Impl, error: BaseException) -> None:
 
 def annotate(impl: Impl, error: BaseException) -> None:
     """For `errors="raise"`: count the error, and note on it where it came from."""
-    member = impl.member
-    member.errors += 1
+    provider = impl.provider
+    provider.errors += 1
     place = reports.culprit([p for p in reports.places_of(error) if p.origin]) or impl.place
     where = str(place).replace("\n ", ":")
-    note = f"hotplug: raised in plugin {member.label}, generation {member.number}, at {where}"
+    note = f"hotplug: raised in plugin {provider.label}, generation {provider.number}, at {where}"
     with contextlib.suppress(Exception):  # a frozen exception takes no notes
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)

@@ -31,7 +31,7 @@ Planner = Callable[[Spec, Sequence[Impl]], Plan]
 
 
 def plan(spec: Spec, strategies: Sequence[Impl]) -> Plan:
-    planner = strategies[0].member.registry.planner if strategies else None
+    planner = strategies[0].provider.registry.planner if strategies else None
     return planner(spec, strategies) if planner else Plan({})
 
 

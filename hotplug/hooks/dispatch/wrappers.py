@@ -36,7 +36,9 @@ def old_style(impl: Impl, wrapper: Wrapper) -> Wrapper:
     except StopIteration:
         return outcome.get_result()
     except BaseException as error:
-        text = f"{impl.member.label}: the hookwrapper of {impl.hook} raised {error!r} after `yield`"
+        text = (
+            f"{impl.provider.label}: the hookwrapper of {impl.hook} raised {error!r} after `yield`"
+        )
         warnings.warn(pluggy.PluggyTeardownRaisedWarning(text), stacklevel=5)
         raise
     finally:

@@ -14,7 +14,7 @@ from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.origin import origin_of
 from hotplug.base.reports import Place
 from hotplug.hooks.model.params import Kind, Params, innermost, params_of
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.model.spec import Spec
 
 hookimpl = pluggy.HookimplMarker("hotplug")
@@ -25,9 +25,13 @@ class Impl:
     """One implementation, with pluggy's options."""
 
     def __init__(
-        self, member: Member, name: str, function: Callable[..., Any], options: pluggy.HookimplOpts
+        self,
+        provider: Provider,
+        name: str,
+        function: Callable[..., Any],
+        options: pluggy.HookimplOpts,
     ) -> None:
-        self.member = member
+        self.provider = provider
         self.function = function
         self.options = options
         self.hook = options.get("specname") or name
@@ -52,8 +56,8 @@ class Impl:
         """Its `def` line."""
         inner = innermost(self.function)
         if not isinstance(inner, FunctionType):
-            return Place(next(iter(self.member.sources), "?"), 1, origin=self.member)
-        code, origin = inner.__code__, origin_of(inner.__globals__) or self.member
+            return Place(next(iter(self.provider.sources), "?"), 1, origin=self.provider)
+        code, origin = inner.__code__, origin_of(inner.__globals__) or self.provider
         below = origin.lines(code.co_filename)[code.co_firstlineno - 1 :]
         starts = (text.lstrip().startswith(("def ", "async def ")) for text in below)
         decorated = bool(below) and below[0].lstrip().startswith("@")
@@ -62,7 +66,7 @@ class Impl:
 
 
 def find_impls(
-    member: Member,
+    provider: Provider,
     plugin: object,
     is_borrowed: Callable[[Callable[..., Any]], bool],
     project: str = "hotplug",
@@ -71,7 +75,7 @@ def find_impls(
     found: dict[str, list[Impl]] = {}
     for name, function, options in _marked(plugin, _finder(project)):
         if not is_borrowed(function):
-            impl = Impl(member, name, function, options)
+            impl = Impl(provider, name, function, options)
             siblings = found.setdefault(impl.hook, [])
             if all(sibling.function is not function for sibling in siblings):
                 siblings.append(impl)

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 
 
-def listed(members: Iterable[Member]) -> tuple[Member, ...]:
+def listed(providers: Iterable[Provider]) -> tuple[Provider, ...]:
     """Plugins by name, each moved down only as far as `before` and `after` demand.
 
     Where those wishes form a cycle, the first name in the cycle goes first.
     """
-    by_name = sorted(members, key=attrgetter("label"))
-    by_name.sort(key=lambda member: member.label.casefold())
-    if not any(member.before or member.after for member in by_name):
+    by_name = sorted(providers, key=attrgetter("label"))
+    by_name.sort(key=lambda provider: provider.label.casefold())
+    if not any(provider.before or provider.after for provider in by_name):
         return tuple(by_name)
     ahead = _ahead(by_name)
     behind: list[list[int]] = [[] for _ in by_name]
@@ -26,7 +26,7 @@ def listed(members: Iterable[Member]) -> tuple[Member, ...]:
         for index in earlier:
             behind[index].append(later)
     ready = [index for index, earlier in enumerate(ahead) if not earlier]
-    done: list[Member] = []
+    done: list[Provider] = []
     while len(done) < len(by_name):
         index = heapq.heappop(ready) if ready else _break_cycle(ahead)
         done.append(by_name[index])
@@ -38,13 +38,13 @@ def listed(members: Iterable[Member]) -> tuple[Member, ...]:
     return tuple(done)
 
 
-def _ahead(members: list[Member]) -> list[set[int]]:
+def _ahead(providers: list[Provider]) -> list[set[int]]:
     """For each member, the positions of those that must come before it."""
-    position = {member.label: index for index, member in enumerate(members)}
-    ahead: list[set[int]] = [set() for _ in members]
-    for index, member in enumerate(members):
-        ahead[index].update(position[name] for name in member.after if name in position)
-        for name in position.keys() & member.before:
+    position = {provider.label: index for index, provider in enumerate(providers)}
+    ahead: list[set[int]] = [set() for _ in providers]
+    for index, provider in enumerate(providers):
+        ahead[index].update(position[name] for name in provider.after if name in position)
+        for name in position.keys() & provider.before:
             ahead[position[name]].add(index)
         ahead[index].discard(index)
     return ahead
@@ -59,13 +59,13 @@ def _break_cycle(ahead: list[set[int]]) -> int:
     return first
 
 
-def call_order(members: tuple[Member, ...], hook: str) -> list[Impl]:
-    """The order in which pluggy calls `members` when they are registered last to first.
+def call_order(providers: tuple[Provider, ...], hook: str) -> list[Impl]:
+    """The order in which pluggy calls `providers` when they are registered last to first.
 
     pluggy's own `register` takes time in proportion to the plugins present, which would make
     each commit quadratic. This gives the same order in one pass.
     """
-    impls = [impl for member in reversed(members) for impl in member.impls.get(hook, ())]
+    impls = [impl for provider in reversed(providers) for impl in provider.impls.get(hook, ())]
     wrappers = _arrange([impl for impl in impls if impl.wraps])
     return wrappers + _arrange([impl for impl in impls if not impl.wraps])
 

@@ -11,7 +11,7 @@ from hotplug.base.origin import Origin, origin_of
 from hotplug.hooks.model.params import innermost
 
 if TYPE_CHECKING:
-    from hotplug.extensions.adopt.plugin import Guest
+    from hotplug.extensions.adopt.plugin import AdoptedPlugin
     from hotplug.extensions.around.decorator import Wrapper
     from hotplug.hooks.model.impls import Impl
     from hotplug.hooks.model.spec import Slot, Spec
@@ -24,14 +24,14 @@ class Token:
     __slots__ = ("__weakref__",)
 
 
-class Member(Origin):
+class Provider(Origin):
     """The part of a generation that the registry deals with."""
 
     wrappers: tuple[Wrapper, ...] = ()
     """What it puts `around` the program's functions, outermost first."""
     unfit: Problem | None = None
     """Like `rejected`, for a required plugin, which keeps serving as far as it can."""
-    guest: Guest | None = None
+    guest: AdoptedPlugin | None = None
     """What it brings to the managers of an adopted project."""
     strays: tuple[str, ...] = ()
     """If it answers nothing: its functions that are marked for pluggy, which nothing calls."""
@@ -61,7 +61,7 @@ class Member(Origin):
         self.errors = 0
 
 
-def owner_of(function: Callable[..., Any] | None) -> Member | None:
+def owner_of(function: Callable[..., Any] | None) -> Provider | None:
     """The generation whose source defines `function`."""
     origin = origin_of(getattr(innermost(function), "__globals__", {})) if function else None
-    return origin if isinstance(origin, Member) else None
+    return origin if isinstance(origin, Provider) else None

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
 from hotplug.concurrency.event_loop import ProgramLoop
-from hotplug.concurrency.scheduler import Chore, Chores, Wait
-from hotplug.concurrency.threads import Job
+from hotplug.concurrency.scheduler import Scheduler, Task, Wait
+from hotplug.concurrency.threads import Work
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ NO_LOOP = "is waiting for an event loop"
 _NOTHING = ("", math.inf)
 
 
-class Run:
+class CallbackRun:
     """One run of a callback. Any thread may read `over`."""
 
     def __init__(self, owner: Generation | None, what: str, wake: Callable[[], None]) -> None:
@@ -63,7 +63,7 @@ class Run:
         self._wake()
 
 
-class Task(Run):
+class AsyncCallbackRun(CallbackRun):
     """A run on the program's loop."""
 
     def start(self, loop: asyncio.AbstractEventLoop, make: Callable[[], Awaitable[Any]]) -> None:
@@ -106,64 +106,64 @@ class Task(Run):
 
 def runs_callback(frame: FrameType) -> bool:
     """Whether this is the frame from which the host calls a plugin's callback."""
-    return frame.f_code in (Run.execute.__code__, Task._run.__code__)
+    return frame.f_code in (CallbackRun.execute.__code__, AsyncCallbackRun._run.__code__)
 
 
 class Callbacks:
-    def __init__(self, chores: Chores, loop: ProgramLoop, patience: float) -> None:
+    def __init__(self, scheduler: Scheduler, loop: ProgramLoop, patience: float) -> None:
         self.loop = loop
         self.patience = max(patience, 1.0)
         """Seconds after which the next callback no longer waits for one that has not returned."""
-        self.submit: Callable[[Job], None] | None = None
+        self.submit: Callable[[Work], None] | None = None
         """Hands a job to another thread. While it is `None`, callbacks run on the stepping one."""
-        self.pending: dict[Run, str] = {}
+        self.pending: dict[CallbackRun, str] = {}
         """The runs that cannot begin yet, and why, for `status`."""
         self.inline = _NOTHING
         """What runs on the stepping thread, and since when."""
-        self._chores = chores
+        self._scheduler = scheduler
 
     def wake(self) -> None:
-        self._chores.wake()
+        self._scheduler.wake()
 
     def call(
         self, owner: Generation | None, what: str, function: Callable[..., Any], *arguments: object
     ) -> Generator[Wait, None, bool]:
         """Run a callback to its end, and say whether it succeeded. A failure is logged."""
-        run, job = Run(owner, what, self.wake), functools.partial(function, *arguments)
+        run, work = CallbackRun(owner, what, self.wake), functools.partial(function, *arguments)
         if inspect.iscoroutinefunction(function):
-            return (yield from self._await(run, job))
+            return (yield from self._await(run, work))
         if self.submit:
-            self.submit(functools.partial(run.execute, job))
+            self.submit(functools.partial(run.execute, work))
         else:
             self.inline = (run.title, time.monotonic())
-            run.execute(job, interruptible=True)
+            run.execute(work, interruptible=True)
             self.inline = _NOTHING
         yield from self.sit_out(run)
         if inspect.isawaitable(run.value):
             return (yield from self._await(run, lambda: run.value))
         return run.over and not run.failed
 
-    def sit_out(self, run: Run) -> Chore:
+    def sit_out(self, run: CallbackRun) -> Task:
         deadline = time.monotonic() + self.patience
-        if isinstance(run, Task):
+        if isinstance(run, AsyncCallbackRun):
             yield Wait(lambda: run.over, deadline, "loop")
         else:
             yield Wait(lambda: run.over, deadline, "thread")
         if not run.over:
             log.warning(f"{run.title} has not returned after {self.patience:g} s; going on")
 
-    def wait_for(self, run: Run, why: str, until: Callable[[], object]) -> Chore:
+    def wait_for(self, run: CallbackRun, why: str, until: Callable[[], object]) -> Task:
         self.pending[run] = why
         try:
             yield Wait(until)
         finally:
             del self.pending[run]
 
-    def _await(self, run: Run, make: Callable[[], Any]) -> Generator[Wait, None, bool]:
+    def _await(self, run: CallbackRun, make: Callable[[], Any]) -> Generator[Wait, None, bool]:
         while True:
             yield from self.wait_for(run, NO_LOOP, self.loop.get)
             if loop := self.loop.get():
-                task = Task(run.owner, run.what, self.wake)
+                task = AsyncCallbackRun(run.owner, run.what, self.wake)
                 task.start(loop, make)
                 yield from self.sit_out(task)
                 if task.began and task.over and task.was_cut_short:

@@ -26,7 +26,7 @@ _REST = 50
 widening intervals: a health check that polls `status` must not keep pausing the program."""
 
 
-class Lingering:
+class Collector:
     def __init__(self) -> None:
         self.due = math.inf
         self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()

@@ -10,7 +10,7 @@ from _queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from hotplug.concurrency.event_loop import ProgramLoop, last_loop, running_loop
-from hotplug.concurrency.scheduler import Chores
+from hotplug.concurrency.scheduler import Scheduler
 from hotplug.hooks.dispatch import call_sites
 from hotplug.host.lifecycle.callbacks import Callbacks
 
@@ -21,16 +21,16 @@ _ABANDONED = 1.0
 """Seconds for which another thread's loop must stand still. `asyncio.run` ends in several runs."""
 
 
-def drive(chores: Chores, callbacks: Callbacks, until_idle: bool) -> None:
+def drive(scheduler: Scheduler, callbacks: Callbacks, until_idle: bool) -> None:
     """Also turns the program's loop, if nobody else does."""
     woken: SimpleQueue[None] = SimpleQueue()
-    usual, chores.wake = chores.wake, lambda: woken.put(None)
+    usual, scheduler.wake = scheduler.wake, lambda: woken.put(None)
     program, temporary = callbacks.loop, None
     is_owner = threading.get_ident() in (program.driver, threading.main_thread().ident)
     ran_at = time.monotonic()
     try:
-        chores.step()
-        while chores if until_idle else _idle(program) and chores.is_busy("loop"):
+        scheduler.step()
+        while scheduler if until_idle else _idle(program) and scheduler.is_busy("loop"):
             if program.get() is None and callbacks.pending:
                 program.use(temporary := last_loop())
             if (loop := _idle(program)) is None:
@@ -42,9 +42,9 @@ def drive(chores: Chores, callbacks: Callbacks, until_idle: bool) -> None:
             else:
                 with contextlib.suppress(Empty):
                     woken.get(timeout=0.05)
-            chores.step()
+            scheduler.step()
     finally:
-        chores.wake = usual
+        scheduler.wake = usual
         if temporary:
             temporary.close()
 

@@ -16,29 +16,29 @@ import weakref
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.host.lifecycle import jobs
-from hotplug.host.lifecycle.callbacks import Callbacks, Run
-from hotplug.host.lifecycle.collector import Lingering
-from hotplug.host.lifecycle.jobs import Activity
+from hotplug.host.lifecycle.callbacks import CallbackRun, Callbacks
+from hotplug.host.lifecycle.collector import Collector
+from hotplug.host.lifecycle.jobs import Job
 from hotplug.loading.generation import Generation
-from hotplug.loading.lifetime import Shelf
+from hotplug.loading.lifetime import KeepStore
 
 _TURN = 1.0
 _FIRST_PAUSE = 0.02
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 
 
-class _Life:
+class GenerationRun:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.holds: list[Activity] = []
+        self.holds: list[Job] = []
         self.inherited = 0
         """How many of `holds` the parent of this process began."""
-        self.jobs: list[Activity] = []
-        self.before: list[_Life] = []
+        self.jobs: list[Job] = []
+        self.before: list[GenerationRun] = []
         """Those that must end their generators before this one begins its own."""
-        self.users: list[_Life] = []
+        self.users: list[GenerationRun] = []
         """Leaving generations that import this one. Their calls may be in its code."""
         self.arriving = self.leaving = self.released = self.cleaned = False
         self.token: weakref.ref[object] | None = None
@@ -48,20 +48,20 @@ class _Life:
         return self.token is None or self.token() is None
 
 
-class Lives:
+class Handover:
     """Any thread may call `hand_over`. Everything else runs in chores."""
 
-    def __init__(self, chores: Chores, callbacks: Callbacks, drain_timeout: float) -> None:
-        self.lingering = Lingering()
+    def __init__(self, scheduler: Scheduler, callbacks: Callbacks, drain_timeout: float) -> None:
+        self.lingering = Collector()
         self.stopping = False
         self.is_first_process = True
         self.runs_jobs = True
         """Whether `background` jobs and `while_live` generators begin in this process."""
-        self._inherited: dict[Generation, list[Activity]] = {}
-        self._chores, self._callbacks, self._drain_timeout = chores, callbacks, drain_timeout
-        self._live: dict[Generation, _Life] = {}
-        self._leaving: dict[str, list[_Life]] = {}
-        self._old_jobs: dict[Shelf, list[Activity]] = {}
+        self._inherited: dict[Generation, list[Job]] = {}
+        self._scheduler, self._callbacks, self._drain_timeout = scheduler, callbacks, drain_timeout
+        self._live: dict[Generation, GenerationRun] = {}
+        self._leaving: dict[str, list[GenerationRun]] = {}
+        self._old_jobs: dict[KeepStore, list[Job]] = {}
         """By shelf, which follows a plugin through a rename."""
         self._collected = 0.0
         self._turn_taken = False
@@ -72,14 +72,14 @@ class Lives:
             if generation.token is not None and generation.joined:  # or else it has had no call
                 tokens[generation] = weakref.ref(generation.token, self._on_drained)
             generation.token = None
-        self._chores.add(self._hand_over(joining, leaving, tokens))
+        self._scheduler.add(self._hand_over(joining, leaving, tokens))
 
-    def inherit(self, parents: Lives, live: list[Generation]) -> None:
+    def inherit(self, parents: Handover, live: list[Generation]) -> None:
         """In a forked child: begin jobs again, and carry on with generators but no clean-ups."""
-        leaving = [life for lives in parents._leaving.values() for life in lives]
-        lives = {life.generation: life for life in (*parents._live.values(), *leaving)}
-        for generation in {*live, *lives, *parents._inherited}:
-            lifetime, life = generation.lifetime, lives.get(generation)
+        leaving = [life for handover in parents._leaving.values() for life in handover]
+        handover = {life.generation: life for life in (*parents._live.values(), *leaving)}
+        for generation in {*live, *handover, *parents._inherited}:
+            lifetime, life = generation.lifetime, handover.get(generation)
             self.lingering.inherited.add(generation)
             lifetime.clean_ups.clear()
             lifetime.on_request = lambda: None
@@ -94,37 +94,37 @@ class Lives:
         parents._leaving.clear()
         self.hand_over(live, list(self._inherited.keys() - set(live)))
 
-    def _new_life(self, generation: Generation) -> _Life:
-        life = _Life(generation)
+    def _new_life(self, generation: Generation) -> GenerationRun:
+        life = GenerationRun(generation)
         life.holds = self._inherited.pop(generation, [])
         life.inherited = len(life.holds)
         return life
 
     def _on_drained(self, _: object) -> None:
-        self._chores.wake()
+        self._scheduler.wake()
 
     def _hand_over(
         self,
         joining: list[Generation],
         leaving: list[Generation],
         tokens: dict[Generation, weakref.ref[object]],
-    ) -> Chore:
+    ) -> Task:
         leavers = {
             g: self._live.pop(g) if g in self._live else self._new_life(g)
             for g in _imported_first(leaving)[::-1]
         }
         for generation, life in leavers.items():
             life.leaving, life.token = True, tokens.get(generation)
-            for used in generation.reach()[1:]:
+            for used in generation.import_closure()[1:]:
                 if other := leavers.get(used) or self._live.get(used):
                     other.users.append(life)
-        needed_by: dict[str, list[_Life]] = {}
+        needed_by: dict[str, list[GenerationRun]] = {}
         to_come = set(leavers.values())
         for generation, life in leavers.items():
             earlier = [user for user in life.users if user not in to_come]  # so, never a cycle
             to_come.remove(life)
             self._leaving.setdefault(generation.name, []).append(life)
-            self._chores.add(self._leave(life, earlier + needed_by.pop(generation.name, [])))
+            self._scheduler.add(self._leave(life, earlier + needed_by.pop(generation.name, [])))
             for name in generation.needs.plugins:
                 needed_by.setdefault(name, []).append(life)
         holders = [life for life in leavers.values() if life.holds or life.arriving]
@@ -136,15 +136,15 @@ class Lives:
             self._request(life)
         yield from ()
 
-    def _request(self, life: _Life) -> None:
+    def _request(self, life: GenerationRun) -> None:
         """Any thread may call this, when a generation registers a callback."""
         lifetime = life.generation.lifetime
         if life.cleaned:
-            self._chores.add(self._run_clean_ups(life.generation))
+            self._scheduler.add(self._run_clean_ups(life.generation))
         elif self.runs_jobs and (lifetime.holds or lifetime.jobs):
-            self._chores.add(self._arrive(life))
+            self._scheduler.add(self._arrive(life))
 
-    def _arrive(self, life: _Life) -> Chore:
+    def _arrive(self, life: GenerationRun) -> Task:
         generation, lifetime = life.generation, life.generation.lifetime
         yield Wait(lambda: not life.arriving)
         life.arriving = True
@@ -152,17 +152,17 @@ class Lives:
         life.before = []
         while lifetime.holds and not life.leaving:
             function = lifetime.holds.popleft()
-            life.holds.append(jobs.hold(generation, function, self._callbacks, self._chores))
+            life.holds.append(jobs.hold(generation, function, self._callbacks, self._scheduler))
             yield from self._in_turn(life.holds[-1].begin())
         life.arriving = False
         if lifetime.jobs:
             yield from self._start_jobs(life)
 
-    def _start_jobs(self, life: _Life) -> Chore:
+    def _start_jobs(self, life: GenerationRun) -> Task:
         generation = life.generation
-        old = self._old_jobs.get(generation.lifetime.shelf, [])
+        old = self._old_jobs.get(generation.lifetime.store, [])
         yield from self._callbacks.wait_for(
-            Run(generation, "@background", self._callbacks.wake),
+            CallbackRun(generation, "@background", self._callbacks.wake),
             "is waiting for its predecessor to end",
             lambda: life.leaving or all(job.over for job in old),
         )
@@ -170,11 +170,11 @@ class Lives:
             function, once = asked = generation.lifetime.jobs.popleft()
             generation.lifetime.begun_jobs.append(asked)
             if self.is_first_process or not once:
-                job = jobs.job(generation, function, self._callbacks, self._chores)
+                job = jobs.job(generation, function, self._callbacks, self._scheduler)
                 life.jobs.append(job)
-                self._chores.add(job.begin())
+                self._scheduler.add(job.begin())
 
-    def _in_turn(self, part: Chore) -> Chore:
+    def _in_turn(self, part: Task) -> Task:
         """Plugins' generators often edit one routing table: run one at a time, unless slow."""
         yield Wait(lambda: not self._turn_taken, time.monotonic() + _TURN)
         self._turn_taken = True
@@ -183,14 +183,14 @@ class Lives:
         finally:
             self._turn_taken = False
 
-    def _leave(self, life: _Life, earlier: list[_Life]) -> Chore:
+    def _leave(self, life: GenerationRun, earlier: list[GenerationRun]) -> Task:
         generation, deadline = life.generation, time.monotonic() + self._drain_timeout
         name, lifetime = generation.name, generation.lifetime
         lifetime.on_request = functools.partial(self._request, life)
         if life.jobs:
-            self._old_jobs.setdefault(lifetime.shelf, []).extend(life.jobs)
+            self._old_jobs.setdefault(lifetime.store, []).extend(life.jobs)
             for job in life.jobs:
-                self._chores.add(self._end_job(lifetime.shelf, job))
+                self._scheduler.add(self._end_job(lifetime.store, job))
         yield Wait(lambda: not life.arriving and all(other.released for other in earlier))
         for hold in reversed(life.holds[life.inherited if self.stopping else 0 :]):
             yield from self._in_turn(hold.end())
@@ -204,7 +204,7 @@ class Lives:
             yield from self._callbacks.call(generation, f"close of {key!r}", close, value)
         life.cleaned = True
         life.holds, life.jobs, life.before, life.users = [], [], [], []
-        for used in generation.reach()[1:]:
+        for used in generation.import_closure()[1:]:
             if (other := self._live.get(used)) and life in other.users:
                 other.users.remove(life)
         yield from self._run_clean_ups(generation)  # any that a `close` registered
@@ -213,14 +213,14 @@ class Lives:
             del self._leaving[name]
         self.lingering.add(generation)
 
-    def _end_job(self, shelf: Shelf, job: Activity) -> Chore:
+    def _end_job(self, store: KeepStore, job: Job) -> Task:
         yield from job.end()
         yield Wait(lambda: job.over or self.stopping)
-        self._old_jobs[shelf].remove(job)
-        if not self._old_jobs[shelf]:
-            del self._old_jobs[shelf]
+        self._old_jobs[store].remove(job)
+        if not self._old_jobs[store]:
+            del self._old_jobs[store]
 
-    def _drain(self, life: _Life, deadline: float) -> Chore:
+    def _drain(self, life: GenerationRun, deadline: float) -> Task:
         def drained() -> bool:
             return life.drained and all(user.drained for user in life.users)
 
@@ -240,14 +240,16 @@ class Lives:
                 f"after {self._drain_timeout:g} s; running its clean-ups now"
             )
 
-    def _run_clean_ups(self, generation: Generation) -> Chore:
+    def _run_clean_ups(self, generation: Generation) -> Task:
         clean_ups = generation.lifetime.clean_ups
         while clean_ups:
             yield from self._callbacks.call(generation, "a clean-up", clean_ups.pop())
 
     def draining(self) -> list[str]:
         """The plugin of each retired generation that has yet to clean up. For any thread."""
-        leaving = [life.generation for lives in self._leaving.copy().values() for life in lives]
+        leaving = [
+            life.generation for handover in self._leaving.copy().values() for life in handover
+        ]
         return [g.label for g in leaving if g.joined and g.unit.files]
 
 
@@ -260,7 +262,7 @@ def _imported_first(generations: Iterable[Generation]) -> list[Generation]:
     def visit(generation: Generation) -> None:
         if generation in left:
             left.remove(generation)
-            for name in (*generation.links, *generation.needs.plugins):
+            for name in (*generation.imports, *generation.needs.plugins):
                 visit(by_name.get(name, generation))
             ordered.append(generation)
 

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 from hotplug.base.errors import UsageError
 from hotplug.concurrency import threads
-from hotplug.concurrency.scheduler import Chore, Chores, Wait
+from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.hooks.model.params import innermost
-from hotplug.host.lifecycle.callbacks import NO_LOOP, Callbacks, Run, Task
+from hotplug.host.lifecycle.callbacks import NO_LOOP, AsyncCallbackRun, CallbackRun, Callbacks
 from hotplug.loading.generation import Generation
 from hotplug.loading.lifetime import Callback
 
@@ -20,32 +20,32 @@ _ONE_YIELD = "a @while_live generator must yield exactly once"
 _DONE = object()
 
 
-class Activity(Protocol):
+class Job(Protocol):
     function: Callback
 
     @property
     def over(self) -> bool: ...
 
-    def begin(self) -> Chore: ...
+    def begin(self) -> Task: ...
 
-    def end(self) -> Chore: ...
+    def end(self) -> Task: ...
 
 
-def hold(owner: Generation, function: Callback, callbacks: Callbacks, chores: Chores) -> Activity:
+def hold(owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler) -> Job:
     what = f"@while_live {_name(function)}"
     if not inspect.isasyncgenfunction(innermost(function)):
         return _Hold(owner, what, function, callbacks)
-    return _OnLoop(owner, what, _hold_async, function, callbacks, chores)
+    return _OnLoop(owner, what, _hold_async, function, callbacks, scheduler)
 
 
-def job(owner: Generation, function: Callback, callbacks: Callbacks, chores: Chores) -> Activity:
+def job(owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler) -> Job:
     what = f"@background {_name(function)}"
     if not inspect.iscoroutinefunction(innermost(function)):
-        return _OnThread(Run(owner, what, callbacks.wake), function, callbacks)
-    return _OnLoop(owner, what, _job_async, function, callbacks, chores)
+        return _OnThread(CallbackRun(owner, what, callbacks.wake), function, callbacks)
+    return _OnLoop(owner, what, _job_async, function, callbacks, scheduler)
 
 
-def inherit(owner: Generation, parents: Activity, callbacks: Callbacks) -> Activity | None:
+def inherit(owner: Generation, parents: Job, callbacks: Callbacks) -> Job | None:
     """In a forked child: a plain generator that stands at its `yield` can be carried on here."""
     if not isinstance(parents, _Hold) or parents.generator is None:
         return None
@@ -66,10 +66,10 @@ class _Hold:
         self._lock = threads.native_lock()
         self.over = False
 
-    def begin(self) -> Chore:
+    def begin(self) -> Task:
         yield from self._call(self._enter)
 
-    def end(self) -> Chore:
+    def end(self) -> Task:
         yield from self._call(self._leave)
         self.over = True
 
@@ -89,7 +89,7 @@ class _Hold:
 
 
 class _OnThread:
-    def __init__(self, run: Run, function: Callback, callbacks: Callbacks) -> None:
+    def __init__(self, run: CallbackRun, function: Callback, callbacks: Callbacks) -> None:
         self._run, self.function, self._callbacks = run, function, callbacks
         self._stop = threads.Event()
 
@@ -97,7 +97,7 @@ class _OnThread:
     def over(self) -> bool:
         return self._run.over
 
-    def begin(self) -> Chore:
+    def begin(self) -> Task:
         run = self._run
         work = functools.partial(run.execute, functools.partial(self.function, self._stop))
         try:
@@ -107,7 +107,7 @@ class _OnThread:
             run.finish()
         yield from ()
 
-    def end(self) -> Chore:
+    def end(self) -> Task:
         self._stop.set()
         yield from self._callbacks.sit_out(self._run)
 
@@ -122,24 +122,24 @@ class _OnLoop:
         work: Callable[[Callback, Callable[[], None]], Awaitable[None]],
         function: Callback,
         callbacks: Callbacks,
-        chores: Chores,
+        scheduler: Scheduler,
     ) -> None:
         self._owner, self._what, self._work, self.function = owner, what, work, function
-        self._callbacks, self._chores = callbacks, chores
-        self._task: Task | None = None
+        self._callbacks, self._scheduler = callbacks, scheduler
+        self._task: AsyncCallbackRun | None = None
         self._ready = self._ending = False
 
     @property
     def over(self) -> bool:
         return self._ending and (self._task is None or self._task.over)
 
-    def begin(self) -> Chore:
-        self._chores.add(self._supervise())
+    def begin(self) -> Task:
+        self._scheduler.add(self._supervise())
         loop = self._callbacks.loop.get()
         if loop is not None and (loop.is_running() or self._callbacks.loop.driver):
             yield self._until_ready()
 
-    def end(self) -> Chore:
+    def end(self) -> Task:
         if self._task and self._task.began:
             yield self._until_ready()  # cancelling it halfway would skip the part after `yield`
         self._ending = True
@@ -151,10 +151,10 @@ class _OnLoop:
         deadline = time.monotonic() + self._callbacks.patience
         return Wait(lambda: self._ready or (self._task and self._task.over), deadline, "loop")
 
-    def _supervise(self) -> Chore:
+    def _supervise(self) -> Task:
         callbacks = self._callbacks
         while self._task is None or self._task.was_cut_short:
-            task, used = Task(self._owner, self._what, callbacks.wake), self._task
+            task, used = AsyncCallbackRun(self._owner, self._what, callbacks.wake), self._task
             yield from callbacks.wait_for(task, NO_LOOP, functools.partial(self._can_go, used))
             if self._ending:
                 return
@@ -164,10 +164,10 @@ class _OnLoop:
                 self._task = task
                 yield Wait(functools.partial(self._is_done, task))
 
-    def _can_go(self, used: Task | None) -> bool:
+    def _can_go(self, used: AsyncCallbackRun | None) -> bool:
         return self._ending or self._callbacks.loop.get() not in (None, used and used.loop)
 
-    def _is_done(self, task: Task) -> bool:
+    def _is_done(self, task: AsyncCallbackRun) -> bool:
         return self._ending or task.over
 
     def _set_ready(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from hotplug.base import log, reports
 from hotplug.concurrency import threads
-from hotplug.concurrency.thread_handle import Whereabouts
+from hotplug.concurrency.thread_handle import ThreadHandle
 
 SLOW = 2.0
 Current = Callable[[], tuple[str, float]]
@@ -18,7 +18,7 @@ Current = Callable[[], tuple[str, float]]
 @contextlib.contextmanager
 def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
     """While this thread is in the block, log each thing that runs for longer than `after`."""
-    done, where = threads.Event(), Whereabouts()
+    done, where = threads.Event(), ThreadHandle()
 
     def watch() -> None:
         named = None
@@ -37,6 +37,6 @@ def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> I
         done.set()
 
 
-def _shown(where: Whereabouts) -> str:
+def _shown(where: ThreadHandle) -> str:
     place = reports.culprit(where.places())
     return "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""

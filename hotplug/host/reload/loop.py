@@ -10,19 +10,19 @@ from collections import deque
 
 from hotplug.base.exhaustion import is_shortage
 from hotplug.concurrency import switch_interval, threads
-from hotplug.concurrency.scheduler import Chores
-from hotplug.host.lifecycle.collector import Lingering
-from hotplug.host.reload.queue import Changes
-from hotplug.host.state.host_state import Ledger
+from hotplug.concurrency.scheduler import Scheduler
+from hotplug.host.lifecycle.collector import Collector
+from hotplug.host.reload.queue import ReloadQueue
+from hotplug.host.state.host_state import HostState
 from hotplug.loading.requirements.needs import FromOutside
-from hotplug.sources.watch.scanner import HURRIED, Lookout
+from hotplug.sources.watch.scanner import HURRIED, Scanner
 
 _LONGEST_SLEEP = 2.0
 _CALLBACK_WAIT = 2.0
 """How long `sync` waits for callbacks, once everything is live."""
 
 
-class Request:
+class SyncRequest:
     """A `sync`: first the files settle, then their changes end, then their callbacks return."""
 
     def __init__(self, forced: set[str], on_loop: bool, looks: bool = True) -> None:
@@ -37,19 +37,19 @@ class Request:
         self.made = time.monotonic()
 
 
-class Loader:
+class ReloadLoop:
     def __init__(
         self,
-        ledger: Ledger,
-        lookout: Lookout,
-        changes: Changes,
-        chores: Chores,
-        lingering: Lingering,
+        state: HostState,
+        scanner: Scanner,
+        changes: ReloadQueue,
+        scheduler: Scheduler,
+        lingering: Collector,
     ) -> None:
-        self._ledger, self._lookout, self._changes = ledger, lookout, changes
-        self._chores, self._lingering = chores, lingering
-        self._incoming: deque[Request] = deque()
-        self._requests: list[Request] = []
+        self._state, self._scanner, self._changes = state, scanner, changes
+        self._scheduler, self._lingering = scheduler, lingering
+        self._incoming: deque[SyncRequest] = deque()
+        self._requests: list[SyncRequest] = []
         self._stopping = False
         self._retry_at, self._retry_pause = 0.0, 0.01
         self._thread: threading.Thread | None = None
@@ -71,14 +71,14 @@ class Loader:
         self._release_all()
 
     def wake(self) -> None:
-        self._lookout.watcher.wake()
+        self._scanner.watcher.wake()
 
     def retry_soon(self) -> None:
         """Something has happened that a waiting plugin may have been waiting for."""
         self._retry_at, self._retry_pause = 0.0, 0.01
         self.wake()
 
-    def ask(self, request: Request) -> Request:
+    def ask(self, request: SyncRequest) -> SyncRequest:
         self._incoming.append(request)
         self.wake()
         if self._stopping:
@@ -87,26 +87,26 @@ class Loader:
 
     def scan(self, *, everything: bool = False, asked: bool = False, first: bool = False) -> None:
         """Look at the disk, and queue what has changed."""
-        if found := self._lookout.scan(everything=everything, asked=asked, first=first):
-            with self._ledger.lock:
-                renames = self._lookout.catalog.take_renames()
-                self._changes.queue(self._ledger.update(found, renames))
+        if found := self._scanner.scan(everything=everything, asked=asked, first=first):
+            with self._state.lock:
+                renames = self._scanner.catalog.take_renames()
+                self._changes.queue(self._state.update(found, renames))
 
     def _run(self, pool: threads.Pool) -> None:
         due = 0.0
         while not self._stopping:
             try:
-                self._lookout.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
+                self._scanner.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
                 with self.turn:
                     due = self._turn(pool)
             except Exception as error:
                 if not is_shortage(error):
                     threads.report_bug("watching")
                     self._release_all()
-                self._lookout.rescan_soon()
+                self._scanner.rescan_soon()
                 due = time.monotonic() + 1
                 threads.sleep(0.2)
-        self._lookout.relax()
+        self._scanner.relax()
         switch_interval.restore(self)
 
     def _turn(self, pool: threads.Pool) -> float:
@@ -117,22 +117,22 @@ class Loader:
         for request in self._requests:
             self._queue_when_settled(request)
         self._changes.tend()
-        if change := self._changes.take():
+        if reload := self._changes.take():
             switch_interval.lower(self, HURRIED)
-            pool.submit(functools.partial(self._changes.run, change))
+            pool.submit(functools.partial(self._changes.run, reload))
             self._retry_at, self._retry_pause = 0.0, 0.01
-            del change
+            del reload
         due = self._changes.tend()
-        self._chores.step()
-        self._lookout.relax()
+        self._scheduler.step()
+        self._scanner.relax()
         if not self._changes.is_hurried():
             switch_interval.restore(self)
             self._lingering.tend()
         self._requests = [request for request in self._requests if not self._answer(request)]
         return min(
             due,
-            self._lookout.next_due(self._is_asked()),
-            self._chores.next_deadline(),
+            self._scanner.next_due(self._is_asked()),
+            self._scheduler.next_deadline(),
             self._retry_at,
             math.inf if self._changes.is_hurried() else self._lingering.due,
             *(request.callbacks_until or math.inf for request in self._requests),
@@ -145,48 +145,48 @@ class Loader:
         """Try again the plugins whose needs may have been met, at widening intervals."""
         if not now and time.monotonic() < self._retry_at:
             return
-        ledger, environment = self._ledger, self._lookout.catalog.environment
+        state, environment = self._state, self._scanner.catalog.environment
         if self._changes.running and not now:
             self._retry_at = time.monotonic() + self._retry_pause
             return
-        with ledger.lock:
-            records = list(ledger.records.values())
-        waiting = {r.name: r.fault.retry for r in records if r.fault and r.fault.retry}
+        with state.lock:
+            records = list(state.records.values())
+        waiting = {r.name: r.failure.retry for r in records if r.failure and r.failure.retry}
         longest = 0.5 if waiting else _LONGEST_SLEEP
         self._retry_pause = min(self._retry_pause * 2, longest) if waiting else longest
         self._retry_at = time.monotonic() + self._retry_pause
         sample = next((record.live for record in records if record.live), None)
-        if sample and sample.exposure.has_lost_lines():
+        if sample and sample.visibility.has_lost_lines():
             for record in records:
-                if record.live and record.name not in ledger.claimed:
-                    record.live.exposure.renew_lines()
+                if record.live and record.name not in state.claimed:
+                    record.live.visibility.renew_lines()
         outside = {name for name, retry in waiting.items() if isinstance(retry, FromOutside)}
-        if outside and (now or self._lookout.mode != "off"):
+        if outside and (now or self._scanner.mode != "off"):
             environment.refresh()
             outside = outside if environment.busy or environment.arriving else set()
-        ready = waiting.keys() - outside - ledger.claimed
+        ready = waiting.keys() - outside - state.claimed
         self._changes.queue({name for name in ready if waiting[name]()})
 
-    def _queue_when_settled(self, request: Request) -> None:
+    def _queue_when_settled(self, request: SyncRequest) -> None:
         if request.ticket is not None:
             return
-        catalog = self._lookout.catalog
+        catalog = self._scanner.catalog
         unsettled = set(catalog.unsettled) if request.looks else set()
         request.unsettled = (
             unsettled if request.unsettled is None else request.unsettled & unsettled
         )
         # A file that never stops changing must not hold a `sync` for ever.
-        patience = max(min(self._ledger.settings.load_timeout, 60), 5)
+        patience = max(min(self._state.settings.load_timeout, 60), 5)
         if not request.unsettled or time.monotonic() > request.made + patience:
             self._retry(now=request.made < time.monotonic() - 0.05)
             request.ticket = self._changes.queue(request.forced, request.forced)
 
-    def _answer(self, request: Request) -> bool:
+    def _answer(self, request: SyncRequest) -> bool:
         if request.ticket is None or not self._changes.is_done(request.ticket):
             return False
         now = time.monotonic()
         request.callbacks_until = request.callbacks_until or now + _CALLBACK_WAIT
-        if self._chores.is_busy(*request.places) and now < request.callbacks_until:
+        if self._scheduler.is_busy(*request.places) and now < request.callbacks_until:
             return False
         request.done.set()
         return True

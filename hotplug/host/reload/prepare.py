@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hotplug.base import reports
-from hotplug.base.exhaustion import Replenished, is_shortage
+from hotplug.base.exhaustion import RetryWhenFreed, is_shortage
 from hotplug.extensions.adopt import warnings
 from hotplug.hooks.model.impls import find_impls
 from hotplug.hooks.model.provider import owner_of
 from hotplug.host.reload import checks
-from hotplug.host.state.host_state import Fault, Ledger
+from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import prebind, resolve
 from hotplug.loading.requirements import needs
@@ -29,12 +29,12 @@ class Restart(BaseException):
 class Preparation:
     """The `Scope` of the generations that one change loads. One thread drives it."""
 
-    def __init__(self, ledger: Ledger, seeds: set[str], forced: set[str]) -> None:
-        self.ledger, self.prefix, self.units = ledger, ledger.prefix, ledger.units
+    def __init__(self, state: HostState, seeds: set[str], forced: set[str]) -> None:
+        self.state, self.prefix, self.units = state, state.prefix, state.units
         self.names: set[str] = set()
         """Every name that this change has claimed."""
         self.fresh: dict[str, Generation] = {}
-        self.faults: dict[str, Fault] = {}
+        self.failures: dict[str, Failure] = {}
         self.relied_on: dict[str, Generation] = {}
         """The live generations that fresh ones import. They must still be live at the commit."""
         self.void = False
@@ -48,7 +48,7 @@ class Preparation:
         self._outdated: dict[str, bool] = {}
         self._todo: deque[str] = deque()
         self._unbound: deque[Generation] = deque()
-        self._claim(ledger.affected(seeds))
+        self._claim(state.affected(seeds))
 
     def run(self) -> None:
         while self._todo or self._unbound:
@@ -58,7 +58,7 @@ class Preparation:
             elif (name := self._todo.popleft()) not in self.fresh and self._must_load(name):
                 self.provide(name)
         for name, generation in self.fresh.items():
-            if generation.failure and name not in self.faults:
+            if generation.failure and name not in self.failures:
                 self.blame(generation, generation.failure)
 
     def attempt(self, generation: Generation, step: Callable[[], None]) -> None:
@@ -91,38 +91,38 @@ class Preparation:
             watches |= {self._first_hit.setdefault(id(error), generation.name)} - {generation.name}
         retry = needs.retry_after(error)
         if is_shortage(error):
-            record = self.ledger.records.get(generation.name)
-            earlier = record and record.fault and record.fault.retry
-            retry = Replenished(generation.unit.sha256, earlier)
-        self.faults[generation.name] = Fault(problem, watches, retry)
+            record = self.state.records.get(generation.name)
+            earlier = record and record.failure and record.failure.retry
+            retry = RetryWhenFreed(generation.unit.sha256, earlier)
+        self.failures[generation.name] = Failure(problem, watches, retry)
 
     def is_outdated(self, name: str) -> bool:
         """Whether the live generation differs from what a fresh start would load."""
         if name not in self._outdated:
-            live = self.ledger.live(name)
-            self._outdated[name] = live is None or any(map(self._has_moved, live.reach()))
+            live = self.state.live(name)
+            self._outdated[name] = live is None or any(map(self._has_moved, live.import_closure()))
         return self._outdated[name]
 
     def provide(self, name: str) -> Generation:
-        with self.ledger.lock:
+        with self.state.lock:
             if self.void:
                 raise Restart
             if name in self.fresh:
                 return self.fresh[name]
-            live = self.ledger.live(name)
+            live = self.state.live(name)
             if live and not self.is_outdated(name):
                 return self.relied_on.setdefault(name, live)
             if name not in self.units:
-                raise self.ledger.absent(name)
+                raise self.state.absent(name)
             if name not in self.names:
-                self._claim(self.ledger.affected([name]) if live else {name})
-            unit = checks.as_loadable(self.ledger, self.units[name])
-            generation = self.fresh[name] = self.ledger.new_generation(unit, self)
+                self._claim(self.state.affected([name]) if live else {name})
+            unit = checks.as_loadable(self.state, self.units[name])
+            generation = self.fresh[name] = self.state.new_generation(unit, self)
             self._unbound.append(generation)
             return generation
 
     def admit(self, generation: Generation) -> None:
-        checks.check(self.ledger, self.units, generation)
+        checks.check(self.state, self.units, generation)
         for name in generation.needs.plugins:
             if name in self.names and self._must_load(name):
                 needed = self.provide(name)
@@ -130,8 +130,8 @@ class Preparation:
                     self._try_first(needed)
         absent = [name for name in generation.needs.plugins if not self._is_present(name)]
         if absent:
-            raise needs.Unmet(checks.missing_plugins(self.ledger, generation, absent))
-        prebind.bind_look_ups(generation, self.ledger.live(generation.name))
+            raise needs.Unmet(checks.missing_plugins(self.state, generation, absent))
+        prebind.bind_look_ups(generation, self.state.live(generation.name))
 
     def _try_first(self, generation: Generation) -> None:
         try:
@@ -142,34 +142,34 @@ class Preparation:
     def _is_present(self, name: str) -> bool:
         if name in self.fresh and not self.fresh[name].failure:
             return self.fresh[name].is_plugin
-        record = self.ledger.records.get(name)
+        record = self.state.records.get(name)
         return bool(record and record.is_plugin and record.serving and name in self.units)
 
     def _claim(self, names: set[str]) -> None:
         new = names - self.names
-        moved = {name for name in new if self.ledger.units.get(name) is not self.units.get(name)}
-        if clash := moved | (new & self.ledger.claimed):
+        moved = {name for name in new if self.state.units.get(name) is not self.units.get(name)}
+        if clash := moved | (new & self.state.claimed):
             self.in_the_way |= clash
             self.void = True
             raise Restart
         self.names |= new
-        self.ledger.claimed |= new
+        self.state.claimed |= new
         self._todo.extend(sorted(new))
 
     def _must_load(self, name: str) -> bool:
         return name in self.units and self.units[name].is_plugin and self.is_outdated(name)
 
     def _has_moved(self, live: Generation) -> bool:
-        if live.name in self._forced or self.ledger.live(live.name) is not live:
+        if live.name in self._forced or self.state.live(live.name) is not live:
             return True
         now = self.units.get(live.name)
         if not same(now and now._replace(fixed=live.unit.fixed or now.fixed), live.unit):
             return True
-        if live.rejected and not self.ledger.registry.check([live], [live]):
+        if live.rejected and not self.state.registry.check([live], [live]):
             return True  # the hook point that it did not fit has changed again
-        wants: Iterable[tuple[str, Unit | None]] = list(live.wants.items())
-        return any(not same(self.units.get(name), unit) for name, unit in wants) or any(
-            self.ledger.live(name) for name in list(live.missed)
+        retry_on: Iterable[tuple[str, Unit | None]] = list(live.retry_on.items())
+        return any(not same(self.units.get(name), unit) for name, unit in retry_on) or any(
+            self.state.live(name) for name in list(live.failed_imports)
         )
 
     def _start(self, generation: Generation) -> object:
@@ -187,16 +187,16 @@ class Preparation:
             plugin = self._start(generation)
             is_borrowed = functools.partial(_is_borrowed, generation)
             generation.impls = find_impls(generation, plugin, is_borrowed)
-            warnings.collect(self.ledger, generation, plugin, is_borrowed)
-            checks.check_still_answers(self.ledger, generation)
-        prebind.bind_imports(generation, self.ledger.live)
+            warnings.collect(self.state, generation, plugin, is_borrowed)
+            checks.check_still_answers(self.state, generation)
+        prebind.bind_imports(generation, self.state.live)
 
 
 def watched(generation: Generation) -> frozenset[str]:
     """The names on which the outcome of a load depended."""
     names = set(generation.needs.plugins)
-    for each in generation.reach():
-        names.update(each.wants, [each.name])
+    for each in generation.import_closure():
+        names.update(each.retry_on, [each.name])
     return frozenset(names - {generation.name})
 
 

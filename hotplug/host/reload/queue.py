@@ -11,11 +11,11 @@ from collections.abc import Callable
 from hotplug.base import reports
 from hotplug.base.origin import origin_of
 from hotplug.concurrency import threads
-from hotplug.host.events import Announcer
-from hotplug.host.lifecycle.handover import Lives
+from hotplug.host.events import EventPublisher
+from hotplug.host.lifecycle.handover import Handover
 from hotplug.host.reload.prepare import Restart
-from hotplug.host.reload.transaction import Batch, Change
-from hotplug.host.state.host_state import Ledger
+from hotplug.host.reload.transaction import Batch, Reload
+from hotplug.host.state.host_state import HostState
 from hotplug.loading.generation import Generation
 
 SLOW = 0.1
@@ -26,34 +26,34 @@ _TO_UNWIND = 0.25
 """Seconds that an interrupted load has for its `finally` blocks, before it is interrupted again."""
 
 
-class Changes:
+class ReloadQueue:
     """Any thread may `queue`. The rest is the loader's."""
 
-    def __init__(self, ledger: Ledger, lives: Lives, announcer: Announcer) -> None:
+    def __init__(self, state: HostState, handover: Handover, publisher: EventPublisher) -> None:
         self.wake: Callable[[], None] = lambda: None
-        self.running: list[Change] = []
-        self._ledger, self._lives, self._announcer = ledger, lives, announcer
+        self.running: list[Reload] = []
+        self._state, self._handover, self._publisher = state, handover, publisher
         self._queued: list[Batch] = []
         self._tickets = itertools.count(1)
-        self._strays: dict[Change, float] = {}
+        self._strays: dict[Reload, float] = {}
         """Given up, but their threads have not returned: when each is next interrupted."""
 
     def queue(self, names: set[str], forced: set[str] | None = None) -> int:
         """Return a ticket: once `is_done(ticket)`, all that was queued so far has been tried."""
-        with self._ledger.lock:
+        with self._state.lock:
             ticket = next(self._tickets)
             if names:
                 self._queued.append(Batch(names, forced or set(), ticket))
             return ticket
 
     def is_done(self, ticket: int) -> bool:
-        with self._ledger.lock:
-            batches = [*self._queued, *(change.batch for change in self.running)]
+        with self._state.lock:
+            batches = [*self._queued, *(reload.batch for reload in self.running)]
             return all(batch.ticket > ticket for batch in batches)
 
-    def take(self) -> Change | None:
+    def take(self) -> Reload | None:
         """The next change that can run beside the running ones."""
-        with self._ledger.lock:
+        with self._state.lock:
             if not self._queued or self.is_hurried():
                 return None
             if not (ready := self._unblocked()):
@@ -62,9 +62,9 @@ class Changes:
             taken = set(map(id, ready))
             self._queued = [batch for batch in self._queued if id(batch) not in taken]
             merged = Batch(set().union(*names), set().union(*forced), min(tickets))
-            change = Change(merged, self._ledger, self._lives, self._announcer, self._requeue)
-            self.running.append(change)
-            return change
+            reload = Reload(merged, self._state, self._handover, self._publisher, self._requeue)
+            self.running.append(reload)
+            return reload
 
     def _unblocked(self) -> list[Batch]:
         """The batches that share no name with a running change, or with a batch that must wait.
@@ -72,53 +72,53 @@ class Changes:
         A change loads the latest source of its names. So even an earlier batch would take half of
         a later one, such as the old name of a rename without the new.
         """
-        blocked = set(self._ledger.claimed)
+        blocked = set(self._state.claimed)
         if not blocked:
             return self._queued
-        free = [(batch, self._ledger.affected(batch.names)) for batch in self._queued]
+        free = [(batch, self._state.affected(batch.names)) for batch in self._queued]
         while waiting := [affected for _, affected in free if affected & blocked]:
             free = [(batch, affected) for batch, affected in free if not affected & blocked]
             blocked.update(*waiting)
         return [batch for batch, _ in free]
 
-    def run(self, change: Change, first: bool = False) -> None:
+    def run(self, reload: Reload, first: bool = False) -> None:
         try:
-            change.run(first)
+            reload.run(first)
         finally:
-            with self._ledger.lock:  # so that no interrupt can reach this thread's next job
-                change.where = None
+            with self._state.lock:  # so that no interrupt can reach this thread's next job
+                reload.where = None
             self.wake()
 
     def is_hurried(self) -> bool:
         now = time.monotonic()
-        return any(not change.over and now < change.began + SLOW for change in self.running)
+        return any(not reload.over and now < reload.began + SLOW for reload in self.running)
 
     def tend(self) -> float:
         """Forget finished changes, give up on hung ones, and return when to look again."""
         now, due = time.monotonic(), math.inf
-        for change in self.running:
-            name, since = change.prepared.current
-            limit = self._ledger.settings.load_timeout
+        for reload in self.running:
+            name, since = reload.prepared.current
+            limit = self._state.settings.load_timeout
             if now >= since + limit:
-                self._give_up(change, f"it was still loading after {limit:g} s (load_timeout)")
-            elif now >= since + _SUPERSEDE and self._is_superseded(change, name):
-                self._give_up(change, None)
-            elif not change.over:
+                self._give_up(reload, f"it was still loading after {limit:g} s (load_timeout)")
+            elif now >= since + _SUPERSEDE and self._is_superseded(reload, name):
+                self._give_up(reload, None)
+            elif not reload.over:
                 due = min(due, now + min(SLOW, limit))
-        self.running = [change for change in self.running if not change.over]
-        self._strays = {change: at for change, at in self._strays.items() if change.where}
-        for change in [change for change, at in self._strays.items() if now >= at]:
-            with self._ledger.lock:
-                _interrupt(change)
-            self._strays[change] = time.monotonic() + _TO_UNWIND
+        self.running = [reload for reload in self.running if not reload.over]
+        self._strays = {reload: at for reload, at in self._strays.items() if reload.where}
+        for reload in [reload for reload, at in self._strays.items() if now >= at]:
+            with self._state.lock:
+                _interrupt(reload)
+            self._strays[reload] = time.monotonic() + _TO_UNWIND
         return min([due, *self._strays.values()])
 
     def give_up_all(self) -> None:
-        with self._ledger.lock:
+        with self._state.lock:
             self._queued.clear()
-            for change in self.running:
-                if change.give_up(again=False):
-                    _interrupt(change)
+            for reload in self.running:
+                if reload.give_up(again=False):
+                    _interrupt(reload)
 
     def withdraw(self) -> list[Batch]:
         """Empty the queue, for `inherit` to fill this or another one."""
@@ -132,36 +132,36 @@ class Changes:
     def _requeue(self, batch: Batch) -> None:
         self._queued.insert(0, batch)
 
-    def _is_superseded(self, change: Change, name: str) -> bool:
-        then, now = change.prepared.units, self._ledger.units
-        involved = {name, *(generation.name for generation in _running_in(change))}
+    def _is_superseded(self, reload: Reload, name: str) -> bool:
+        then, now = reload.prepared.units, self._state.units
+        involved = {name, *(generation.name for generation in _running_in(reload))}
         return any(then.get(each) is not now.get(each) for each in involved)
 
-    def _give_up(self, change: Change, why: str | None) -> None:
-        with self._ledger.lock:
-            name, where = change.prepared.current[0], change.where
+    def _give_up(self, reload: Reload, why: str | None) -> None:
+        with self._state.lock:
+            name, where = reload.prepared.current[0], reload.where
             stack = where.places() if where else []
             stack = list(itertools.dropwhile(lambda place: not place.origin, stack))
             loading = [p.origin for p in stack if p.function == "<module>"]
-            hung = next((g for g in reversed(loading) if g in change.prepared.fresh.values()), None)
-            if not name or not change.give_up(again=True):
+            hung = next((g for g in reversed(loading) if g in reload.prepared.fresh.values()), None)
+            if not name or not reload.give_up(again=True):
                 return
-            self._strays[change] = 0.0
+            self._strays[reload] = 0.0
             name = hung.name if isinstance(hung, Generation) else name
             if why:
                 message = f"{why}; move slow work into @background, or raise the limit"
                 problem = reports.from_stack("timeout", message, stack)
-                self._ledger.records[name].verdict = (change.prepared.units[name], problem)
+                self._state.records[name].verdict = (reload.prepared.units[name], problem)
 
 
-def _running_in(change: Change) -> list[Generation]:
-    frame = where.frame() if (where := change.where) else None
+def _running_in(reload: Reload) -> list[Generation]:
+    frame = where.frame() if (where := reload.where) else None
     origins = (origin_of(f.f_globals) for f, _ in traceback.walk_stack(frame)) if frame else ()
     return [origin for origin in origins if isinstance(origin, Generation)]
 
 
-def _interrupt(change: Change) -> None:
+def _interrupt(reload: Reload) -> None:
     """End a load that spins, but only in its own code: a library may not survive an interrupt."""
-    frame = where.running() if (where := change.where) else None
-    if where and frame and origin_of(frame.f_globals) in change.prepared.fresh.values():
+    frame = where.running() if (where := reload.where) else None
+    if where and frame and origin_of(frame.f_globals) in reload.prepared.fresh.values():
         threads.interrupt(where.thread, Restart)

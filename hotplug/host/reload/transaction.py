@@ -15,13 +15,13 @@ from typing import NamedTuple
 from hotplug.base import log, reports
 from hotplug.base.exhaustion import is_shortage
 from hotplug.concurrency import threads
-from hotplug.concurrency.thread_handle import Whereabouts
+from hotplug.concurrency.thread_handle import ThreadHandle
 from hotplug.hooks.model.spec import Spec
-from hotplug.host.events import Announcer, Step
-from hotplug.host.lifecycle.handover import Lives
+from hotplug.host.events import EventPublisher, Transition
+from hotplug.host.lifecycle.handover import Handover
 from hotplug.host.reload.prepare import Preparation, Restart
-from hotplug.host.reload.resolve import Outcome, mismatch_fault, settle
-from hotplug.host.state.host_state import Ledger
+from hotplug.host.reload.resolve import CommitPlan, mismatch_failure, settle
+from hotplug.host.state.host_state import HostState
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import Unit
 
@@ -38,34 +38,39 @@ class Batch(NamedTuple):
     ticket: int
 
 
-class Change:
+class Reload:
     def __init__(
         self,
         batch: Batch,
-        ledger: Ledger,
-        lives: Lives,
-        announcer: Announcer,
+        state: HostState,
+        handover: Handover,
+        publisher: EventPublisher,
         queue: Callable[[Batch], None],
     ) -> None:
         """Claims its names, so the caller holds the ledger's lock."""
         self.batch, self.began = batch, time.monotonic()
-        self.prepared = Preparation(ledger, batch.names, batch.forced)
-        self.where: Whereabouts | None = None
+        self.prepared = Preparation(state, batch.names, batch.forced)
+        self.where: ThreadHandle | None = None
         """There while it runs."""
         self.over = False
         """True once it has committed and reported, or has been given up."""
-        self._ledger, self._lives, self._announcer, self._queue = ledger, lives, announcer, queue
+        self._state, self._handover, self._publisher, self._queue = (
+            state,
+            handover,
+            publisher,
+            queue,
+        )
         self._decided = False
         self._brake: threads.Event | None = None
 
     def run(self, first: bool = False) -> None:
-        self.where = Whereabouts()
+        self.where = ThreadHandle()
         self.prepared.interruptible = first
         try:
             self.prepared.run()
-            outcome, steps = self._commit_when_ready()
-            self._announcer.announce(steps, first)
-            for generation in outcome.joining:
+            plan, transitions = self._commit_when_ready()
+            self._publisher.announce(transitions, first)
+            for generation in plan.joining:
                 _make_deferred_calls(generation)
         except Restart:
             self.give_up(again=True)
@@ -84,7 +89,7 @@ class Change:
 
     def give_up(self, again: bool) -> bool:
         """Discard whatever has been prepared, from any thread. False if it is too late."""
-        with self._ledger.lock:
+        with self._state.lock:
             if self._decided:
                 return False
             self.prepared.void = True
@@ -96,105 +101,107 @@ class Change:
             self.over = True
             return True
 
-    def _commit_when_ready(self) -> tuple[Outcome, list[Step]]:
+    def _commit_when_ready(self) -> tuple[CommitPlan, list[Transition]]:
         """Each round either finds a fault, replays history, or commits."""
-        prepared, registry, rounds = self.prepared, self._ledger.registry, 0
+        prepared, registry, rounds = self.prepared, self._state.registry, 0
         while True:
             prepared.run()  # a replay may have imported more
-            with self._ledger.lock:
+            with self._state.lock:
                 self._check_not_undercut()
-                checked, outcome = registry.current.specs, settle(prepared)
-                misfits = registry.check(outcome.joining, outcome.leaving)
-                for generation in outcome.joining:
+                checked, plan = registry.current.specs, settle(prepared)
+                misfits = registry.check(plan.joining, plan.leaving)
+                for generation in plan.joining:
                     if generation in misfits:
-                        fault = mismatch_fault(generation, misfits[generation])
-                        others = {g.name for g in outcome.joining if g.declared}
-                        prepared.faults[generation.name] = fault._replace(
-                            watches=fault.watches | others
+                        failure = mismatch_failure(generation, misfits[generation])
+                        others = {g.name for g in plan.joining if g.declared}
+                        prepared.failures[generation.name] = failure._replace(
+                            watches=failure.watches | others
                         )
-                if not misfits and (steps := self._commit(outcome, checked)) is not None:
-                    return outcome, steps
+                if not misfits and (transitions := self._commit(plan, checked)) is not None:
+                    return plan, transitions
             if not misfits:
                 rounds += 1
-                self._replay(outcome, brake=rounds > _ROUNDS_BEFORE_BRAKING)
+                self._replay(plan, brake=rounds > _ROUNDS_BEFORE_BRAKING)
 
     def _check_not_undercut(self) -> None:
-        prepared, ledger = self.prepared, self._ledger
-        replaced = [name for name in prepared.names if ledger.live(name)]
-        newcomers = ledger.affected(replaced) - prepared.names
+        prepared, state = self.prepared, self._state
+        replaced = [name for name in prepared.names if state.live(name)]
+        newcomers = state.affected(replaced) - prepared.names
         if (
             prepared.void
-            or any(ledger.live(name) for name in newcomers)
-            or any(ledger.live(name) is not live for name, live in prepared.relied_on.items())
+            or any(state.live(name) for name in newcomers)
+            or any(state.live(name) is not live for name, live in prepared.relied_on.items())
         ):
             prepared.in_the_way |= newcomers
             raise Restart
 
-    def _replay(self, outcome: Outcome, brake: bool) -> None:
-        registry = self._ledger.registry
+    def _replay(self, plan: CommitPlan, brake: bool) -> None:
+        registry = self._state.registry
         if brake and self._brake is None:
             registry.history.brake = self._brake = threads.Event()
-        specs = registry.specs_after(outcome.joining, outcome.leaving)
-        for generation in outcome.joining:
+        specs = registry.specs_after(plan.joining, plan.leaving)
+        for generation in plan.joining:
             if registry.is_behind(generation, specs):
                 replay = functools.partial(registry.replay, generation, specs)
                 self.prepared.attempt(generation, replay)
 
     def _release_brake(self) -> None:
         if brake := self._brake:
-            self._brake = self._ledger.registry.history.brake = None
+            self._brake = self._state.registry.history.brake = None
             brake.set()
 
-    def _commit(self, outcome: Outcome, checked: Mapping[str, Spec]) -> list[Step] | None:
-        ledger = self._ledger
-        joining, leaving, _ = outcome
+    def _commit(self, plan: CommitPlan, checked: Mapping[str, Spec]) -> list[Transition] | None:
+        state = self._state
+        joining, leaving, _ = plan
 
         def switch_modules() -> None:
             for generation in joining:
-                generation.go_live(ledger)
+                generation.go_live(state)
 
-        rejected = ledger.registry.commit(joining, leaving, checked, switch_modules)
+        rejected = state.registry.commit(joining, leaving, checked, switch_modules)
         if rejected is None:
             return None
-        steps = self._write_down(outcome)
+        transitions = self._write_down(plan)
         self._end(joining, leaving)
-        arrived = [step.name for step in steps if step.after and not step.before]
-        waiting = ledger.affected(arrived) - self.prepared.names if arrived else set()
-        if follow_up := waiting | {member.label for member in rejected}:
+        arrived = [step.name for step in transitions if step.after and not step.before]
+        waiting = state.affected(arrived) - self.prepared.names if arrived else set()
+        if follow_up := waiting | {provider.label for provider in rejected}:
             self._queue(Batch(follow_up, set(), self.batch.ticket))
-        return steps
+        return transitions
 
-    def _write_down(self, outcome: Outcome) -> list[Step]:
-        ledger, prepared = self._ledger, self.prepared
-        before = {name: ledger.live(name) for name in prepared.names}
-        for generation in outcome.leaving:
-            ledger.records[generation.name].live = None
-        for generation in outcome.joining:
-            record = ledger.records[generation.name]
-            record.live, ledger.counts[generation.name] = generation, generation.number
-            reach = generation.reach()
+    def _write_down(self, plan: CommitPlan) -> list[Transition]:
+        state, prepared = self._state, self.prepared
+        before = {name: state.live(name) for name in prepared.names}
+        for generation in plan.leaving:
+            state.records[generation.name].live = None
+        for generation in plan.joining:
+            record = state.records[generation.name]
+            record.live, state.counts[generation.name] = generation, generation.number
+            reach = generation.import_closure()
             source = {g.name: g.unit for g in reach if g is generation or not g.is_plugin}
             if not record.good or _digests(record.good[-1]) != _digests(source):
                 record.good = [*record.good[-1:], source]
-        steps = []
-        for name in sorted(prepared.names | {generation.name for generation in outcome.leaving}):
-            if (found := ledger.records.get(name)) is None:
+        transitions = []
+        for name in sorted(prepared.names | {generation.name for generation in plan.leaving}):
+            if (found := state.records.get(name)) is None:
                 continue
-            earlier, found.verdict = found.fault, None
-            found.fault = outcome.faults.get(name) if found.is_plugin else None
+            earlier, found.verdict = found.failure, None
+            found.failure = plan.failures.get(name) if found.is_plugin else None
             if found.is_plugin:
-                steps.append(Step(name, found, before.get(name), found.live, earlier, found.fault))
-            if not found.live and name not in ledger.disk and name not in prepared.units:
-                ledger.forget(name)
-        return steps
+                transitions.append(
+                    Transition(name, found, before.get(name), found.live, earlier, found.failure)
+                )
+            if not found.live and name not in state.disk and name not in prepared.units:
+                state.forget(name)
+        return transitions
 
     def _end(self, joining: list[Generation], leaving: list[Generation]) -> None:
         self._decided = True
-        self._ledger.claimed -= self.prepared.names
+        self._state.claimed -= self.prepared.names
         discarded = [g for g in self.prepared.fresh.values() if g.state == "loading"]
         for generation in (*discarded, *leaving):
-            generation.retire(self._ledger)
-        self._lives.hand_over(joining, [*discarded, *leaving])
+            generation.retire(self._state)
+        self._handover.hand_over(joining, [*discarded, *leaving])
 
 
 def _digests(source: Mapping[str, Unit]) -> dict[str, str]:

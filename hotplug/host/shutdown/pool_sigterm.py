@@ -34,7 +34,7 @@ def listen(*_: object) -> None:
         signal.set_wakeup_fd(earlier)
         return
     os.register_at_fork(after_in_child=_disown)
-    main = threads.native_ident()
+    main = threads.thread_id()
     threads.spawn("sigterm-watch", lambda: _repeat(reading, main))
 
 

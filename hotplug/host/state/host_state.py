@@ -1,6 +1,6 @@
 """What a host knows: what is on disk, what should be live, and what is.
 
-`Ledger.lock` guards all of it. No plugin code runs under that lock, and no hook call takes it.
+`HostState.lock` guards all of it. No plugin code runs under that lock, and no hook call takes it.
 """
 
 from __future__ import annotations
@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.concurrency import threads
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation, Scope
-from hotplug.loading.lifetime import Shelf
+from hotplug.loading.lifetime import KeepStore
 from hotplug.loading.requirements import needs
 from hotplug.loading.requirements.metadata import read_needs
 from hotplug.sources.unit import Unit, same, same_source
 
 
-class Fault(NamedTuple):
+class Failure(NamedTuple):
     """Why a name is not as it should be, and what is worth another try."""
 
     problem: Problem
@@ -32,13 +32,13 @@ class Fault(NamedTuple):
     """The unit whose problem it is, if that is another."""
 
 
-class Record:
+class PluginRecord:
     """One plugin or helper, through all its generations."""
 
-    def __init__(self, name: str, is_plugin: bool, shelf: Shelf) -> None:
-        self.name, self.is_plugin, self.shelf = name, is_plugin, shelf
+    def __init__(self, name: str, is_plugin: bool, store: KeepStore) -> None:
+        self.name, self.is_plugin, self.store = name, is_plugin, store
         self.live: Generation | None = None
-        self.fault: Fault | None = None
+        self.failure: Failure | None = None
         self.reported: object = None
         self.verdict: tuple[Unit, Problem] | None = None
         """A load of this unit has hung: the change that takes over must not try it again."""
@@ -56,12 +56,12 @@ class Rollback(NamedTuple):
     """What was on disk. When any of it changes, the rollback ends."""
 
 
-class Ledger:
+class HostState:
     def __init__(self, settings: Settings, registry: Registry) -> None:
         self.settings, self.registry = settings, registry
         self.lock = threads.native_rlock()
         self.prefix = ""
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, PluginRecord] = {}
         self.counts: dict[str, int] = {}
         """How many generations of each name have gone live. It outlasts the name's file."""
         self.disk: dict[str, Unit] = {}
@@ -76,22 +76,22 @@ class Ledger:
         self.fixed: dict[str, Unit] = {}
         """Installed packages that Python's own importer has loaded, as they then were."""
         self.on_live: Callable[[Generation], None] = lambda generation: None
-        self._shelves: WeakValueDictionary[str, Shelf] = WeakValueDictionary()
+        self._stores: WeakValueDictionary[str, KeepStore] = WeakValueDictionary()
 
-    def record(self, unit: Unit) -> Record:
+    def record(self, unit: Unit) -> PluginRecord:
         if unit.name not in self.records:
-            shelf = self._shelves.setdefault(unit.name, Shelf())
-            shelf.is_wanted = True
-            self.records[unit.name] = Record(unit.name, unit.is_plugin, shelf)
+            store = self._stores.setdefault(unit.name, KeepStore())
+            store.is_wanted = True
+            self.records[unit.name] = PluginRecord(unit.name, unit.is_plugin, store)
         return self.records[unit.name]
 
     def forget(self, name: str) -> None:
-        shelf = self.records.pop(name).shelf
-        if self._shelves.get(name) is shelf:  # or else a renamed successor has it
-            shelf.give_up()
+        store = self.records.pop(name).store
+        if self._stores.get(name) is store:  # or else a renamed successor has it
+            store.give_up()
 
-    def shelves(self) -> list[Shelf]:
-        return list(self._shelves.values())
+    def stores(self) -> list[KeepStore]:
+        return list(self._stores.values())
 
     def live(self, name: str) -> Generation | None:
         record = self.records.get(name)
@@ -102,8 +102,8 @@ class Ledger:
         for name, unit in changes.items():
             self.disk.update({name: unit}) if unit else self.disk.pop(name, None)
         for new, old in renames.items():
-            if old in self._shelves and new not in self.records:
-                self._shelves[new] = self._shelves.pop(old)
+            if old in self._stores and new not in self.records:
+                self._stores[new] = self._stores.pop(old)
         former = self.former | {new: self.former.get(old, old) for new, old in renames.items()}
         self.former = {
             new: old
@@ -133,11 +133,11 @@ class Ledger:
         watchers: dict[str, list[str]] = {}
         for record in self.records.values():
             live = record.live
-            if live and (live.links or live.wants or live.needs.plugins):
-                for name in (*live.links, *live.wants, *live.needs.plugins):
+            if live and (live.imports or live.retry_on or live.needs.plugins):
+                for name in (*live.imports, *live.retry_on, *live.needs.plugins):
                     watchers.setdefault(name, []).append(record.name)
-            if record.fault:
-                for name in record.fault.watches:
+            if record.failure:
+                for name in record.failure.watches:
                     watchers.setdefault(name, []).append(record.name)
         found, todo = set(seeds), list(seeds)
         while todo and watchers:
@@ -148,7 +148,7 @@ class Ledger:
 
     def new_generation(self, unit: Unit, scope: Scope) -> Generation:
         number = self.counts.get(unit.name, 0) + 1
-        generation = Generation(unit, number, scope, self.registry, self.record(unit).shelf)
+        generation = Generation(unit, number, scope, self.registry, self.record(unit).store)
         generation.required = unit.name in self.settings.require
         return generation
 
@@ -171,7 +171,7 @@ class Ledger:
             # A helper that is first imported by a computed name, after the load.
             helper = self.record(unit).live = self.new_generation(unit, self)
             self.counts[name], helper.joined = helper.number, True
-            helper.exposure.try_lines()
+            helper.visibility.try_lines()
             helper.go_live(self)
             self.on_live(helper)
             return helper
@@ -180,6 +180,6 @@ class Ledger:
         if generation.state == "discarded":
             raise ImportError("this load was given up")
         if generation.unit.problem:
-            raise Refusal(generation.unit.problem)
+            raise LoadError(generation.unit.problem)
         if "" in generation.unit.files and not generation.unit.module:
             needs.check(read_needs(generation.unit.files[""]))

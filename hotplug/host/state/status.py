@@ -9,7 +9,7 @@ from typing import Any, Literal
 from hotplug.base.errors import Problem, closest
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.registry import Registry
-from hotplug.host.state.host_state import Fault, Ledger
+from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading.generation import Generation
 
 State = Literal["live", "stale", "failed", "waiting", "disabled"]
@@ -71,7 +71,7 @@ def declared_hooks(registry: Registry) -> set[str]:
 
 
 def adopted_hooks(registry: Registry) -> set[str]:
-    return {name for outpost in registry.outposts.values() for name in outpost.hook_names()}
+    return {name for extension in registry.extensions.values() for name in extension.hook_names()}
 
 
 def unmatched(generation: Generation, declared: Collection[str]) -> list[str]:
@@ -86,50 +86,50 @@ def unmatched_in(answers: Mapping[str, list[Impl]], declared: Collection[str]) -
     )
 
 
-def shown_problem(fault: Fault | None, ledger: Ledger) -> Problem | None:
-    if fault is None or fault.culprit is None or fault.culprit not in ledger.units:
-        return fault and fault.problem
-    message = f"held back by {fault.culprit.lstrip('/')}: {fault.problem.message}"
-    return fault.problem._replace(message=message)
+def shown_problem(failure: Failure | None, state: HostState) -> Problem | None:
+    if failure is None or failure.culprit is None or failure.culprit not in state.units:
+        return failure and failure.problem
+    message = f"held back by {failure.culprit.lstrip('/')}: {failure.problem.message}"
+    return failure.problem._replace(message=message)
 
 
 def of_plugins(
-    ledger: Ledger, lingering: dict[str, int], pending: dict[str, list[str]]
+    state: HostState, lingering: dict[str, int], pending: dict[str, list[str]]
 ) -> list[PluginStatus]:
-    declared = declared_hooks(ledger.registry)
-    with ledger.lock:
-        names = {name for name, record in ledger.records.items() if record.is_plugin}
-        names |= ledger.disabled & ledger.disk.keys()
-        found = (_of_plugin(ledger, name, declared, lingering, pending) for name in sorted(names))
+    declared = declared_hooks(state.registry)
+    with state.lock:
+        names = {name for name, record in state.records.items() if record.is_plugin}
+        names |= state.disabled & state.disk.keys()
+        found = (_of_plugin(state, name, declared, lingering, pending) for name in sorted(names))
         return [status for status in found if status]
 
 
 def _of_plugin(
-    ledger: Ledger,
+    state: HostState,
     name: str,
     declared: set[str],
     lingering: dict[str, int],
     pending: dict[str, list[str]],
 ) -> PluginStatus | None:
-    record = ledger.records.get(name)
+    record = state.records.get(name)
     live, serving = (record.live, record.serving) if record else (None, None)
-    problem = (live and live.rejected) or shown_problem(record.fault if record else None, ledger)
+    problem = (live and live.rejected) or shown_problem(record.failure if record else None, state)
     problem = problem or (live.unfit if live else None)
-    unit = live.unit if live else ledger.disk.get(name)
-    state: State
+    unit = live.unit if live else state.disk.get(name)
+    shown: State
     if serving:
-        state = "stale" if problem else "live"
-    elif name in ledger.disabled:
-        state, problem = "disabled", None
+        shown = "stale" if problem else "live"
+    elif name in state.disabled:
+        shown, problem = "disabled", None
     elif problem:
-        state = "waiting" if problem.reason == "requirement" else "failed"
+        shown = "waiting" if problem.reason == "requirement" else "failed"
     else:
         return None  # its first load is under way
     missing = unmatched(serving, declared) if serving else []
     found = unit and PluginStatus(
         name=name,
-        state=state,
-        generation=ledger.counts.get(name, 0),
+        state=shown,
+        generation=state.counts.get(name, 0),
         source=unit.path,
         sha256=unit.sha256,
         hooks=sorted(declared & serving.impls.keys()) if serving else [],
@@ -139,19 +139,19 @@ def _of_plugin(
         problem=problem,
         suggestions={hook: guess for hook in missing if (guess := closest(hook, declared))},
         pending=pending.get(name, []),
-        rolled_back=name in ledger.rollbacks,
+        rolled_back=name in state.rollbacks,
     )
     if found and serving and serving.wrappers:
         found = _with_targets(found, serving)
-    return _with_adopted(found, serving, ledger) if found and serving else found
+    return _with_adopted(found, serving, state) if found and serving else found
 
 
 def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
     """A target in a module that is nowhere to be found counts as unmatched too."""
-    from hotplug.extensions.around.extension import Wrapping
+    from hotplug.extensions.around.extension import AroundExtension
     from hotplug.patching import lookup
 
-    bound = generation.registry.outpost(Wrapping).bound
+    bound = generation.registry.extension(AroundExtension).bound
     names = sorted({wrapper.hook for wrapper in generation.wrappers})
     found = {name: lookup.find(name) for name in names if not bound.get(name)}
     awaiting = {name: each.waiting or each.fault or "it is new" for name, each in found.items()}
@@ -165,17 +165,17 @@ def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
     )
 
 
-def _with_adopted(status: PluginStatus, generation: Generation, ledger: Ledger) -> PluginStatus:
+def _with_adopted(status: PluginStatus, generation: Generation, state: HostState) -> PluginStatus:
     if (guest := generation.guest) is None:
         return status
-    known = adopted_hooks(ledger.registry)
+    known = adopted_hooks(state.registry)
     if not known:
-        why = f"the program has no hooks of the project {ledger.settings.adopt!r} yet"
+        why = f"the program has no hooks of the project {state.settings.adopt!r} yet"
         awaiting = status.awaiting | dict.fromkeys(sorted(guest.impls), why)
         return dataclasses.replace(status, awaiting=awaiting, uncalled=guest.uncalled())
     missing = unmatched_in(guest.impls, known)
     guesses = {hook: guess for hook in missing if (guess := closest(hook, known))}
-    is_ours = any(outpost.serves(generation) for outpost in ledger.registry.outposts.values())
+    is_ours = any(extension.serves(generation) for extension in state.registry.extensions.values())
     return dataclasses.replace(
         status,
         hooks=sorted({*status.hooks, *(known & guest.impls.keys())}),
@@ -187,4 +187,6 @@ def _with_adopted(status: PluginStatus, generation: Generation, ledger: Ledger) 
 
 def _with_package(plugin: Generation) -> list[Generation]:
     """An entry point's callbacks belong to its package, which bears the plugin's name."""
-    return [generation for generation in plugin.reach() if generation.label == plugin.label]
+    return [
+        generation for generation in plugin.import_closure() if generation.label == plugin.label
+    ]

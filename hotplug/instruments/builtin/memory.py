@@ -92,8 +92,8 @@ class Memory(Instrument):
         return {"growth": growth, "trim": trimming.trim() if self._trims else None}
 
     def _learn_files(self) -> None:
-        with self._session.engine.ledger.lock:
-            records = list(self._session.engine.ledger.records.values())
+        with self._session.engine.state.lock:
+            records = list(self._session.engine.state.records.values())
         for generation in [record.live for record in records if record.live]:
             for file, source in generation.sources.items():
                 known = self._files.get(file)

@@ -35,7 +35,7 @@ class Top(Instrument):
 
     def start(self, session: Session) -> None:
         self._session = session
-        session.engine.registry.add_tap(self._tap)
+        session.engine.registry.add_interceptor(self._tap)
         self._began = self._since = time.perf_counter()
         self._sampler.start(session)
         self.interval = self._sampler.interval
@@ -52,7 +52,7 @@ class Top(Instrument):
 
     def stop(self) -> None:
         if self._session is not None:
-            self._session.engine.registry.remove_tap(self._tap)
+            self._session.engine.registry.remove_interceptor(self._tap)
         self._sampler.stop()
 
     def result(self) -> None:
@@ -61,19 +61,21 @@ class Top(Instrument):
             self._emit(self._sampler)
 
     def _tap(self, impl: Impl) -> Impl:
-        key = impl.hook, impl.member.label
+        key = impl.hook, impl.provider.label
         is_full = key not in self._meters and len(self._meters) >= _MOST_METERS
         if is_full or impl.hook.startswith("hotplug_"):
             return impl
         meter = self._meters.setdefault(key, Meter())
-        meter.generation = max(meter.generation, impl.member.number)
+        meter.generation = max(meter.generation, impl.provider.number)
         return metered(impl, meter)
 
     def _emit(self, sampler: Sampler) -> None:
         assert self._session is not None
         now = time.perf_counter()
         seconds, self._since, self._number = max(now - self._since, 1e-6), now, self._number + 1
-        live = {(each.label, each.number) for each in self._session.engine.registry.current.members}
+        live = {
+            (each.label, each.number) for each in self._session.engine.registry.current.providers
+        }
         hooks = [
             {"hook": hook, "plugin": plugin} | meter.read()
             for (hook, plugin), meter in self._meters.copy().items()

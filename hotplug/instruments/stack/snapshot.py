@@ -50,7 +50,7 @@ class Snapshot:
         links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
         return [
             find_tops(found),
-            call(found.pop, threads.native_ident(), None),
+            call(found.pop, threads.thread_id(), None),
             call(idents.extend, found),
             call(tops.extend, found.values()),
             call(

@@ -80,7 +80,7 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
 
     states: list[int] = []
     pointers: list[int] = []
-    idents = _field(compress(states, pointers), threads.native_ident())
+    idents = _field(compress(states, pointers), threads.thread_id())
     frames = map(api("Py_NewRef", ctypes.py_object, "p"), filter(None, pointers))
     return chain(
         list_states(states),
@@ -95,7 +95,7 @@ def native_ids() -> dict[int, int]:
     states: list[int] = []
     found: dict[int, int] = {}
     with contextlib.suppress(ImportError, ValueError, HotplugError):
-        idents = _field(states, threads.native_ident())
+        idents = _field(states, threads.thread_id())
         numbers = _field(states, threading.get_native_id())
         at_once(list_states(states), call(found.update, zip(idents, numbers, strict=False)))
     return found

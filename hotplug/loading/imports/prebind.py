@@ -22,8 +22,8 @@ def bind_imports(generation: Generation, previous: Callable[[str], Generation | 
         unit = resolve.unit_of(generation, name)
         if unit is None:
             continue
-        target = generation if unit == generation.name else generation.links.get(unit)
-        if target is None and unit not in generation.missed:
+        target = generation if unit == generation.name else generation.imports.get(unit)
+        if target is None and unit not in generation.failed_imports:
             target = _provide(generation, unit)
         old = previous(unit)
         if target and target.state == "loading" and old and name in old.modules:
@@ -38,16 +38,16 @@ def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
     if previous and any(b"import_module" in data for data in generation.sources.values()):
         for unit in (previous.by_name & generation.scope.units.keys()) - {generation.name}:
             generation.by_name.add(unit)
-            generation.links[unit] = generation.scope.provide(unit)
-            generation.links[unit].admit()
+            generation.imports[unit] = generation.scope.provide(unit)
+            generation.imports[unit].admit()
 
 
 def _check_none_is_lost(generation: Generation, old: Generation | None, names: set[str]) -> None:
     """Deleting a helper that a function has been importing is a bad save like any other."""
     if old is None or old.unit.sha256 != generation.unit.sha256:
         return
-    for unit, used in list(old.links.items()):
-        is_gone = unit not in generation.scope.units and unit not in generation.missed
+    for unit, used in list(old.imports.items()):
+        is_gone = unit not in generation.scope.units and unit not in generation.failed_imports
         if is_gone and used.modules and not names.isdisjoint((unit, used.root)):
             generation.scope.provide(unit)  # raises
 
@@ -64,7 +64,7 @@ def _provide(generation: Generation, unit: str) -> Generation | None:
         except (Exception, SystemExit):  # its problem; here it is an import that will fail
             resolve.note_miss(generation, unit, target)
             return None
-    generation.links[unit] = target
+    generation.imports[unit] = target
     return target
 
 
@@ -94,7 +94,7 @@ def _targets(generation: Generation) -> Iterator[str]:
                 continue
             top = name.partition(".")[0]
             if top != generation.scope.prefix and not resolve.exists_elsewhere(top, set()):
-                generation.wants.setdefault(top, generation.scope.units.get(top))
+                generation.retry_on.setdefault(top, generation.scope.units.get(top))
             yield name
             yield from (f"{name}.{child}" for child in statement.names)
 

@@ -48,7 +48,7 @@ def run_import(
 
 def _is_settled(importer: Generation) -> bool:
     """Whether an import of the host's own modules that has just worked will always do the same."""
-    return importer.state == "live" and all(each.is_at_rest for each in importer.reach())
+    return importer.state == "live" and all(each.is_at_rest for each in importer.import_closure())
 
 
 def absolute_name(importer: Generation, statement: Import, package: str | None) -> str:
@@ -81,15 +81,15 @@ def import_module(importer: Generation, name: str) -> ModuleType:
 
 def note_miss(importer: Generation, unit: str, failed: Generation | None = None) -> None:
     """Remember an import that failed, so that a change to what it needed reloads the importer."""
-    importer.missed.add(unit)
-    importer.wants[unit] = importer.scope.units.get(unit)
-    for other in failed.reach() if failed else ():
-        importer.wants |= {**other.wants, other.name: other.unit}
-    importer.wants.pop(importer.name, None)
+    importer.failed_imports.add(unit)
+    importer.retry_on[unit] = importer.scope.units.get(unit)
+    for other in failed.import_closure() if failed else ():
+        importer.retry_on |= {**other.retry_on, other.name: other.unit}
+    importer.retry_on.pop(importer.name, None)
 
 
 def _link(importer: Generation, unit: str) -> Generation:
-    target = importer.links.get(unit)
+    target = importer.imports.get(unit)
     try:
         target = target or importer.scope.provide(unit)
         if importer.unit.entry and target.label == target.unit.module:
@@ -99,10 +99,10 @@ def _link(importer: Generation, unit: str) -> Generation:
             importlib.import_module(parent)
         target.module(target.root)
     except BaseException:
-        if unit not in importer.links:
+        if unit not in importer.imports:
             note_miss(importer, unit, target)
         raise
-    importer.links[unit] = target
+    importer.imports[unit] = target
     return target
 
 
@@ -110,7 +110,7 @@ def _import_children(
     importer: Generation, module: ModuleType, name: str, children: Sequence[str]
 ) -> None:
     unit = unit_of(importer, name)
-    owner = importer.links.get(unit or "", importer)
+    owner = importer.imports.get(unit or "", importer)
     for child in children:
         if child == "*":
             public = [each for each in getattr(module, "__all__", ()) if each != "*"]
@@ -136,9 +136,9 @@ def _view(importer: Generation, name: str) -> ModuleType:
             full = f"{name}.{child}"
             known = unit_of(importer, full)
             below = package_unit(f"{full}.")
-            if known == importer.name or known in importer.links:
+            if known == importer.name or known in importer.imports:
                 return import_module(importer, full)
-            if any(unit.startswith(below) for unit in (importer.name, *importer.links)):
+            if any(unit.startswith(below) for unit in (importer.name, *importer.imports)):
                 return _view(importer, full)
             return getattr(real, child)
 
@@ -149,7 +149,7 @@ def _view(importer: Generation, name: str) -> ModuleType:
 
 
 def _knows(importer: Generation, unit: str) -> bool:
-    return unit in importer.scope.units or unit in importer.links or unit == importer.name
+    return unit in importer.scope.units or unit in importer.imports or unit == importer.name
 
 
 def _is_plain_name(importer: Generation, top: str) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from hotplug.base.errors import Problem, Refusal, did_you_mean
-from hotplug.base.origin import WITHHELD, Origin, Secret, source_lines
+from hotplug.base.errors import LoadError, Problem, did_you_mean
+from hotplug.base.origin import WITHHELD, DecryptedSource, Origin, source_lines
 from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
 
@@ -37,7 +37,7 @@ class _Malformed(Exception):
 
 
 def read_needs(file: SourceFile) -> Needs:
-    """Raises `Refusal` if the block is malformed."""
+    """Raises `LoadError` if the block is malformed."""
     if _OPENING.encode() not in file.data:
         return NO_NEEDS
     lines = [line.rstrip() for line in source_lines(bytes(file.data))]
@@ -50,9 +50,9 @@ def read_needs(file: SourceFile) -> Needs:
         near = (n for n, text in enumerate(lines[start:], 1) if error.near and error.near in text)
         line = start + (error.line or next(near, 0))
         place = Place(file.path, line, origin=Origin("", 0, {file.path: file.data}))
-        message = WITHHELD if isinstance(file.data, Secret) else error.message
+        message = WITHHELD if isinstance(file.data, DecryptedSource) else error.message
         problem = place.problem("syntax", f"in the `{_OPENING}` block: {message}")
-        raise Refusal(problem) from None
+        raise LoadError(problem) from None
 
 
 def _content(lines: list[str], start: int) -> str:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.base.origin import origin_of
 from hotplug.loading.requirements.metadata import Needs
 from hotplug.sources.installed.distributions import metadata
@@ -23,7 +23,7 @@ _in_memory: dict[str, str] = {}
 """The version of each unsuitable dependency that the process had already imported."""
 
 
-class Unmet(Refusal, ImportError):
+class Unmet(LoadError, ImportError):
     """Also an `ImportError`, so that another plugin may import a waiting one as an option."""
 
 
@@ -144,7 +144,7 @@ def _is_imported(distribution: Any) -> bool:
 
 def retry_after(error: BaseException) -> Callable[[], bool] | None:
     """For an import that failed: a test of whether what it lacked has turned up since."""
-    if isinstance(error, Refusal):
+    if isinstance(error, LoadError):
         return error.retry
     if isinstance(error, ModuleNotFoundError) and (name := error.name):
         return None if _is_findable(name) else FromOutside(lambda: _is_findable(name))

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hotplug.base.errors import Problem, Reason, Refusal
-from hotplug.base.origin import Secret
+from hotplug.base.errors import LoadError, Problem, Reason
+from hotplug.base.origin import DecryptedSource
 from hotplug.sources.encryption.age import Undecrypted
 from hotplug.sources.files.debounce import as_modules
 from hotplug.sources.files.reading import MOST_BYTES
@@ -20,8 +20,8 @@ class Decryptor:
     def __init__(self, func: Callable[[bytes, Any], bytes], key: Any) -> None:
         self.func, self._key = func, key
 
-    def decrypt(self, data: bytes, path: str) -> Secret:
-        """Raises `Refusal`."""
+    def decrypt(self, data: bytes, path: str) -> DecryptedSource:
+        """Raises `LoadError`."""
         reason: Reason = "untrusted"
         try:
             plain: object = self.func(data, self._key)
@@ -41,8 +41,8 @@ class Decryptor:
             elif len(plain) > MOST_BYTES:
                 reason, message = "too-large", "decrypted, it is past the limit of 8 MiB; split it"
             else:
-                return Secret(plain)
-        raise Refusal(Problem(reason, message, path))
+                return DecryptedSource(plain)
+        raise LoadError(Problem(reason, message, path))
 
 
 class Assembly:
@@ -77,9 +77,9 @@ def _decrypted(unit: Unit, decryptors: Mapping[str, Decryptor]) -> Unit:
         for module, file in unit.files.items():
             if decryptor := decryptors.get(os.path.splitext(file.path)[1][1:]):
                 files[module] = file._replace(data=decryptor.decrypt(file.data, file.path))
-    except Refusal as refusal:
+    except LoadError as refusal:
         return unit._replace(files={}, problem=refusal.problem)
-    return unit._replace(files=files, plain=Secret(digest(files).encode()))
+    return unit._replace(files=files, plain=DecryptedSource(digest(files).encode()))
 
 
 def _misnamed(name: str, shown: str) -> Problem | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hotplug.sources.files import reading
 from hotplug.sources.files.listing import Listing
 from hotplug.sources.files.reading import Reading, Signature
-from hotplug.sources.unit import Look, SourceFile
+from hotplug.sources.unit import ScanContext, SourceFile
 
 GRACE = 0.25
 """Seconds for which a file may be missing or empty, as it is while some editors save."""
@@ -34,7 +34,9 @@ class Tree:
         self._open: dict[str, _Open] = {}
         self._candidate: tuple[dict[str, bytes], float] | None = None
 
-    def refresh(self, listing: Listing, shown: str, look: Look, grace: float) -> float | None:
+    def refresh(
+        self, listing: Listing, shown: str, look: ScanContext, grace: float
+    ) -> float | None:
         """Update `settled`, or else return when to try again."""
         current: dict[str, bytes] = {}
         waits = []
@@ -74,7 +76,7 @@ class Tree:
             for name, data in self.settled.items()
         )
 
-    def _read(self, name: str, path: str, shown: str, look: Look) -> bytes | float | None:
+    def _read(self, name: str, path: str, shown: str, look: ScanContext) -> bytes | float | None:
         """The file's bytes, `None` if it is absent, or when to try again if it is not whole."""
         known = self._readings.get(name)
         if known and path not in look.writing and reading.is_current(known, path):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 
 MOST_FILES = 20_000
 MOST_LEVELS = 32
@@ -57,9 +57,9 @@ def _is_module(filename: str) -> bool:
     return is_source(filename) and "." not in filename[:-3]
 
 
-def conflict(one: str, other: str, path: str) -> Refusal:
+def conflict(one: str, other: str, path: str) -> LoadError:
     message = f"both {one} and {other} are there; remove or rename one of them"
-    return Refusal(Problem("conflict", message, path))
+    return LoadError(Problem("conflict", message, path))
 
 
 class Listing(NamedTuple):
@@ -87,7 +87,7 @@ def list_file(path: str) -> Listing:
 def list_package(
     path: str, shown: str, most: int = MOST_FILES, suffixes: Container[str] = ()
 ) -> Listing:
-    """Walk a package. Raises `Refusal` past a limit, and `OSError` if a folder is unreadable."""
+    """Walk a package. Raises `LoadError` past a limit, and `OSError` if a folder is unreadable."""
     sealed: dict[str, str] = {}
     holders: list[str] = []
     listing = Listing({}, [], [], [], sealed, holders)
@@ -102,7 +102,7 @@ def list_package(
         if suffix:
             sealed[name] = suffix
         if len(listing.files) > most:
-            raise Refusal(too_many(shown))
+            raise LoadError(too_many(shown))
 
     def walk(directory: str, prefix: str, above: tuple[str, ...]) -> None:
         if os.path.islink(directory):
@@ -112,7 +112,7 @@ def list_package(
             return
         if len(above) > MOST_LEVELS:
             message = f"it has more than {MOST_LEVELS} levels of subfolders, the limit; flatten it"
-            raise Refusal(Problem("too-large", message, shown))
+            raise LoadError(Problem("too-large", message, shown))
         listing.directories.append(directory)
         count = len(listing.files)
         for entry in entries(directory):

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 
 from hotplug.base import log
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.sources.files.listing import Listing
 
 
@@ -22,18 +22,18 @@ def is_exposed(path: str, mode: int) -> bool:
         return True
 
 
-def refusal(path: str, kind: str) -> Refusal:
+def refusal(path: str, kind: str) -> LoadError:
     shown = log.short_path(path)
     message = (
         f"the {kind} {shown} is world-writable, so any user could run code in this program; "
         f"run `chmod o-w {shlex.quote(shown)}`, or pass --allow-world-writable "
         "(Docker Desktop and WSL mounts need it)"
     )
-    return Refusal(Problem("untrusted", message, path))
+    return LoadError(Problem("untrusted", message, path))
 
 
 def check_folders(paths: Iterable[str], unless: int = 0) -> None:
-    """Raises `Refusal`. A folder that has the mode bit `unless` passes."""
+    """Raises `LoadError`. A folder that has the mode bit `unless` passes."""
     for path in paths:
         try:
             mode = os.stat(path).st_mode

@@ -16,7 +16,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.sources.files.permissions import is_exposed
 
 MOST_BYTES = 8 * 1024 * 1024
@@ -102,7 +102,7 @@ def _contents(descriptor: int, size: int, shown: str) -> bytes:
             f"the file has {size:,} bytes, and the limit for a source file is 8 MiB; "
             "move its data to a file of its own"
         )
-        raise Refusal(Problem("too-large", message, shown))
+        raise LoadError(Problem("too-large", message, shown))
     data = os.read(descriptor, size)
     while len(data) < size and (more := os.read(descriptor, size - len(data))):
         data += more

@@ -13,7 +13,7 @@ import re
 from typing import NamedTuple
 
 from hotplug.base import log
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.files import listing as listings
 from hotplug.sources.files.debounce import GRACE, Tree, as_modules
@@ -22,7 +22,7 @@ from hotplug.sources.files.reading import Signature
 from hotplug.sources.installed.distributions import Distribution, metadata
 from hotplug.sources.installed.environment import Environment
 from hotplug.sources.installed.locate import Location, locate
-from hotplug.sources.unit import Look, Unit, digest, package_unit, same
+from hotplug.sources.unit import ScanContext, Unit, digest, package_unit, same
 
 INSTALLING = "/"
 """The name under which an installer at work is listed as unsettled."""
@@ -72,7 +72,7 @@ class EntryPoints:
         self._hinted |= relevant
         return relevant
 
-    def scan(self, look: Look) -> set[str]:
+    def scan(self, look: ScanContext) -> set[str]:
         due = any(time <= look.now for time in self.unsettled.values())
         if not (look.everything or self._hinted or due):
             return set()
@@ -92,7 +92,7 @@ class EntryPoints:
         self.units = units
         return changed
 
-    def _read(self, look: Look) -> dict[str, Unit] | None:
+    def _read(self, look: ScanContext) -> dict[str, Unit] | None:
         """All the units, or `None` while anything is in the middle of a change."""
         if not self._is_calm(look):
             return None
@@ -117,7 +117,7 @@ class EntryPoints:
         self.unsettled.setdefault(INSTALLING, look.now)
         return None
 
-    def _is_calm(self, look: Look) -> bool:
+    def _is_calm(self, look: ScanContext) -> bool:
         environment = self._environment
         environment.refresh()
         if environment.busy or environment.arriving:
@@ -164,7 +164,7 @@ class EntryPoints:
         heading = rb"\[\s*" + re.escape((self.group or "").encode()) + rb"\s*\]"
         return re.search(heading, distribution.read("entry_points.txt")) is not None
 
-    def _read_packages(self, points: list[_Point], look: Look) -> dict[str, Unit]:
+    def _read_packages(self, points: list[_Point], look: ScanContext) -> dict[str, Unit]:
         packages = {}
         for _, _, distribution, location in points:
             if location and (name := package_unit(location.module)) not in packages:
@@ -176,7 +176,7 @@ class EntryPoints:
         read = {name: self._read_package(name, package, look) for name, package in packages.items()}
         return {name: unit for name, unit in read.items() if unit}
 
-    def _read_package(self, name: str, package: _Package, look: Look) -> Unit | None:
+    def _read_package(self, name: str, package: _Package, look: ScanContext) -> Unit | None:
         module, path, is_package = package.location
         try:
             if is_package:
@@ -187,7 +187,7 @@ class EntryPoints:
                 return _fixed(name, package)
             before = package.tree.settled
             due = package.tree.refresh(package.listing, path, look, GRACE)
-        except Refusal:  # too large to hold in memory, which need not keep it from loading
+        except LoadError:  # too large to hold in memory, which need not keep it from loading
             return _fixed(name, package)
         except OSError as error:
             if is_shortage(error):

@@ -11,7 +11,7 @@ import os
 from typing import NamedTuple
 
 from hotplug.base import log
-from hotplug.base.errors import Problem, Refusal
+from hotplug.base.errors import LoadError, Problem
 from hotplug.sources.files import permissions, reading
 from hotplug.sources.files.listing import Listing
 from hotplug.sources.files.reading import Reading
@@ -19,7 +19,7 @@ from hotplug.sources.folder import Folder
 from hotplug.sources.signing import import_blocker, verification
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Look, Proof, Unit, same
+from hotplug.sources.unit import Proof, ScanContext, Unit, same
 
 _COPYING = 0.5
 """Seconds for which a release must stay wrong in the same way before that is reported."""
@@ -54,19 +54,19 @@ class SignedFolder(Folder):
         self._rescan |= matters
         return matters
 
-    def scan(self, look: Look) -> set[str]:
+    def scan(self, look: ScanContext) -> set[str]:
         is_due = any(due <= look.now for due in self.unsettled.values())
         self._hinted.clear()
         return super().scan(look._replace(everything=look.everything or is_due))
 
-    def _take(self, look: Look, grace: float, fault: Problem | None) -> set[str]:
+    def _take(self, look: ScanContext, grace: float, fault: Problem | None) -> set[str]:
         self.unsettled.clear()
         self.moved, self._is_deferred = self.moved or self._is_deferred, False
         for name in [name for name, item in self._items.items() if not item.is_there]:
             self._count -= len(self._items.pop(name).listing.files)
         try:
             self._accept(self._verify(look, fault))
-        except Refusal as refusal:
+        except LoadError as refusal:
             return self._refuse(refusal.problem, look)
         except OSError as error:
             path = os.fsdecode(error.filename or self.path)
@@ -78,12 +78,12 @@ class SignedFolder(Folder):
         self.problem = self.refusal = self._doubt = None
         return self._show(self.accepted.units)
 
-    def _verify(self, look: Look, fault: Problem | None) -> Accepted:
+    def _verify(self, look: ScanContext, fault: Problem | None) -> Accepted:
         assert self._real is not None
         self._signers = b""
         self._signers = signers = verification.read_signers(self._trust)
         if fault:
-            raise Refusal(fault)
+            raise LoadError(fault)
         stored, checksums = self._read_sources()
         last = self.accepted
         if not (checksums or last.proof or os.path.lexists(os.path.join(self._real, MANIFEST))):
@@ -145,7 +145,7 @@ class SignedFolder(Folder):
             log.info(f"{log.short_path(self.path)}: release verified, signed by {found.signer}")
         self.accepted = found._replace(units=units)
 
-    def _refuse(self, cause: Problem, look: Look) -> set[str]:
+    def _refuse(self, cause: Problem, look: ScanContext) -> set[str]:
         """Plugins are given the problem, so their generations serve on and no new one loads."""
         problem = cause._replace(message=f"the release is refused: {cause.message}")
         if self._doubt is None or self._doubt[0] != problem:

@@ -10,25 +10,25 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from hotplug.base import log
-from hotplug.base.errors import HotplugError, Problem, Refusal
+from hotplug.base.errors import HotplugError, LoadError, Problem
 from hotplug.base.text import some
 from hotplug.sources.files import listing, permissions, reading
 from hotplug.sources.signing import manifest, ssh_keygen
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Look, Proof, Unit
+from hotplug.sources.unit import Proof, ScanContext, Unit
 
 _REMEMBERED = 10.0
 """Seconds for which a verdict stands. Keys come into force and expire with no file changing."""
 _MOST_NAMES = 5
 
 
-def untrusted(message: str, path: str, line: int | None = None) -> Refusal:
-    return Refusal(Problem("untrusted", message, path, line))
+def untrusted(message: str, path: str, line: int | None = None) -> LoadError:
+    return LoadError(Problem("untrusted", message, path, line))
 
 
 def read_signers(trust: Trust) -> bytes:
-    """Raises `Refusal` if the allowed signers cannot be relied on."""
+    """Raises `LoadError` if the allowed signers cannot be relied on."""
     assert trust.allowed_signers is not None
     path = trust.allowed_signers
     try:
@@ -78,8 +78,8 @@ class Verifier:
             path = os.path.join(self._shown, name)
             try:
                 found = reading.read(os.path.join(real, name), path)
-            except Refusal:
-                raise Refusal(Problem("too-large", manifest.too_large(name), path)) from None
+            except LoadError:
+                raise LoadError(Problem("too-large", manifest.too_large(name), path)) from None
             if found:
                 return found.data
             message = f"{name} is missing; copy the whole release, or make one with `hotplug sign`"
@@ -87,8 +87,8 @@ class Verifier:
 
         return Proof(read(MANIFEST), read(SIGNATURE))
 
-    def signer(self, proof: Proof, signers: bytes, look: Look) -> str:
-        """Who signed. Raises `Refusal` if it is nobody allowed."""
+    def signer(self, proof: Proof, signers: bytes, look: ScanContext) -> str:
+        """Who signed. Raises `LoadError` if it is nobody allowed."""
         retry = look.asked and isinstance(self._verdict, Problem)
         if retry or self._judged != (proof, signers) or look.now > self._until:
             assert self._trust.allowed_signers is not None
@@ -99,7 +99,7 @@ class Verifier:
                 self._verdict = untrusted(str(error), path).problem
             self._judged, self._until = (proof, signers), look.now + _REMEMBERED
         if isinstance(self._verdict, Problem):
-            raise Refusal(self._verdict)
+            raise LoadError(self._verdict)
         return self._verdict
 
     def listed(self, proof: Proof) -> dict[str, str]:
@@ -119,7 +119,7 @@ class Verifier:
         sources: Mapping[str, str],
         suffixes: Collection[str],
     ) -> None:
-        """`sources` has the SHA-256 of the very bytes that would run. Raises `Refusal`."""
+        """`sources` has the SHA-256 of the very bytes that would run. Raises `LoadError`."""
         found = dict(sources)
         for path in listed.keys() - sources.keys():
             # Source that was not read is missing, even if it is back by now: or else moving a

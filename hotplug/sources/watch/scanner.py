@@ -13,7 +13,7 @@ from hotplug.base import log
 from hotplug.concurrency import switch_interval, threads
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.files.reading import STILL
-from hotplug.sources.unit import Look, Unit
+from hotplug.sources.unit import ScanContext, Unit
 from hotplug.sources.watch import watchers
 from hotplug.sources.watch.watchers import Deaf, Hint, Watcher
 
@@ -26,7 +26,7 @@ _SLOWEST = 10.0
 Changes = dict[str, Unit | None]
 
 
-class Lookout:
+class Scanner:
     def __init__(self, catalog: Catalog, watch: bool, poll: bool) -> None:
         self.catalog = catalog
         self.mode = "off" if not watch else "poll" if poll else "events"
@@ -86,7 +86,7 @@ class Lookout:
             switch_interval.lower(self, HURRIED)
         self._writers = {p: at for p, at in self._writers.items() if started - at < STILL}
         writing = self._writing | dict.fromkeys(self._writers, True)
-        look = Look(started, everything or timer, asked, first, writing)
+        look = ScanContext(started, everything or timer, asked, first, writing)
         self._hinted, self._writing = False, {}
         changes = self._scan_and_watch(look)
         if unprompted:
@@ -103,7 +103,7 @@ class Lookout:
     def relax(self) -> None:
         switch_interval.restore(self)
 
-    def _scan_and_watch(self, look: Look) -> Changes:
+    def _scan_and_watch(self, look: ScanContext) -> Changes:
         """A directory may change between our listing it and watching it, so look again then."""
         self.catalog.scan(look)
         self._moved = any(folder.moved for folder in self.catalog.folders)

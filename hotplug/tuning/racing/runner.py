@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hotplug.base import log, reports
 from hotplug.concurrency import threads
-from hotplug.concurrency.thread_handle import Whereabouts
+from hotplug.concurrency.thread_handle import ThreadHandle
 
 if TYPE_CHECKING:
     import asyncio
@@ -78,7 +78,7 @@ class _Worker:
         self.inbox: SimpleQueue[tuple[Callable[[], Any], bool] | None] = SimpleQueue()
         self.outbox: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
         self._loop: asyncio.Runner | None = None
-        self.where: Whereabouts | None = None
+        self.where: ThreadHandle | None = None
         self.thread = threads.spawn("tuning", self._serve)
 
     def abandon(self) -> None:
@@ -95,7 +95,7 @@ class _Worker:
     def _serve(self) -> None:
         try:
             try:
-                self.where = Whereabouts()
+                self.where = ThreadHandle()
                 while work := self.inbox.get():
                     self.outbox.put(self._do(*work))
             finally:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.order import call_order
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.tuning import forms
 from hotplug.tuning.winners import identity
 from hotplug.tuning.winners.entries import Entry
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
         """Whether the entry is about this very source and config."""
         if (entry.strategy, entry.config) != (self.strategy, self.config):
             return False
-        return self.impl is None or identity.has_sources(self.impl.member, entry.sources)
+        return self.impl is None or identity.has_sources(self.impl.provider, entry.sources)
 
 
 REFERENCE = Candidate(DEFAULT, {}, None, {})
@@ -40,23 +40,23 @@ REFERENCE = Candidate(DEFAULT, {}, None, {})
 
 def candidates(strategies: Sequence[Impl]) -> list[Candidate]:
     """`strategies` is in call order, without the wrappers. They may be stand-ins."""
-    by_member: dict[Member, list[Impl]] = {}
+    by_member: dict[Provider, list[Impl]] = {}
     for impl in strategies:
-        by_member.setdefault(impl.member, []).append(impl)
+        by_member.setdefault(impl.provider, []).append(impl)
     return [
         candidate
-        for member, impls in by_member.items()
-        for name, impl in zip(_names(member, impls[0].hook), impls, strict=True)
+        for provider, impls in by_member.items()
+        for name, impl in zip(_names(provider, impls[0].hook), impls, strict=True)
         for candidate in _configs(name, impl)
     ]
 
 
-def _names(member: Member, hook: str) -> list[str]:
+def _names(provider: Provider, hook: str) -> list[str]:
     """A strategy has its plugin's name, and also its function's where that would not be enough."""
-    own = [impl for impl in call_order((member,), hook) if not impl.wraps]
-    if len(own) == 1 and member.label != DEFAULT:
-        return [member.label]
-    return _distinct([f"{member.label}.{getattr(i.function, '__name__', hook)}" for i in own])
+    own = [impl for impl in call_order((provider,), hook) if not impl.wraps]
+    if len(own) == 1 and provider.label != DEFAULT:
+        return [provider.label]
+    return _distinct([f"{provider.label}.{getattr(i.function, '__name__', hook)}" for i in own])
 
 
 def _configs(strategy: str, impl: Impl) -> list[Candidate]:

@@ -10,21 +10,21 @@ import platform
 import sys
 
 from hotplug.base import hardware as devices
-from hotplug.hooks.model.provider import Member, owner_of
+from hotplug.hooks.model.provider import Provider, owner_of
 from hotplug.hooks.model.spec import Spec
 from hotplug.loading.generation import Generation
 
 
-def sources(member: Member) -> dict[str, str]:
+def sources(provider: Provider) -> dict[str, str]:
     """The SHA-256 of a plugin, and of every unit that it has imported."""
-    reach = member.reach() if isinstance(member, Generation) else []
+    reach = provider.import_closure() if isinstance(provider, Generation) else []
     return {generation.name: generation.unit.sha256 for generation in reach}
 
 
-def has_sources(member: Member, wanted: dict[str, str]) -> bool:
+def has_sources(provider: Provider, wanted: dict[str, str]) -> bool:
     """An installed package may not yet have run the module that imports one of these."""
-    known = sources(member)
-    units = member.scope.units if isinstance(member, Generation) else {}
+    known = sources(provider)
+    units = provider.scope.units if isinstance(provider, Generation) else {}
     later = {name: units[name].sha256 for name in wanted if name in units}
     return later | known == wanted
 

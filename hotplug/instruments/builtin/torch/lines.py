@@ -138,7 +138,7 @@ def _running_frames() -> list[FrameType]:
     frames: list[FrameType] = []
     stop_the_world.at_once(
         stop_the_world.find_tops(tops),
-        stop_the_world.call(tops.pop, threads.native_ident()),
+        stop_the_world.call(tops.pop, threads.thread_id()),
         stop_the_world.call(frames.extend, tops.values()),
         add_callers(frames),
     )

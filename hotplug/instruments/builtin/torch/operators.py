@@ -46,7 +46,7 @@ class _Thread:
 
     def __init__(self) -> None:
         self.name = threading.current_thread().name
-        self.ident, self.id = threads.native_ident(), threading.get_native_id()
+        self.ident, self.id = threads.thread_id(), threading.get_native_id()
         self.frame: FrameType | None = None
         self.line, self.since = 0, 0.0
         self.marks: dict[Stack, str] = {}
@@ -194,7 +194,7 @@ class Operators(Instrument):
             self._session.fail(error)
 
     def _end_line(self, frame: FrameType | None) -> None:
-        now, ident = time.perf_counter(), threads.native_ident()
+        now, ident = time.perf_counter(), threads.thread_id()
         thread = self._threads.get(ident)
         if thread is None or (thread.frame is None and thread.id != threading.get_native_id()):
             thread = self._threads[ident] = _Thread()

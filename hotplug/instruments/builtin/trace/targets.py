@@ -16,7 +16,7 @@ from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.origin import origin_of
 from hotplug.base.paths import is_machinery
 from hotplug.hooks.dispatch import callers
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.host.engine import Engine
 from hotplug.loading.generation import Generation
 from hotplug.patching.layers import decorated, original_code
@@ -73,25 +73,27 @@ class Pattern:
         """Matches in one that is about to go live, and in those that it imports."""
         if self.is_hook:
             return list(self._adopted(generation))
-        return [target for each in generation.reach() for target in self.find(each.modules)]
+        return [
+            target for each in generation.import_closure() for target in self.find(each.modules)
+        ]
 
     def _hook_names(self) -> list[str]:
         commit = self._engine.registry.current
         names = {n for n, spec in commit.specs.items() if spec.module}
-        names.update(name for each in commit.members if each.guest for name in each.guest.impls)
+        names.update(name for each in commit.providers if each.guest for name in each.guest.impls)
         return sorted(name for name in names if not name.startswith("hotplug_"))
 
     def _hooks(self) -> Iterator[Target]:
         for name in self._hook_names():
             if fnmatchcase(name, self.text):
-                for function in self._engine.registry.fronts_of(name):
+                for function in self._engine.registry.callers_of(name):
                     yield Target(name, original_code(function), function)
-        for member in self._engine.registry.current.members:
-            yield from self._adopted(member)
+        for provider in self._engine.registry.current.providers:
+            yield from self._adopted(provider)
 
-    def _adopted(self, member: Member) -> Iterator[Target]:
+    def _adopted(self, provider: Provider) -> Iterator[Target]:
         """An adopted hook has no function of its own, so its implementations stand for it."""
-        for name, impls in member.guest.impls.items() if member.guest else ():
+        for name, impls in provider.guest.impls.items() if provider.guest else ():
             for impl in impls if fnmatchcase(name, self.text) else ():
                 for function in functions_in(impl.function, name):
                     yield Target(name, original_code(function), function)
@@ -100,8 +102,8 @@ class Pattern:
         outer, is_nested, _ = self._qualname.partition(_LOCALS)
         for name, namespace in self._modules(self._loaded() if modules is None else modules):
             if _is_glob(outer):
-                members = _members(namespace, namespace.get("__name__"))
-                chosen = [(path, value) for path, value in members if fnmatchcase(path, outer)]
+                providers = _members(namespace, namespace.get("__name__"))
+                chosen = [(path, value) for path, value in providers if fnmatchcase(path, outer)]
             else:
                 chosen = [(outer, _look_up(namespace, outer))]
             for path, value in chosen:
@@ -122,8 +124,8 @@ class Pattern:
     def _loaded(self) -> dict[str, object]:
         """While a plugin reloads, `sys.modules` has only a stand-in for the live generation."""
         modules: dict[str, object] = dict(sys.modules)
-        with self._engine.ledger.lock:
-            for record in self._engine.ledger.records.values():
+        with self._engine.state.lock:
+            for record in self._engine.state.records.values():
                 modules.update(record.live.modules if record.live else {})
         return modules
 
@@ -140,7 +142,7 @@ class Pattern:
         if name == "__main__" and isinstance(file := namespace.get("__file__"), str):
             stem = os.path.splitext(os.path.basename(file))[0]
             return [getattr(namespace.get("__spec__"), "name", stem), name]
-        return [name.removeprefix(f"{self._engine.ledger.prefix}."), name]
+        return [name.removeprefix(f"{self._engine.state.prefix}."), name]
 
     def _as_module(self) -> str:
         """Advice for a module's name alone, or a dot in place of the colon."""

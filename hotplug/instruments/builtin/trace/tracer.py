@@ -13,7 +13,7 @@ from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.origin import origin_of
 from hotplug.concurrency import threads
 from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.provider import Member
+from hotplug.hooks.model.provider import Provider
 from hotplug.instruments.builtin.trace.calls import Calls, Options
 from hotplug.instruments.builtin.trace.monitoring import Monitor
 from hotplug.instruments.builtin.trace.setprofile import Swapper
@@ -54,7 +54,7 @@ class Tracer(Instrument):
         self._live: dict[int, tuple[Target, weakref.ref[Any]]] = {}
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
-        self._tapped: weakref.WeakSet[Member] = weakref.WeakSet()
+        self._tapped: weakref.WeakSet[Provider] = weakref.WeakSet()
         self._locks = threads.rlocks_by_pid()
         """Guards `_live`, which the thread of a commit also adds to."""
         self._next_look = 0.0
@@ -66,7 +66,7 @@ class Tracer(Instrument):
         self._calls = Calls(self._options._replace(most=session.count))
         self._watcher = (Monitor if sys.version_info >= (3, 12) else Swapper)(self._calls)
         self._add(found)
-        session.engine.registry.add_tap(self._tap)
+        session.engine.registry.add_interceptor(self._tap)
 
     def tick(self) -> None:
         self._hand_over()
@@ -85,7 +85,7 @@ class Tracer(Instrument):
     def stop(self) -> None:
         if self._watcher is not None:
             self._unwatch()
-            self._session.engine.registry.remove_tap(self._tap)
+            self._session.engine.registry.remove_interceptor(self._tap)
             self._calls.close()
             self._hand_over()
 
@@ -113,11 +113,11 @@ class Tracer(Instrument):
 
     def _tap(self, impl: Impl) -> Impl:
         """A commit shows each generation here first, so not even its first call is missed."""
-        member = impl.member
+        provider = impl.provider
         try:
-            if isinstance(member, Generation) and member not in self._tapped:
-                self._tapped.add(member)
-                self._add(self._pattern.find_in(member))
+            if isinstance(provider, Generation) and provider not in self._tapped:
+                self._tapped.add(provider)
+                self._add(self._pattern.find_in(provider))
         except Exception as error:
             self._calls.fail(error)
         return impl
@@ -138,7 +138,7 @@ class Tracer(Instrument):
     def _token_of(self, target: Target) -> object:
         """What lives for as long as a target can be called; nothing before its commit."""
         origin = origin_of(target.function.__globals__)
-        if isinstance(origin, Member):
+        if isinstance(origin, Provider):
             return origin.token if origin.joined else None
         return self
 
