@@ -12,6 +12,7 @@ import click
 from hotplug.base.errors import HotplugError
 from hotplug.control import client
 from hotplug.control.client import Program, ask, choose
+from hotplug.control.discovery import ProcessInfo
 
 __all__ = [
     "Exchange",

@@ -143,9 +143,9 @@ def test_one_plugin_answers_both_kinds_of_hook_and_taps_see_both(host, manager):
 
     greet = declare_greet(host)
     host.write("a.py", answering(1) + impl(2))
-    host.hookpoint.registry.add_tap(tap)
+    host.hookpoint.registry.add_interceptor(tap)
     assert (greet(), manager.hook.label(item=0)) == ([("greet", 1)], [("label", 2), "own"])
-    host.hookpoint.registry.remove_tap(tap)
+    host.hookpoint.registry.remove_interceptor(tap)
     assert (greet(), manager.hook.label(item=0)) == ([1], [2, "own"])
 
 

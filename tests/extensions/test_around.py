@@ -148,13 +148,13 @@ def test_a_hook_point_can_be_wrapped_and_declared_again(host, shop):
 def test_taps_reach_wrappers(host, shop):
     def tap(impl):
         tapped = copy.copy(impl)
-        tapped.function = lambda *args: (impl.member.label, impl.hook, impl.function(*args))
+        tapped.function = lambda *args: (impl.provider.label, impl.hook, impl.function(*args))
         return tapped
 
     host.write("a.py", tagging("shop:name", "a"))
-    host.hookpoint.registry.add_tap(tap)
+    host.hookpoint.registry.add_interceptor(tap)
     assert shop.name() == ("a", "shop:name", "a(own)")
-    host.hookpoint.registry.remove_tap(tap)
+    host.hookpoint.registry.remove_interceptor(tap)
     assert shop.name() == "a(own)"
 
 

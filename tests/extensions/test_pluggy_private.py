@@ -74,5 +74,5 @@ def test_no_other_module_uses_a_private_part():
     )
     sources = (ROOT / "hotplug").rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == [
-        "pluggy_parts.py"
+        "pluggy_private.py"
     ]
