@@ -44,6 +44,13 @@ def error(text: str, *, in_status: bool = False) -> None:
     _write(40, text, in_status)
 
 
+def internal_error(doing: str) -> None:
+    """Log the exception being handled as a fault of hotplug's own."""
+    import traceback
+
+    error(f"internal error while {doing}; carrying on\n{traceback.format_exc().rstrip()}")
+
+
 def adds_to_status(record: logging.LogRecord) -> bool:
     """A filter for commands that print the status: it passes only the other warnings and errors."""
     return record.levelno > 20 and not getattr(record, "hotplug_in_status", False)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple
 
-from hotplug.concurrency import threads
+from hotplug.base import log
 
 
 class Wait(NamedTuple):
@@ -65,7 +65,7 @@ class Scheduler:
         except StopIteration:
             pass
         except Exception:
-            threads.report_bug("handing over between generations")
+            log.internal_error("handing over between generations")
 
 
 def _is_over(wait: Wait) -> bool:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 
-_lock = threads.native_rlock()
+_lock = locks.native_rlock()
 _requests: dict[object, float] = {}
 _program = 0.0  # the interval that the program chose
 _applied = 0.0  # the interval that we last set, as the interpreter reports it
@@ -36,7 +36,7 @@ def restore(owner: object) -> None:
 def after_fork() -> None:
     """In a forked child: the threads that made the requests have not come along."""
     global _lock
-    _lock = threads.native_rlock()
+    _lock = locks.native_rlock()
     for owner in list(_requests):
         restore(owner)
 

@@ -9,7 +9,7 @@ import weakref
 from types import FrameType
 
 from hotplug.base import reports
-from hotplug.concurrency import threads
+from hotplug.concurrency import gevent_compat, threads
 
 
 class ThreadHandle:
@@ -17,7 +17,7 @@ class ThreadHandle:
 
     def __init__(self) -> None:
         self.thread, self._ident = threads.thread_id(), threading.get_ident()
-        greenlet = threads.current_greenlet()
+        greenlet = gevent_compat.current_greenlet()
         self._greenlet = None if greenlet is None else weakref.ref(greenlet)
         """Weak: free-threaded greenlet crashes on one that is still held when its thread ends."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.concurrency.event_loop import ProgramLoop, running_loop
 from hotplug.hooks.dispatch.codegen import compile_call
 from hotplug.hooks.model.order import call_order
@@ -21,8 +21,8 @@ _BRAKE = 0.002
 
 class History:
     def __init__(self, loop: ProgramLoop) -> None:
-        self.lock = threads.native_rlock()
-        self.brake: threads.Event | None = None
+        self.lock = locks.native_rlock()
+        self.brake: locks.Flag | None = None
         """Set while a replay cannot catch up. Each historic call then pauses for a moment."""
         self._loop = loop
         self._calls: dict[Slot, list[tuple[object, ...]]] = {}

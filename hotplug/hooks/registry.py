@@ -15,16 +15,16 @@ from weakref import WeakSet
 from hotplug.base import log
 from hotplug.base.errors import Problem, UsageError
 from hotplug.base.reports import Place, render
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch import callers, pinning
 from hotplug.hooks.dispatch import commit as commits
 from hotplug.hooks.dispatch.call_sites import CallSites, Extension
 from hotplug.hooks.dispatch.commit import FIRST_SLOT, Commit, Entry, Interceptor
 from hotplug.hooks.history import History
-from hotplug.hooks.model.impls import mismatch
+from hotplug.hooks.model.impls import Impl, mismatch
 from hotplug.hooks.model.order import call_order, listed
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.provider import GenerationState, Provider
 from hotplug.hooks.model.spec import Slot, Spec
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Registry:
         self.interceptors: tuple[Interceptor, ...] = ()
         self.extensions: dict[object, Extension] = {}
         """Empty unless `around` or adoption is in use. Replaced, never edited."""
-        self._lock = threads.native_rlock()
+        self._lock = locks.native_rlock()
         self._cell = CellType(self.current.table)
         self._pin_aware: pinning.PinAwareTable | None = None
         self._slots: dict[Slot, int] = {}
@@ -75,7 +75,7 @@ class Registry:
     def declare(self, spec: Spec, owner: Provider | None) -> Callable[..., Any]:
         """Declare a hook point, now or, for a generation still loading, with its commit."""
         with self._lock:
-            if owner is not None and (not owner.joined or owner.token is None):
+            if owner is not None and (not owner.has_been_live or owner.token is None):
                 return self._declare_privately(spec, owner)
             if conflict := _conflict(spec, self.current.specs.get(spec.name)):
                 raise UsageError(conflict)
@@ -145,7 +145,7 @@ class Registry:
             staying = [m for m in self.current.providers if m not in gone] if fresh else []
             misfits = _misfits(staying, fresh)
             for provider in joining:
-                provider.joined = True
+                provider.move_to(GenerationState.LIVE)
                 for front, name in provider.private:
                     self._callers.setdefault(name, WeakSet()).add(front)
                 provider.private.clear()
@@ -173,8 +173,8 @@ class Registry:
             if misfits or rebuild:
                 self._switch((), (), self.current.specs, misfits)
         for provider in (provider for provider in self.sites.providers if provider.required):
-            earlier, provider.unfit = provider.unfit, found.get(provider)
-            if (problem := provider.unfit) and problem != earlier:
+            earlier, provider.tolerated_mismatch = provider.tolerated_mismatch, found.get(provider)
+            if (problem := provider.tolerated_mismatch) and problem != earlier:
                 log.error(render(f"the required plugin {provider.label} does not fit", problem))
         if misfits:
             self.on_declare(list(misfits))
@@ -219,6 +219,10 @@ class Registry:
         """The functions that `declare` returned for a hook point."""
         with self._lock:
             return list(self._callers.get(name, ()))
+
+    def extension_impls(self, provider: Provider) -> Mapping[str, list[Impl]]:
+        """Return a plugin's implementations of the hooks that extensions offer, by hook name."""
+        return provider.guest.impls if provider.guest else {}
 
     def let_drain(self, gate: Gate | None) -> None:
         """Keep serving, but let only the calls that are already under way hold tokens."""
@@ -295,7 +299,7 @@ class Registry:
         for spec in redeclared:
             self._slots.setdefault(spec.slot, FIRST_SLOT + len(self._slots))
         for provider, problem in misfits.items():
-            provider.rejected = problem
+            provider.mismatch = problem
         commit = self._build(providers, specs, touched)
         alongside()
         self._publish(commit)

@@ -13,6 +13,7 @@ from hotplug.base import log, reports
 from hotplug.base.errors import HotplugError, did_you_mean
 from hotplug.concurrency import threads
 from hotplug.concurrency.locks import PollingLock
+from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.extensions.adopt.warnings import Outposts
 from hotplug.hooks.dispatch import call_sites, pinning
@@ -29,6 +30,7 @@ from hotplug.host.reload.transaction import Reload
 from hotplug.host.shutdown import call_gate
 from hotplug.host.state.host_state import HostState
 from hotplug.host.state.settings import Settings
+from hotplug.loading.generation import Generation
 from hotplug.loading.imports import importer
 from hotplug.loading.requirements import needs
 from hotplug.sources.catalog import Catalog
@@ -84,7 +86,7 @@ class Engine:
         self.reload_loop = ReloadLoop(
             self.state, self.scanner, self.queue, self.scheduler, self.handover.lingering
         )
-        self.pool = threads.Pool()
+        self.pool = Pool()
         self._declared_at: float | None = None
         self._cleaning = PollingLock()
         self.scheduler.wake = self.queue.wake = self.reload_loop.wake
@@ -145,6 +147,14 @@ class Engine:
             if kind not in self.services:
                 self.services[kind] = kind(self)
             return cast(S, self.services[kind])
+
+    @property
+    def prefix(self) -> str:
+        return self.state.prefix
+
+    def live_generations(self) -> list[Generation]:
+        with self.state.lock:
+            return [record.live for record in self.state.records.values() if record.live]
 
     def sync(self, forced: set[str], looks: bool = True) -> None:
         if self.is_loading_here():
@@ -251,8 +261,8 @@ class Engine:
         with self.state.lock:
             for provider in rejected:
                 record = self.state.records.get(provider.label)
-                if record and record.live and record.live.rejected:
-                    record.failure = mismatch_failure(record.live, record.live.rejected)
+                if record and record.live and record.live.mismatch:
+                    record.failure = mismatch_failure(record.live, record.live.mismatch)
                     transitions.append(
                         Transition(record.name, record, record.live, None, None, record.failure)
                     )

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError, UsageError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.hooks.model.provider import owner_of
 from hotplug.host.engine import Engine
 from hotplug.instruments import lookup
@@ -25,7 +25,7 @@ from hotplug.instruments.interface import Ending, Instrument, Session
 
 _END = object()
 _STOP_PATIENCE = 10.0
-_lock = threads.native_rlock()
+_lock = locks.native_rlock()
 _attached: list[Attachment] = []
 """Those of every host, because claims are on the process."""
 
@@ -69,7 +69,7 @@ class Attachment:
         self._instrument: Instrument | None = instrument
         self._tokens = _tokens_of(instrument)
         self._result: Any = None
-        self._started, self._ended = threads.Event(), threads.Event()
+        self._started, self._ended = locks.Flag(), locks.Flag()
 
     def __repr__(self) -> str:
         return f"<Attachment {self.name!r}, {'attached' if self.is_attached else 'detached'}>"
@@ -193,7 +193,7 @@ class Attachment:
         if self._instrument is not None:
             with self._containing():
                 self._instrument.after_fork()
-        self._started, self._ended = threads.Event(), threads.Event()
+        self._started, self._ended = locks.Flag(), locks.Flag()
         self._close("stopped")
 
 
@@ -233,7 +233,7 @@ class Attachments:
 
     def after_fork(self) -> None:
         global _lock
-        _lock = threads.native_rlock()
+        _lock = locks.native_rlock()
         for attachment in self._own():
             attachment._abandon()
 

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from hotplug.base.origin import MARK, DecryptedSource
 from hotplug.concurrency import threads
-from hotplug.concurrency.locks import task_id
-from hotplug.hooks.model.provider import Provider
+from hotplug.concurrency.threads import task_id
+from hotplug.hooks.model.provider import GenerationState, Provider
 from hotplug.hooks.registry import Registry
 from hotplug.loading.compiler import compile_file
 from hotplug.loading.lifetime import KeepStore, Lifetime
@@ -22,8 +22,6 @@ from hotplug.loading.module_locks import module_lock
 from hotplug.loading.requirements.metadata import NO_NEEDS
 from hotplug.loading.visibility import ModuleVisibility
 from hotplug.sources.unit import SourceFile, Unit
-
-State = Literal["loading", "live", "retired", "discarded"]
 
 
 class _Running:
@@ -72,7 +70,6 @@ class Generation(Provider):
         self.root = unit.module or f"{scope.prefix}.{unit.name}"
         """The name of its top module."""
         self.scope = scope
-        self.state: State = "loading"
         self.needs = NO_NEEDS
         self.modules: dict[str, ModuleType] = {}
         self.imports: dict[str, Generation] = {}
@@ -131,13 +128,13 @@ class Generation(Provider):
                 self.scope.admit(self)
             except BaseException as error:
                 self.fail(error)
-                self._admitted = self.state == "loading"
+                self._admitted = self.state is GenerationState.LOADING
                 raise
-            if self.state == "loading" and not self.unit.fixed:
+            if self.state is GenerationState.LOADING and not self.unit.fixed:
                 self._begin_trial()
 
     def fail(self, error: BaseException) -> None:
-        if self.state == "loading":
+        if self.state is GenerationState.LOADING:
             self.failure = self.failure or error
 
     def _begin_trial(self) -> None:
@@ -172,14 +169,14 @@ class Generation(Provider):
         try:
             code = self.code(name)
             module = self.modules[name] = self._create(name)
-            if self.state == "live":
+            if self.state is GenerationState.LIVE:
                 sys.modules[name] = module
             else:
                 self.visibility.try_module(name, self.module)
             exec(code, vars(module))
             return module
         except BaseException as error:
-            if self.state == "live":
+            if self.state is GenerationState.LIVE:
                 sys.modules.pop(name, None)
             self.visibility.undo_module(name)
             self.modules.pop(name, None)
@@ -187,7 +184,7 @@ class Generation(Provider):
                 self.fail(error)
             raise
         finally:
-            if self.state in ("retired", "discarded"):
+            if self.state in (GenerationState.RETIRED, GenerationState.DISCARDED):
                 self.visibility.undo_module(name)
             self._unfinished.discard(name)
             running.generation = outer
@@ -212,19 +209,21 @@ class Generation(Provider):
         finally:
             running.generation = outer
 
-    def go_live(self, scope: Scope) -> None:
-        self.state, self.scope = "live", scope
+    def publish(self, scope: Scope) -> None:
+        """Enter the process's tables, as part of the commit that makes it live."""
+        self.scope = scope
         self.visibility.publish()
         self.lifetime.go_live()
         self._name_in_parent(self.modules.get(self.root))
 
     def retire(self, scope: Scope) -> None:
         """Leave the process's tables, after a commit or a failed load."""
-        if self.state == "loading":
-            self.state, self.scope, self.failure = "discarded", scope, None
+        if self.state is GenerationState.LOADING:
+            self.move_to(GenerationState.DISCARDED)
+            self.scope, self.failure = scope, None
             self.visibility.undo()
-        elif self.state == "live":
-            self.state = "retired"
+        elif self.state is GenerationState.LIVE:
+            self.move_to(GenerationState.RETIRED)
             self.visibility.withdraw(list(self.modules))
             if self.lifetime.store.live is self.lifetime:
                 self.lifetime.store.hand_to(None)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.concurrency.locks import wait_until
 
 Callback = Callable[..., Any]
@@ -32,7 +32,7 @@ class KeepStore:
     """One plugin's kept values. `lock` guards both dicts, and is not held round a factory."""
 
     def __init__(self) -> None:
-        self.lock = threads.native_rlock()
+        self.lock = locks.native_rlock()
         self.values: dict[str, Kept] = {}
         self.making: dict[str, tuple[Lifetime, int]] = {}
         """Who is running each key's factory, and on which thread."""
@@ -56,7 +56,7 @@ class KeepStore:
         self.hand_to(None)
 
     def after_fork(self, live: Container[Lifetime]) -> None:
-        threads.free_after_fork(self.lock)
+        locks.free_after_fork(self.lock)
         self.making = {}
         for kept in self.values.values():
             kept.is_inherited = True

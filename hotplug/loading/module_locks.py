@@ -6,11 +6,11 @@ import contextlib
 import threading
 from collections.abc import Hashable, Iterator
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.concurrency.event_loop import running_loop
 from hotplug.concurrency.locks import wait_until
 
-_lock = threads.native_rlock()
+_lock = locks.native_rlock()
 _owners: dict[Hashable, int] = {}
 _awaited: dict[int, Hashable] = {}
 _lenders: set[int] = set()
@@ -53,7 +53,7 @@ def lent_to_the_loop() -> Iterator[None]:
 
 def after_fork() -> None:
     """In a forked child: free the locks of the threads that have not come along."""
-    threads.free_after_fork(_lock)
+    locks.free_after_fork(_lock)
     _awaited.clear()
     _lenders.clear()
     for key in [key for key, owner in _owners.items() if owner != threading.get_ident()]:

@@ -15,6 +15,7 @@ from hotplug.base.reports import Place
 from hotplug.concurrency.event_loop import running_loop
 from hotplug.hooks.dispatch import callers
 from hotplug.hooks.model.params import Kind, innermost, params_of
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.generation import Generation, running
 from hotplug.loading.lifetime import JobRequest
 from hotplug.loading.module_locks import lent_to_the_loop
@@ -181,7 +182,7 @@ def _await(generation: Generation, place: Place, key: str, awaitable: Any) -> An
             return loop.run(awaitable)
     if inspect.iscoroutine(awaitable):
         awaitable.close()
-    if generation.state != "loading" and running_loop() is not None:
+    if generation.state is not GenerationState.LOADING and running_loop() is not None:
         raise UsageError(
             f"keep({key!r}) cannot wait for an async factory on the loop's own thread; "
             "call keep at the top of the plugin"

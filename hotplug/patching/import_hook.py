@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from hotplug.concurrency import threads
+from hotplug.base import log
 
 _SCRIPT_PATIENCE = 10.0
 """How long a script is followed line by line. After that, the host's own looks must do."""
@@ -107,4 +107,4 @@ def _tell_safely(tell: Callable[[], None]) -> None:
     try:
         tell()
     except Exception:
-        threads.report_bug("wrapping a function of a module that was just imported")
+        log.internal_error("wrapping a function of a module that was just imported")

@@ -33,7 +33,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakSet
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 
 KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PREFIX = "<around "
@@ -78,7 +78,7 @@ while True:
         else: _hotplug_step = _hotplug_items.asend(_hotplug_item)""",
 }
 
-_locks = threads.rlocks_by_pid()
+_locks = locks.rlocks_by_pid()
 _tables: dict[FunctionType, _Table] = {}
 _likenesses: WeakSet[FunctionType] = WeakSet()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.hooks.dispatch import routing
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.spec import Spec
@@ -17,9 +17,9 @@ class Router:
     def __init__(self, engine: Engine) -> None:
         self.watches: dict[str, routing.Run] = {}
         """For each hook point whose inputs are being captured, what is shown them."""
-        self.busy = threads.native_lock()
+        self.busy = locks.native_lock()
         """Held for the length of a tuning: two at once would spoil each other's times."""
-        self.stopped = threads.Event()
+        self.stopped = locks.Flag()
         self.store = Store(engine, self.stopped)
         self._registry = engine.registry
 
@@ -38,7 +38,7 @@ class Router:
         self.store.stop()
 
     def after_fork(self) -> None:
-        self.busy, self.stopped = threads.native_lock(), threads.Event()
+        self.busy, self.stopped = locks.native_lock(), locks.Flag()
         self.store.after_fork(self.stopped)
         captured, self.watches = self.watches, {}
         if captured:

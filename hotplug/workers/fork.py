@@ -12,6 +12,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
+from hotplug.base import log
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
 from hotplug.control.server.endpoint import Endpoint
@@ -112,7 +113,7 @@ def _in_child(registered_at: int) -> None:
             fork_state.resume(engine)
             engine.service(Endpoint).open()
         except Exception:
-            threads.report_bug("starting the host of a forked worker")
+            log.internal_error("starting the host of a forked worker")
 
 
 def _disown(fork: _Fork) -> None:
@@ -127,4 +128,4 @@ def _disown(fork: _Fork) -> None:
             try:
                 service.after_fork()
             except Exception:
-                threads.report_bug("setting up a forked worker")
+                log.internal_error("setting up a forked worker")

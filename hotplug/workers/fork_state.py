@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from hotplug.concurrency import switch_interval, threads
+from hotplug.concurrency import locks, switch_interval, threads
 from hotplug.host.engine import Engine
 from hotplug.host.shutdown import exit_handlers, pool_sigterm
 from hotplug.host.state import overrides
@@ -39,7 +39,7 @@ def held_still(engine: Engine) -> Iterator[None]:
 
 def reset_process() -> None:
     """In the child, first: free what all hosts share."""
-    threads.free_after_fork(importer._lock)
+    locks.free_after_fork(importer._lock)
     threads.after_fork()
     switch_interval.after_fork()
     module_locks.after_fork()
@@ -51,7 +51,7 @@ def reset_process() -> None:
 def disown(engine: Engine, follows: bool, runs_jobs: bool) -> None:
     """In the child: let go of all that is the parent's. Starts no thread."""
     for lock in _locks(engine):
-        threads.free_after_fork(lock)
+        locks.free_after_fork(lock)
     engine.scheduler.wake = engine.queue.wake = lambda: None
     engine.scanner.watcher.disown()
     for change in engine.queue.running:

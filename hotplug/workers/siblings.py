@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
 from hotplug.control.server.endpoint import Endpoint
@@ -38,7 +38,7 @@ class Siblings:
         self._stem: str | None = None
         self._first: int | None = None
         """The descriptor that holds the lock. A forked child does not inherit such a lock."""
-        self._writing = threads.native_lock()
+        self._writing = locks.native_lock()
         self._written: object = None
 
     def join(self, supervisor: Supervisor) -> None:
@@ -71,7 +71,7 @@ class Siblings:
 
     def after_fork(self) -> None:
         """This process has a parent to ask."""
-        self._writing = threads.native_lock()
+        self._writing = locks.native_lock()
         self.stop()
         self._resign()
 

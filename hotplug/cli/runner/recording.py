@@ -16,7 +16,7 @@ from hotplug.cli.remote_instrument import Attached
 from hotplug.cli.runner.program import Program
 from hotplug.cli.views import profile_report
 from hotplug.cli.views.profile_report import Order
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.control import client
 from hotplug.host.shutdown import exit_handlers
 from hotplug.instruments.attachment import Attachment
@@ -32,8 +32,8 @@ class Recording:
         self._order, self._pid = order, os.getpid()
         self._attachment: Attachment | None = None
         self._options = {"duration": math.inf} | order.options
-        self._ending = threads.Event()
-        self._finishing = threads.native_lock()
+        self._ending = locks.Flag()
+        self._finishing = locks.native_lock()
         self._workers: Attached | None = None
         self._follower: threading.Thread | None = None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.control import discovery
 from hotplug.host.state import overrides
 
@@ -37,7 +37,7 @@ class Endpoint:
         self.inherited: dict[str, str] = {}
         """The parent's standing orders, as this worker last knew them."""
         self.forked_at = 0.0
-        self.steering = threads.native_lock()
+        self.steering = locks.native_lock()
         """Held by a command that changes the host, so that two cannot undo each other's work."""
         self.on_steered: Callable[[], None] = lambda: None
         self.warns = True
@@ -78,7 +78,7 @@ class Endpoint:
     def after_fork(self) -> None:
         server, self._server = self._server, None
         self.parent, self.socket, self._listed_as = self.socket, None, None
-        self.forked_at, self.steering = time.time(), threads.native_lock()
+        self.forked_at, self.steering = time.time(), locks.native_lock()
         self.inherited = overrides.of(self._engine.state).standing
         if server:
             server.disown()

@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hotplug.base import reports
+from hotplug.base import log, reports
 from hotplug.base.errors import HotplugError, UsageError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.control import protocol, sockets
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ _PIECE = 1 << 16
 class Request:
     def __init__(self, connection: sockets.Socket) -> None:
         self.args: dict[str, Any] = {}
-        self.ending = threads.Event()
+        self.ending = locks.Flag()
         """Set when the client asks to end early or goes away, and when the host stops."""
         self.gone = False
         self.connection = connection
-        self._sending = threads.native_lock()
+        self._sending = locks.native_lock()
         connection.settimeout(_STALL)
 
     def get(self, name: str, kind: type[T], default: Any = _REQUIRED) -> T:
@@ -57,7 +57,7 @@ class Request:
         except HotplugError as error:
             self._write({"error": str(error), "usage": isinstance(error, UsageError)})
         except Exception as error:
-            threads.report_bug("answering a command")
+            log.internal_error("answering a command")
             self._write({"error": f"internal error in the host: {reports.summary(error)}"})
         finally:
             self.drop()

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from select import POLLIN, POLLOUT
 from typing import TYPE_CHECKING
 
-from hotplug.concurrency import threads
+from hotplug.base import log
+from hotplug.concurrency import locks, threads
 from hotplug.control import discovery, protocol, sockets
 from hotplug.control.server.request import Request
 
@@ -35,7 +36,7 @@ class _Client:
         self.request = Request(connection)
         self.received = bytearray()
         self.deadline = time.monotonic() + _TO_ASK
-        self.answered: threads.Event | None = None
+        self.answered: locks.Flag | None = None
         """There from the moment that its request is whole."""
 
 
@@ -114,7 +115,7 @@ class Server:
                     due = time.monotonic() + _PULSE / 2
                     self._make_rounds()
             except Exception:
-                threads.report_bug("listening for commands")
+                log.internal_error("listening for commands")
                 threads.sleep(0.2)
 
     def _has_descriptors(self) -> bool:
@@ -189,7 +190,7 @@ class Server:
         """Start the request's thread, or say why not."""
         if sum(bool(each.answered) for each in self._clients.values()) >= _MOST_REQUESTS:
             return f"the process is already serving {_MOST_REQUESTS} commands; end some of them"
-        client.answered = answered = threads.Event()
+        client.answered = answered = locks.Flag()
 
         def answer() -> None:
             try:

@@ -110,7 +110,7 @@ def _loading_plugin(caller: FrameType) -> Provider | None:
     provider = running or origin_of(caller.f_globals)
     if not isinstance(provider, Provider):
         return None
-    if provider.joined and (provider.is_plugin or not running):
+    if provider.has_been_live and (provider.is_plugin or not running):
         raise UsageError(
             "around works only while a plugin loads, so that the wrapper goes live with it; "
             "use it in the plugin's top-level code"

@@ -167,7 +167,7 @@ def _fault(wrapper: Wrapper) -> str | None:
     found = lookup.find(wrapper.hook)
     if found.function:
         return checks.mismatch(wrapper, found.function)
-    if wrapper.provider.joined and not wrapper.provider.rejected:
+    if wrapper.provider.has_been_live and not wrapper.provider.mismatch:
         bound = wrapper.provider.registry.extension(AroundExtension).bound
         return None if wrapper.hook in bound else found.fault
     return found.fault or lookup.misspelling(wrapper.hook)

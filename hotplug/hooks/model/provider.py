@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -24,12 +25,30 @@ class Token:
     __slots__ = ("__weakref__",)
 
 
+class GenerationState(enum.Enum):
+    """Where a generation is in its life."""
+
+    LOADING = "loading"
+    """Its code may run, but no caller sees it, and the hook points that it declares are private."""
+    LIVE = "live"
+    RETIRED = "retired"
+    """It was live, and a commit has replaced or removed it."""
+    DISCARDED = "discarded"
+    """Its load failed or was given up, so it never went live."""
+
+
+_SUCCESSORS = {
+    GenerationState.LOADING: (GenerationState.LIVE, GenerationState.DISCARDED),
+    GenerationState.LIVE: (GenerationState.RETIRED,),
+}
+
+
 class Provider(Origin):
     """The part of a generation that the registry deals with."""
 
     wrappers: tuple[Wrapper, ...] = ()
     """What it puts `around` the program's functions, outermost first."""
-    unfit: Problem | None = None
+    tolerated_mismatch: Problem | None = None
     """Like `rejected`, for a required plugin, which keeps serving as far as it can."""
     guest: AdoptedPlugin | None = None
     """What it brings to the managers of an adopted project."""
@@ -42,8 +61,7 @@ class Provider(Origin):
         super().__init__(label, number, sources)
         self.registry = registry
         self.token: Token | None = Token()
-        self.joined = False
-        """False until its commit. Until then, the hook points that it declares stay private."""
+        self.state = GenerationState.LOADING
         self.is_plugin = True
         self.required = False
         self.impls: dict[str, list[Impl]] = {}
@@ -56,9 +74,17 @@ class Provider(Origin):
         self.deferred: list[Callable[[], object]] = []
         """Calls of its own historic hook points, to be made once it is live."""
         self.replayed: dict[Slot, int] = {}
-        self.rejected: Problem | None = None
+        self.mismatch: Problem | None = None
         """Set when a hook point declared later shows that it does not fit."""
         self.errors = 0
+
+    @property
+    def has_been_live(self) -> bool:
+        return self.state in (GenerationState.LIVE, GenerationState.RETIRED)
+
+    def move_to(self, state: GenerationState) -> None:
+        assert state in _SUCCESSORS.get(self.state, ()), f"{self!r} is {self.state.value}"
+        self.state = state
 
 
 def owner_of(function: Callable[..., Any] | None) -> Provider | None:

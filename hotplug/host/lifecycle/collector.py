@@ -72,7 +72,7 @@ class Collector:
             self._collect()
         counts: dict[str, int] = {}
         for reference in self._retired.copy():
-            if (generation := reference()) and generation.joined and generation.unit.files:
+            if (generation := reference()) and generation.has_been_live and generation.unit.files:
                 counts[generation.label] = counts.get(generation.label, 0) + 1
         return counts
 

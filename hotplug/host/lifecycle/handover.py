@@ -69,7 +69,9 @@ class Handover:
     def hand_over(self, joining: list[Generation], leaving: list[Generation]) -> None:
         tokens: dict[Generation, weakref.ref[object]] = {}
         for generation in leaving:
-            if generation.token is not None and generation.joined:  # or else it has had no call
+            if (
+                generation.token is not None and generation.has_been_live
+            ):  # or else it has had no call
                 tokens[generation] = weakref.ref(generation.token, self._on_drained)
             generation.token = None
         self._scheduler.add(self._hand_over(joining, leaving, tokens))
@@ -250,7 +252,7 @@ class Handover:
         leaving = [
             life.generation for handover in self._leaving.copy().values() for life in handover
         ]
-        return [g.label for g in leaving if g.joined and g.unit.files]
+        return [g.label for g in leaving if g.has_been_live and g.unit.files]
 
 
 def _imported_first(generations: Iterable[Generation]) -> list[Generation]:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Protocol
 
 from hotplug.base.errors import UsageError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.hooks.model.params import innermost
 from hotplug.host.lifecycle.callbacks import NO_LOOP, AsyncCallbackRun, CallbackRun, Callbacks
@@ -63,7 +63,7 @@ class _Hold:
         self._call = functools.partial(callbacks.call, owner, what)
         self.function = function
         self.generator: Generator[Any, None, Any] | None = None
-        self._lock = threads.native_lock()
+        self._lock = locks.native_lock()
         self.over = False
 
     def begin(self) -> Task:
@@ -91,7 +91,7 @@ class _Hold:
 class _OnThread:
     def __init__(self, run: CallbackRun, function: Callback, callbacks: Callbacks) -> None:
         self._run, self.function, self._callbacks = run, function, callbacks
-        self._stop = threads.Event()
+        self._stop = locks.Flag()
 
     @property
     def over(self) -> bool:

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from hotplug.base import log, reports
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
+from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.thread_handle import ThreadHandle
 
 SLOW = 2.0
@@ -16,9 +17,9 @@ Current = Callable[[], tuple[str, float]]
 
 
 @contextlib.contextmanager
-def naming(pool: threads.Pool, current: Current, remark: str, after: float) -> Iterator[None]:
+def naming(pool: Pool, current: Current, remark: str, after: float) -> Iterator[None]:
     """While this thread is in the block, log each thing that runs for longer than `after`."""
-    done, where = threads.Event(), ThreadHandle()
+    done, where = locks.Flag(), ThreadHandle()
 
     def watch() -> None:
         named = None

@@ -8,8 +8,10 @@ import threading
 import time
 from collections import deque
 
+from hotplug.base import log
 from hotplug.base.exhaustion import is_shortage
-from hotplug.concurrency import switch_interval, threads
+from hotplug.concurrency import locks, switch_interval, threads
+from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler
 from hotplug.host.lifecycle.collector import Collector
 from hotplug.host.reload.queue import ReloadQueue
@@ -26,7 +28,7 @@ class SyncRequest:
     """A `sync`: first the files settle, then their changes end, then their callbacks return."""
 
     def __init__(self, forced: set[str], on_loop: bool, looks: bool = True) -> None:
-        self.done = threads.Event()
+        self.done = locks.Flag()
         self.looks = looks
         """False to wait for what is queued, and leave the disk alone."""
         self.forced = forced
@@ -53,10 +55,10 @@ class ReloadLoop:
         self._stopping = False
         self._retry_at, self._retry_pause = 0.0, 0.01
         self._thread: threading.Thread | None = None
-        self.turn = threads.native_rlock()
+        self.turn = locks.native_rlock()
         """Held while the loader changes anything, so that a fork can come between two turns."""
 
-    def start(self, pool: threads.Pool) -> None:
+    def start(self, pool: Pool) -> None:
         """Harmless if it runs."""
         if self._thread is None:
             with self.turn:
@@ -92,7 +94,7 @@ class ReloadLoop:
                 renames = self._scanner.catalog.take_renames()
                 self._changes.queue(self._state.update(found, renames))
 
-    def _run(self, pool: threads.Pool) -> None:
+    def _run(self, pool: Pool) -> None:
         due = 0.0
         while not self._stopping:
             try:
@@ -101,7 +103,7 @@ class ReloadLoop:
                     due = self._turn(pool)
             except Exception as error:
                 if not is_shortage(error):
-                    threads.report_bug("watching")
+                    log.internal_error("watching")
                     self._release_all()
                 self._scanner.rescan_soon()
                 due = time.monotonic() + 1
@@ -109,7 +111,7 @@ class ReloadLoop:
         self._scanner.relax()
         switch_interval.restore(self)
 
-    def _turn(self, pool: threads.Pool) -> float:
+    def _turn(self, pool: Pool) -> float:
         new = [self._incoming.popleft() for _ in range(len(self._incoming))]
         self._requests += new
         self.scan(everything=any(request.looks for request in new), asked=self._is_asked())

@@ -165,7 +165,7 @@ class Preparation:
         now = self.units.get(live.name)
         if not same(now and now._replace(fixed=live.unit.fixed or now.fixed), live.unit):
             return True
-        if live.rejected and not self.state.registry.check([live], [live]):
+        if live.mismatch and not self.state.registry.check([live], [live]):
             return True  # the hook point that it did not fit has changed again
         retry_on: Iterable[tuple[str, Unit | None]] = list(live.retry_on.items())
         return any(not same(self.units.get(name), unit) for name, unit in retry_on) or any(

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hotplug.base.errors import Problem
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.host.reload import checks
 from hotplug.host.reload.prepare import Preparation, watched
 from hotplug.host.state.host_state import Failure
@@ -50,7 +51,10 @@ class _Settlement:
                 self.failures[name] = failure
         plugins = [generation for generation in self._going_ahead() if generation.is_plugin]
         joining = {
-            g.name: g for plugin in plugins for g in plugin.import_closure() if g.state == "loading"
+            g.name: g
+            for plugin in plugins
+            for g in plugin.import_closure()
+            if g.state is GenerationState.LOADING
         }
         leaving = [g for name, g in self.old.items() if name in joining or name in self.unloading]
         return CommitPlan(
@@ -94,8 +98,8 @@ class _Settlement:
                     self.unloading[name] = failure
 
     def _unfit(self, generation: Generation) -> Failure | None:
-        if generation.rejected:
-            return mismatch_failure(generation, generation.rejected)
+        if generation.mismatch:
+            return mismatch_failure(generation, generation.mismatch)
         if absent := [name for name in generation.needs.plugins if not self._will_serve(name)]:
             problem = checks.missing_plugins(self.state, generation, absent)
             return Failure(problem, watched(generation))
@@ -132,7 +136,7 @@ class _Settlement:
         for importer in (*stayers, *self._going_ahead()):
             for imported in importer.import_closure()[1:]:
                 name = imported.name
-                if imported.state != "live":
+                if imported.state is not GenerationState.LIVE:
                     continue
                 if self._is_replaced(name) and importer.name in self.failures:
                     self._hold_back(name, importer.name, watched(self.fresh[name]))

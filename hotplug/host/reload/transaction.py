@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.exhaustion import is_shortage
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.concurrency.thread_handle import ThreadHandle
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.model.spec import Spec
 from hotplug.host.events import EventPublisher, Transition
 from hotplug.host.lifecycle.handover import Handover
@@ -61,7 +62,7 @@ class Reload:
             queue,
         )
         self._decided = False
-        self._brake: threads.Event | None = None
+        self._brake: locks.Flag | None = None
 
     def run(self, first: bool = False) -> None:
         self.where = ThreadHandle()
@@ -138,7 +139,7 @@ class Reload:
     def _replay(self, plan: CommitPlan, brake: bool) -> None:
         registry = self._state.registry
         if brake and self._brake is None:
-            registry.history.brake = self._brake = threads.Event()
+            registry.history.brake = self._brake = locks.Flag()
         specs = registry.specs_after(plan.joining, plan.leaving)
         for generation in plan.joining:
             if registry.is_behind(generation, specs):
@@ -156,7 +157,7 @@ class Reload:
 
         def switch_modules() -> None:
             for generation in joining:
-                generation.go_live(state)
+                generation.publish(state)
 
         rejected = state.registry.commit(joining, leaving, checked, switch_modules)
         if rejected is None:
@@ -198,7 +199,7 @@ class Reload:
     def _end(self, joining: list[Generation], leaving: list[Generation]) -> None:
         self._decided = True
         self._state.claimed -= self.prepared.names
-        discarded = [g for g in self.prepared.fresh.values() if g.state == "loading"]
+        discarded = [g for g in self.prepared.fresh.values() if g.state is GenerationState.LOADING]
         for generation in (*discarded, *leaving):
             generation.retire(self._state)
         self._handover.hand_over(joining, [*discarded, *leaving])

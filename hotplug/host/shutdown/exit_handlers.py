@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.concurrency.event_loop import running_loop
 from hotplug.host.engine import is_inside_call
 from hotplug.host.shutdown import call_gate
@@ -23,7 +23,7 @@ _closers: dict[Callable[[], None], float] = {}
 """What to call, and the seconds that it may need."""
 _terminating: threading.Thread | None = None
 _signalled = False
-_closing = threads.native_lock()
+_closing = locks.native_lock()
 """Held while the closers run, so that SIGTERM does not end the process half way through them."""
 
 
@@ -41,7 +41,7 @@ def register(close: Callable[[], None], seconds: float) -> None:
 
 def after_fork() -> None:
     global _terminating, _signalled, _closing
-    _terminating, _signalled, _closing = None, False, threads.native_lock()
+    _terminating, _signalled, _closing = None, False, locks.native_lock()
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 

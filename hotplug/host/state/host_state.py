@@ -10,7 +10,8 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from hotplug.base.errors import LoadError, Problem
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation, Scope
@@ -47,7 +48,7 @@ class PluginRecord:
 
     @property
     def serving(self) -> Generation | None:
-        return self.live if self.live and not self.live.rejected else None
+        return self.live if self.live and not self.live.mismatch else None
 
 
 class Rollback(NamedTuple):
@@ -59,7 +60,7 @@ class Rollback(NamedTuple):
 class HostState:
     def __init__(self, settings: Settings, registry: Registry) -> None:
         self.settings, self.registry = settings, registry
-        self.lock = threads.native_rlock()
+        self.lock = locks.native_rlock()
         self.prefix = ""
         self.records: dict[str, PluginRecord] = {}
         self.counts: dict[str, int] = {}
@@ -170,14 +171,15 @@ class HostState:
                 raise ModuleNotFoundError(f"the plugin {name.lstrip('/')!r} is not live", name=name)
             # A helper that is first imported by a computed name, after the load.
             helper = self.record(unit).live = self.new_generation(unit, self)
-            self.counts[name], helper.joined = helper.number, True
+            self.counts[name] = helper.number
+            helper.move_to(GenerationState.LIVE)
             helper.visibility.try_lines()
-            helper.go_live(self)
+            helper.publish(self)
             self.on_live(helper)
             return helper
 
     def admit(self, generation: Generation) -> None:
-        if generation.state == "discarded":
+        if generation.state is GenerationState.DISCARDED:
             raise ImportError("this load was given up")
         if generation.unit.problem:
             raise LoadError(generation.unit.problem)

@@ -113,8 +113,8 @@ def _of_plugin(
 ) -> PluginStatus | None:
     record = state.records.get(name)
     live, serving = (record.live, record.serving) if record else (None, None)
-    problem = (live and live.rejected) or shown_problem(record.failure if record else None, state)
-    problem = problem or (live.unfit if live else None)
+    problem = (live and live.mismatch) or shown_problem(record.failure if record else None, state)
+    problem = problem or (live.tolerated_mismatch if live else None)
     unit = live.unit if live else state.disk.get(name)
     shown: State
     if serving:

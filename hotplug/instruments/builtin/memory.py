@@ -92,9 +92,7 @@ class Memory(Instrument):
         return {"growth": growth, "trim": trimming.trim() if self._trims else None}
 
     def _learn_files(self) -> None:
-        with self._session.engine.state.lock:
-            records = list(self._session.engine.state.records.values())
-        for generation in [record.live for record in records if record.live]:
+        for generation in self._session.engine.live_generations():
             for file, source in generation.sources.items():
                 known = self._files.get(file)
                 if known is None or known.generation != generation.number:

@@ -15,13 +15,13 @@ from types import ModuleType
 from typing import Any
 
 from hotplug.base.origin import MARK
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation, Scope, running
 from hotplug.loading.imports import resolve
 from hotplug.sources.unit import package_unit
 
-_lock = threads.native_rlock()
+_lock = locks.native_rlock()
 _scopes: dict[str, Scope] = {}
 _ordinary: Any = None
 

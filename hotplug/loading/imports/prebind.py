@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from types import CodeType
 
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.compiler import imports_in
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import resolve
@@ -26,7 +27,7 @@ def bind_imports(generation: Generation, previous: Callable[[str], Generation | 
         if target is None and unit not in generation.failed_imports:
             target = _provide(generation, unit)
         old = previous(unit)
-        if target and target.state == "loading" and old and name in old.modules:
+        if target and target.state is GenerationState.LOADING and old and name in old.modules:
             _warm(target, name)
 
 
@@ -58,7 +59,7 @@ def _provide(generation: Generation, unit: str) -> Generation | None:
     except ModuleNotFoundError:
         resolve.note_miss(generation, unit)
         return None
-    if target.is_plugin and target.state == "loading":
+    if target.is_plugin and target.state is GenerationState.LOADING:
         try:
             target.module(target.root)
         except (Exception, SystemExit):  # its problem; here it is an import that will fail

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import package_unit
@@ -48,7 +49,9 @@ def run_import(
 
 def _is_settled(importer: Generation) -> bool:
     """Whether an import of the host's own modules that has just worked will always do the same."""
-    return importer.state == "live" and all(each.is_at_rest for each in importer.import_closure())
+    return importer.state is GenerationState.LIVE and all(
+        each.is_at_rest for each in importer.import_closure()
+    )
 
 
 def absolute_name(importer: Generation, statement: Import, package: str | None) -> str:

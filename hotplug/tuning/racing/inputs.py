@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from hotplug.base import reports
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.hooks.dispatch import codegen
 from hotplug.hooks.model.spec import Spec
 from hotplug.tuning import forms
@@ -41,7 +41,7 @@ class Inputs:
         self._most_workloads = most_workloads
         self._seen: dict[Hashable, int] = {}
         self._room = MOST_BYTES
-        self._copying = threads.native_lock()
+        self._copying = locks.native_lock()
         self._closed = False
 
     def watch(self, *arguments: object) -> None:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable, Sequence
 
 from hotplug.base import log
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.hooks.dispatch import codegen, routing
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.spec import Spec
@@ -23,10 +23,10 @@ _LOOK_EVERY = 0.5
 
 
 class Store:
-    def __init__(self, engine: Engine, stopped: threads.Event) -> None:
+    def __init__(self, engine: Engine, stopped: locks.Flag) -> None:
         self.cache = cache.Cache(cache.path_for(engine.settings))
         self._registry, self._stopped = engine.registry, stopped
-        self._lock = threads.native_rlock()
+        self._lock = locks.native_rlock()
         self._saved: dict[Hashable, Entry] | None = None
         self._unsaved: dict[Hashable, Entry] = {}
         """Winners that could not be written. They last as long as the process."""
@@ -103,8 +103,8 @@ class Store:
     def stop(self) -> None:
         threads.join(self._follower, 1)
 
-    def after_fork(self, stopped: threads.Event) -> None:
-        self._lock, self._stopped, self._follower = threads.native_rlock(), stopped, None
+    def after_fork(self, stopped: locks.Flag) -> None:
+        self._lock, self._stopped, self._follower = locks.native_rlock(), stopped, None
         self._stamp = object()  # the parent may have been between its read and its routing
         self._start_following()
 
@@ -132,5 +132,5 @@ class Store:
                 try:
                     self.refresh()
                 except Exception:
-                    threads.report_bug("reading the tuning cache")
+                    log.internal_error("reading the tuning cache")
             earlier = stamp

@@ -25,7 +25,7 @@ import struct
 import sys
 import time
 
-from hotplug.concurrency import switch_interval, threads
+from hotplug.concurrency import locks, switch_interval
 from hotplug.instruments.stack.stop_the_world import Step, call
 
 _PROMPT = 10e-6
@@ -56,7 +56,7 @@ class Pacer:
         self._moment = time.perf_counter()
         self._later: list[float] = []
         """The moments of a row, after its first."""
-        self._held = threads.native_lock()
+        self._held = locks.native_lock()
         self._held.acquire()
         _wake_promptly()
 

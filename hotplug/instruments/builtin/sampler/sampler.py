@@ -12,7 +12,7 @@ from operator import and_, attrgetter
 
 from hotplug.base.errors import UsageError
 from hotplug.base.text import counted, some
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.instruments.builtin.sampler.pacing import Pacer
 from hotplug.instruments.builtin.sampler.sample import Followed, Look, while_quiet
 from hotplug.instruments.interface import Instrument, Session
@@ -166,7 +166,7 @@ class Sampler(Instrument):
             thread.position, thread.stack = position, self._walker.stack(frames)
             if thread.stack not in self._waits and len(self._waits) <= MOST_STACKS:
                 self._waits[thread.stack] = waits_for_work(frames)
-            is_in_event = levels[0][1] is threads.Event.wait.__code__  # as a job's `stop.wait()`
+            is_in_event = levels[0][1] is locks.Flag.wait.__code__  # as a job's `stop.wait()`
             thread.is_waiting = is_in_event or self._waits.get(thread.stack, False)
 
     def _shows_waiting(self, thread: Followed) -> bool:

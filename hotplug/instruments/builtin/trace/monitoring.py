@@ -24,7 +24,7 @@ from types import (
 from typing import Any
 
 from hotplug.base.errors import HotplugError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.instruments.builtin.trace.callees import Foresight, codes_of
 from hotplug.instruments.builtin.trace.calls import Calls
 from hotplug.instruments.builtin.trace.frame_state import Running
@@ -51,7 +51,7 @@ class Monitor:
         self._calls = calls
         self._followed: dict[int, _Followed] = {}
         self._foresight = Foresight()
-        self._locks = threads.rlocks_by_pid()
+        self._locks = locks.rlocks_by_pid()
         self._is_closed = False
         events = monitoring.events
         self._local = events.PY_START | events.PY_RETURN | events.PY_YIELD | events.PY_RESUME

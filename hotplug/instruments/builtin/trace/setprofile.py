@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.instruments.builtin.trace.calls import Calls
 from hotplug.instruments.builtin.trace.profile_hook import Claim, Listener
 from hotplug.instruments.builtin.trace.targets import Target
@@ -33,7 +33,7 @@ class Swapper:
         self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
         self._lifted: set[Layer] = set()
-        self._locks = threads.rlocks_by_pid()
+        self._locks = locks.rlocks_by_pid()
         self._is_closed = False
 
     def add(self, target: Target) -> None:

@@ -80,7 +80,8 @@ class Pattern:
     def _hook_names(self) -> list[str]:
         commit = self._engine.registry.current
         names = {n for n, spec in commit.specs.items() if spec.module}
-        names.update(name for each in commit.providers if each.guest for name in each.guest.impls)
+        for provider in commit.providers:
+            names.update(self._engine.registry.extension_impls(provider))
         return sorted(name for name in names if not name.startswith("hotplug_"))
 
     def _hooks(self) -> Iterator[Target]:
@@ -93,7 +94,7 @@ class Pattern:
 
     def _adopted(self, provider: Provider) -> Iterator[Target]:
         """An adopted hook has no function of its own, so its implementations stand for it."""
-        for name, impls in provider.guest.impls.items() if provider.guest else ():
+        for name, impls in self._engine.registry.extension_impls(provider).items():
             for impl in impls if fnmatchcase(name, self.text) else ():
                 for function in functions_in(impl.function, name):
                     yield Target(name, original_code(function), function)
@@ -124,9 +125,8 @@ class Pattern:
     def _loaded(self) -> dict[str, object]:
         """While a plugin reloads, `sys.modules` has only a stand-in for the live generation."""
         modules: dict[str, object] = dict(sys.modules)
-        with self._engine.state.lock:
-            for record in self._engine.state.records.values():
-                modules.update(record.live.modules if record.live else {})
+        for generation in self._engine.live_generations():
+            modules.update(generation.modules)
         return modules
 
     def _modules(self, modules: Mapping[str, object]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -142,7 +142,7 @@ class Pattern:
         if name == "__main__" and isinstance(file := namespace.get("__file__"), str):
             stem = os.path.splitext(os.path.basename(file))[0]
             return [getattr(namespace.get("__spec__"), "name", stem), name]
-        return [name.removeprefix(f"{self._engine.state.prefix}."), name]
+        return [name.removeprefix(f"{self._engine.prefix}."), name]
 
     def _as_module(self) -> str:
         """Advice for a module's name alone, or a dot in place of the colon."""

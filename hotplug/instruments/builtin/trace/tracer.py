@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.origin import origin_of
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.provider import Provider
 from hotplug.instruments.builtin.trace.calls import Calls, Options
@@ -55,7 +55,7 @@ class Tracer(Instrument):
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
         self._tapped: weakref.WeakSet[Provider] = weakref.WeakSet()
-        self._locks = threads.rlocks_by_pid()
+        self._locks = locks.rlocks_by_pid()
         """Guards `_live`, which the thread of a commit also adds to."""
         self._next_look = 0.0
 
@@ -139,7 +139,7 @@ class Tracer(Instrument):
         """What lives for as long as a target can be called; nothing before its commit."""
         origin = origin_of(target.function.__globals__)
         if isinstance(origin, Provider):
-            return origin.token if origin.joined else None
+            return origin.token if origin.has_been_live else None
         return self
 
     def _drop_drained(self) -> None:
