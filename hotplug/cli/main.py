@@ -24,7 +24,7 @@ COMMANDS = {
     "rollback": "operate",
     "disable": "operate",
     "enable": "operate",
-    "install": "operate",
+    "install": "install",
     "profile": "profile",
     "record": "profile",
     "merge": "profile",

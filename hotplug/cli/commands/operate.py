@@ -1,15 +1,11 @@
-"""`hotplug reload`, `rollback`, `disable`, `enable` and `install`."""
+"""`hotplug reload`, `rollback`, `disable` and `enable`."""
 
 from __future__ import annotations
 
-import shlex
-import shutil
-import sys
 from collections import Counter
 
 import click
 
-from hotplug.base.errors import HotplugError
 from hotplug.base.text import some
 from hotplug.cli import output, remote
 from hotplug.cli.views import plugin_table
@@ -34,7 +30,7 @@ def reload(name: str | None, host: str | None, as_json: bool) -> None:
       hotplug reload
       hotplug reload hello
     """
-    _steer(remote.choose(host), "reload", name, as_json)
+    apply(remote.choose(host), "reload", name, as_json)
 
 
 @click.command()
@@ -50,7 +46,7 @@ def rollback(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug rollback hello
     """
-    _steer(remote.choose(host), "rollback", name, as_json)
+    apply(remote.choose(host), "rollback", name, as_json)
 
 
 @click.command()
@@ -64,7 +60,7 @@ def disable(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug disable hello
     """
-    _steer(remote.choose(host), "disable", name, as_json)
+    apply(remote.choose(host), "disable", name, as_json)
 
 
 @click.command()
@@ -78,10 +74,11 @@ def enable(name: str, host: str | None, as_json: bool) -> None:
     Example:
       hotplug enable hello
     """
-    _steer(remote.choose(host), "enable", name, as_json)
+    apply(remote.choose(host), "enable", name, as_json)
 
 
-def _steer(program: remote.Program, op: str, name: str | None, as_json: bool) -> None:
+def apply(program: remote.Program, op: str, name: str | None, as_json: bool) -> None:
+    """Send an operation to every process of the program, and print how it went."""
     exchange = remote.ask(program, op, {"name": name})
     if late := client.newcomers(program, program.workers):
         client.ask(client.Program(late), "catch-up")
@@ -132,64 +129,3 @@ def _outcome(group: list[Json]) -> str:
         return str(group[0]["state"])
     back = "rolled back, " if group[0]["rolled_back"] else ""
     return f"{back}generation {plugin_table.generations(group)} is live"
-
-
-@click.command()
-@_name
-@click.option("--dry-run", is_flag=True, help="Print the command, and install nothing.")
-@remote.host_option
-@remote.json_option
-def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
-    """Install the dependencies that a plugin waits for.
-
-    They go into the running program's environment, with its pip or else with uv. This command runs
-    the installer; the program never does.
-
-    \b
-    Example:
-      hotplug install embeddings --dry-run
-    """
-    program = remote.choose(host)
-    exchange = remote.ask(client.Program(program.workers[:1]), "needs", {"name": name})
-    exchange.check()
-    [needs] = exchange.results.values()
-    plugin = needs["plugin"] or {}
-    if plugin.get("state") == "disabled":
-        raise HotplugError(f"{name} is disabled, so its needs are unknown; enable it first")
-    problem = plugin.get("problem")
-    if problem and not problem["install"]:
-        headline = f"{name} is not waiting for a package"
-        raise HotplugError(plugin_table.problem_text(headline, problem))
-    command = _installer(needs, problem["install"]) if problem else []
-    if command and not dry_run:
-        _run_installer(command)
-        _steer(program, "enable", name, as_json)  # waits for the load, and forces no second one
-    elif as_json:
-        output.print_json({"ok": True, "command": command})
-    else:
-        output.echo(shlex.join(command) or f"{name} needs nothing installed")
-
-
-def _installer(needs: Json, requirements: list[str]) -> list[str]:
-    if needs["has_pip"]:
-        return [needs["python"], "-m", "pip", "install", *requirements]
-    if shutil.which("uv"):
-        return ["uv", "pip", "install", "--python", needs["python"], *requirements]
-    raise HotplugError(
-        f"{needs['python']} has no pip, and uv is not on PATH; "
-        f"install uv, or run `{shlex.join([needs['python'], '-m', 'ensurepip'])}`"
-    )
-
-
-def _run_installer(command: list[str]) -> None:
-    import subprocess
-
-    output.note(f"running {shlex.join(command)}")
-    try:
-        code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
-    except OSError as error:
-        raise HotplugError(
-            f"cannot run {command[0]} ({error.strerror}); run this command where the program runs"
-        ) from None
-    if code:
-        raise HotplugError(f"the installer failed with exit code {code}; its output is above")

@@ -1,0 +1,79 @@
+"""`hotplug install`."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+
+import click
+
+from hotplug.base.errors import HotplugError
+from hotplug.cli import output, remote
+from hotplug.cli.commands import operate
+from hotplug.cli.views import plugin_table
+from hotplug.cli.views.plugin_table import Json
+from hotplug.control import client
+
+
+@click.command()
+@click.argument("name", shell_complete=remote.complete_plugin)
+@click.option("--dry-run", is_flag=True, help="Print the command, and install nothing.")
+@remote.host_option
+@remote.json_option
+def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
+    """Install the dependencies that a plugin waits for.
+
+    They go into the running program's environment, with its pip or else with uv. This command runs
+    the installer; the program never does.
+
+    \b
+    Example:
+      hotplug install embeddings --dry-run
+    """
+    program = remote.choose(host)
+    exchange = remote.ask(client.Program(program.workers[:1]), "needs", {"name": name})
+    exchange.check()
+    [needs] = exchange.results.values()
+    plugin = needs["plugin"] or {}
+    if plugin.get("state") == "disabled":
+        raise HotplugError(f"{name} is disabled, so its needs are unknown; enable it first")
+    problem = plugin.get("problem")
+    if problem and not problem["install"]:
+        headline = f"{name} is not waiting for a package"
+        raise HotplugError(plugin_table.problem_text(headline, problem))
+    command = _installer(needs, problem["install"]) if problem else []
+    if command and not dry_run:
+        _run_installer(command)
+        operate.apply(
+            program, "enable", name, as_json
+        )  # waits for the load, and forces no second one
+    elif as_json:
+        output.print_json({"ok": True, "command": command})
+    else:
+        output.echo(shlex.join(command) or f"{name} needs nothing installed")
+
+
+def _installer(needs: Json, requirements: list[str]) -> list[str]:
+    if needs["has_pip"]:
+        return [needs["python"], "-m", "pip", "install", *requirements]
+    if shutil.which("uv"):
+        return ["uv", "pip", "install", "--python", needs["python"], *requirements]
+    raise HotplugError(
+        f"{needs['python']} has no pip, and uv is not on PATH; "
+        f"install uv, or run `{shlex.join([needs['python'], '-m', 'ensurepip'])}`"
+    )
+
+
+def _run_installer(command: list[str]) -> None:
+    import subprocess
+
+    output.note(f"running {shlex.join(command)}")
+    try:
+        code = subprocess.run(command, stdout=sys.stderr, check=False).returncode
+    except OSError as error:
+        raise HotplugError(
+            f"cannot run {command[0]} ({error.strerror}); run this command where the program runs"
+        ) from None
+    if code:
+        raise HotplugError(f"the installer failed with exit code {code}; its output is above")
