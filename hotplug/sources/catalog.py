@@ -21,6 +21,7 @@ class Catalog:
         self.folders: list[Folder] = []
         self.entry_points = EntryPoints(group, self.environment)
         self._changed: set[str] = set()
+        self._found_release = False
 
     @property
     def sources(self) -> list[Source]:
@@ -53,7 +54,15 @@ class Catalog:
         if look.first:
             self.trust.check_identity()
         for source in self.sources:
-            self._changed |= source.scan(look)
+            changed = source.scan(look)
+            self._changed |= changed
+            if changed and not look.first and isinstance(source, Folder):
+                self._found_release |= source.moved or bool(self.trust.allowed_signers)
+
+    def take_release_flag(self) -> bool:
+        """Whether the changes found since the last call must go live in one commit."""
+        found, self._found_release = self._found_release, False
+        return found
 
     def take_changes(self) -> dict[str, Unit | None]:
         """What is now on disk under each name that has changed, even in a scan that then failed."""

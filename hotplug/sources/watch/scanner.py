@@ -31,6 +31,8 @@ class Scanner:
         self.catalog = catalog
         self.mode = "off" if not watch else "poll" if poll else "events"
         self.watcher: Watcher = Deaf()
+        self.found_release = False
+        """Whether the changes from the last `scan` must go live in one commit, however slowly."""
         self._next_rescan = math.inf
         self._hinted = self._moved = False
         self._watched: dict[str, bool] = {}
@@ -77,7 +79,7 @@ class Scanner:
         self, *, everything: bool = False, asked: bool = False, first: bool = False
     ) -> Changes:
         """Scan what is due. The switch interval stays lowered until `relax`."""
-        started = time.monotonic()
+        started, self.found_release = time.monotonic(), False
         if not everything and self.next_due(asked) > started:
             return {}
         timer = started >= self._next_rescan
@@ -89,6 +91,7 @@ class Scanner:
         look = ScanContext(started, everything or timer, asked, first, writing)
         self._hinted, self._writing = False, {}
         changes = self._scan_and_watch(look)
+        self.found_release = self.catalog.take_release_flag() and bool(changes)
         if unprompted:
             self._check_hearing(changes)
         is_barred = any(folder.is_barred for folder in self.catalog.folders)
