@@ -16,8 +16,7 @@ import warnings
 from typing import NamedTuple
 
 from hotplug.base.errors import HotplugError
-from hotplug.control import sockets
-from hotplug.workers import supervisor
+from hotplug.control import sockets, supervisors
 
 _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
@@ -99,7 +98,7 @@ def sweep(folder: str) -> None:
             os.kill(pid, 0)
         except OSError:
             _clear_if_dead(socket)  # it may be alive in another container
-    supervisor.sweep(folder)
+    supervisors.sweep(folder)
 
 
 def _folders() -> tuple[str, ...]:

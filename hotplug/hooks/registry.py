@@ -243,7 +243,7 @@ class Registry:
         spec = self.current.specs[list(self._slots)[index - FIRST_SLOT][0]]
         misfits = _misfits(pinned.providers, {spec.name: spec})
         providers = tuple(provider for provider in pinned.providers if provider not in misfits)
-        return commits.entry(spec, call_order(providers, spec.name), self.loop)
+        return commits.entry(spec, call_order(providers, spec.name), self.loop, self.planner)
 
     def _declare_privately(self, spec: Spec, owner: Provider) -> FunctionType:
         """Until its commit the front has no implementations, and a historic call is put off."""
@@ -311,7 +311,9 @@ class Registry:
         self, providers: tuple[Provider, ...], specs: Mapping[str, Spec], touched: set[str]
     ) -> Commit:
         sites = CallSites(providers if self.extensions else (), self.interceptors)
-        return commits.build(providers, specs, self._slots, self.current, touched, self.loop, sites)
+        return commits.build(
+            providers, specs, self._slots, self.current, touched, self.loop, sites, self.planner
+        )
 
     def _strangers(self, providers: Providers) -> dict[Provider, Problem]:
         """The members that do not fit the functions that they wrap, or an adopted manager."""

@@ -11,13 +11,16 @@ import functools
 import inspect
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch import failures, wrappers
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.params import Kind, Params
 from hotplug.hooks.model.spec import Spec
+
+if TYPE_CHECKING:
+    from hotplug.hooks.dispatch.routing import Planner
 
 MOST_UNROLLED = 32
 """Longer lists run in a loop: unrolled code is a little faster, but slow to compile."""
@@ -33,10 +36,12 @@ _NAMES = {
 }
 
 
-def compile_call(spec: Spec, impls: Sequence[Impl], loop: ProgramLoop) -> Callable[..., Any]:
+def compile_call(
+    spec: Spec, impls: Sequence[Impl], loop: ProgramLoop, planner: Planner | None = None
+) -> Callable[..., Any]:
     """`impls` is in call order, wrappers first."""
     if spec.workload is not None:
-        return _compile_routed(spec, impls, loop)
+        return _compile_routed(spec, impls, loop, planner)
     writer = _Writer(spec)
     lines = writer.wrapped(impls) if impls and impls[0].wraps else writer.bare(impls)
     return writer.function(lines, loop)
@@ -61,12 +66,15 @@ def compile_workload(spec: Spec) -> Callable[..., Any]:
     return writer.function([f"return {writer.workload()}"])
 
 
-def _compile_routed(spec: Spec, impls: Sequence[Impl], loop: ProgramLoop) -> Callable[..., Any]:
+def _compile_routed(
+    spec: Spec, impls: Sequence[Impl], loop: ProgramLoop, planner: Planner | None
+) -> Callable[..., Any]:
     """One strategy answers, inside the wrappers. Until there are winners it is the reference."""
     from hotplug.hooks.dispatch import routing
 
     outer = [impl for impl in impls if impl.wraps]
-    plan = routing.plan(spec, impls[len(outer) :])
+    strategies = impls[len(outer) :]
+    plan = planner(spec, strategies) if planner and strategies else routing.Plan({})
     writer = _Writer(spec)
     lines = [f"{writer.hold('watch', plan.watch)}({writer.positional})"] if plan.watch else []
     if plan.winners:

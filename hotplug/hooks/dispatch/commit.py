@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch.call_sites import CallSites
@@ -13,6 +13,9 @@ from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.order import call_order
 from hotplug.hooks.model.provider import Provider, owner_of
 from hotplug.hooks.model.spec import Slot, Spec
+
+if TYPE_CHECKING:
+    from hotplug.hooks.dispatch.routing import Planner
 
 Entry = tuple[Callable[..., Any], object]
 """A generated call, and the tokens of the generations that it can reach."""
@@ -39,6 +42,7 @@ def build(
     touched: set[str],
     loop: ProgramLoop,
     sites: CallSites,
+    planner: Planner | None,
 ) -> Commit:
     """Make a commit, generating calls only for the hook points named in `touched`."""
     table: list[object] = [sites]
@@ -50,17 +54,19 @@ def build(
             impls = call_order(providers, spec.name)
             for tap in sites.interceptors:
                 impls = [tap(impl) for impl in impls]
-            found = entry(spec, impls, loop)
+            found = entry(spec, impls, loop, planner)
             table.append(found if slot == spec.slot else _adapt(slot, spec, found))
     return Commit(providers, specs, table, [provider.token for provider in providers])
 
 
-def entry(spec: Spec, impls: list[Impl], loop: ProgramLoop) -> Entry:
+def entry(
+    spec: Spec, impls: list[Impl], loop: ProgramLoop, planner: Planner | None = None
+) -> Entry:
     tokens = [impl.provider.token for impl in impls]
     owner = owner_of(spec.body) if spec.firstresult else None
     if owner is not None:
         tokens.append(owner.token)  # the body is that generation's code too
-    return compile_call(spec, impls, loop), tokens
+    return compile_call(spec, impls, loop, planner), tokens
 
 
 def _adapt(old: Slot, spec: Spec, target: Entry) -> Entry:

@@ -30,11 +30,6 @@ class Plan(NamedTuple):
 Planner = Callable[[Spec, Sequence[Impl]], Plan]
 
 
-def plan(spec: Spec, strategies: Sequence[Impl]) -> Plan:
-    planner = strategies[0].provider.registry.planner if strategies else None
-    return planner(spec, strategies) if planner else Plan({})
-
-
 class Routes:
     """The slow half of one commit's routing. Runs on callers' threads, with no lock."""
 

@@ -1,0 +1,59 @@
+"""Tells whether a supervisor is still running, and clears its workers' files once it is not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import NamedTuple
+
+_SHARED_FILE = r"(\d{1,9})-(\d+)-[0-9a-f]{16}\.(?:first|orders|draft-\d+)"
+"""The names of the files that `workers/siblings.py` keeps in the runtime folder."""
+
+FLAGS, START_TIME = 6, 19
+"""These index the fields of /proc/PID/stat, counting from the one after the command's name."""
+
+
+class Supervisor(NamedTuple):
+    """A process that has no host itself, and whose workers each start one."""
+
+    pid: int
+    started: int
+    """The start time tells it from an earlier process with the same pid. It is 0 if unknown."""
+
+    def is_running(self) -> bool:
+        try:
+            os.kill(self.pid, 0)
+        except PermissionError:
+            pass
+        except OSError:
+            return False
+        return stat_field(self.pid, START_TIME) == self.started
+
+
+def stat_field(pid: int, field: int) -> int:
+    """Read one number from /proc/PID/stat. Return 0 where the system does not say."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[field])
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+def sweep(folder: str) -> None:
+    """Clear the files that workers have shared, once their supervisor has ended."""
+    for name in os.listdir(folder):
+        file = re.fullmatch(_SHARED_FILE, name)
+        if file and not Supervisor(int(file[1]), int(file[2])).is_running():
+            with contextlib.suppress(OSError):
+                _clear(os.path.join(folder, name))
+
+
+def _clear(path: str) -> None:
+    """Raise `OSError` while a first process holds its lock: it may live in another container."""
+    import fcntl
+
+    first = f"{os.path.splitext(path)[0]}.first"
+    with contextlib.suppress(FileNotFoundError), open(first, "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.unlink(path)
