@@ -74,7 +74,7 @@ class Trust:
             self._take_identity(age.read_identity(self.identity))
         try:
             age.identities(self._identity_read)
-        except age.Undecrypted as error:
+        except age.DecryptionError as error:
             raise HotplugError(f"{log.short_path(self.identity)}: {error}") from None
 
     def identity_in_use(self) -> Identity:

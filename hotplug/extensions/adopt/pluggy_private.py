@@ -1,4 +1,4 @@
-"""Every use of pluggy's private parts. `tests/test_pluggy_parts.py` fails if they change."""
+"""Every use of pluggy's private parts. `test_pluggy_private.py` fails if they change."""
 
 from __future__ import annotations
 

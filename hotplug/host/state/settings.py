@@ -78,7 +78,7 @@ def _limit(value: Any, base: str) -> float:
 
 
 class Settings(NamedTuple):
-    """Each field's annotation names the function that checks it."""
+    """A host's settings. Each field's annotation names the function that checks it."""
 
     plugins: Annotated[tuple[str, ...], _many(_path, os.pathsep)] = ("plugins",)
     app_dir: Annotated[str, _path] = "."
@@ -111,7 +111,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     }
     chosen = _from_project(explicit.get("app_dir")) | explicit
     if chosen.get("allowed_signers"):
-        chosen.setdefault("group", None)  # nobody signs entry points, so they must be asked for
+        chosen.setdefault("group", None)  # Entry points are unsigned, so they must be asked for.
     return Settings(**_checked(Settings()._asdict(), ".", "the default of {}") | chosen)
 
 
@@ -172,6 +172,6 @@ def _checked(values: Mapping[str, Any], base: str, place: str) -> dict[str, Any]
         try:
             checked[name] = _READERS[name](value, base)
         except ValueError as error:
-            shown = "" if name == "identity" else f", not {value!r}"  # it may be the key itself
+            shown = "" if name == "identity" else f", not {value!r}"  # It may be the key itself.
             raise UsageError(f"{place.format(name)} must be {error}{shown}") from None
     return checked

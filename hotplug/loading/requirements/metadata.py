@@ -15,6 +15,8 @@ _OUR_KEYS = ("needs", "env", "after", "before")
 
 
 class Needs(NamedTuple):
+    """What a PEP 723 block declares, and where the block is."""
+
     python: str = ""
     dependencies: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
@@ -31,7 +33,9 @@ class Needs(NamedTuple):
 NO_NEEDS = Needs()
 
 
-class _Malformed(Exception):
+class _BlockError(Exception):
+    """A mistake in a block: at a `line` of the block, or on the first line that has `near`."""
+
     def __init__(self, message: str, *, line: int = 0, near: str = "") -> None:
         self.message, self.line, self.near = message, line, near
 
@@ -46,7 +50,7 @@ def read_needs(file: SourceFile) -> Needs:
     start = lines.index(_OPENING) + 1
     try:
         return _interpret(_parse(_content(lines, start)))._replace(file=file.path, line=start)
-    except _Malformed as error:
+    except _BlockError as error:
         near = (n for n, text in enumerate(lines[start:], 1) if error.near and error.near in text)
         line = start + (error.line or next(near, 0))
         place = Place(file.path, line, origin=Origin("", 0, {file.path: file.data}))
@@ -61,10 +65,10 @@ def _content(lines: list[str], start: int) -> str:
         end += 1
     closings = [index for index in range(start, end) if lines[index] == _CLOSING]
     if not closings:
-        raise _Malformed(f"it is not closed; start each line with `# `, and end with `{_CLOSING}`")
+        raise _BlockError(f"it is not closed; start each line with `# `, and end with `{_CLOSING}`")
     if _OPENING in lines[start:]:
         second = lines.index(_OPENING, start) - start + 1
-        raise _Malformed("a second block begins here; merge the two", line=second)
+        raise _BlockError("a second block begins here; merge the two", line=second)
     return "\n".join(line[2:] for line in lines[start : closings[-1]])
 
 
@@ -77,24 +81,24 @@ def _parse(content: str) -> dict[str, Any]:
         message, _, position = str(error).partition(" (at ")
         line = re.match(r"line (\d+)", position)
         number = int(line[1]) if line else content.count("\n") + 1
-        raise _Malformed(f"it is not valid TOML ({message})", line=number) from None
+        raise _BlockError(f"it is not valid TOML ({message})", line=number) from None
 
 
 def _interpret(table: dict[str, Any]) -> Needs:
     tool = table.get("tool", {})
     ours = tool.get("hotplug", {}) if isinstance(tool, dict) else None
     if not isinstance(ours, dict):
-        raise _Malformed("[tool.hotplug] must be a table", near="tool")
+        raise _BlockError("[tool.hotplug] must be a table", near="tool")
     for key in sorted(ours.keys() - _OUR_KEYS):
         advice = did_you_mean(key, _OUR_KEYS) or f"; the keys are {', '.join(_OUR_KEYS)}"
         if key in ("dependencies", "requires-python"):
             advice = "; move it above the [tool.hotplug] line"
-        raise _Malformed(f"[tool.hotplug] has no key {key!r}{advice}", near=key)
+        raise _BlockError(f"[tool.hotplug] has no key {key!r}{advice}", near=key)
     for key in sorted(table.keys() - {"tool", "dependencies", "requires-python"}):
         advice = did_you_mean(key, ("dependencies", "requires-python"))
         if advice or key in _OUR_KEYS:
             advice = advice or "; move it below a [tool.hotplug] line"
-            raise _Malformed(f"there is no top-level key {key!r}{advice}", near=key)
+            raise _BlockError(f"there is no top-level key {key!r}{advice}", near=key)
     return Needs(
         _python(table.get("requires-python", "")),
         tuple(map(_requirement, _strings(table, "dependencies"))),
@@ -105,7 +109,7 @@ def _interpret(table: dict[str, Any]) -> Needs:
 def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
     value = table.get(key, [])
     if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
-        raise _Malformed(f'{key} must be a list of strings, as in {key} = ["name"]', near=key)
+        raise _BlockError(f'{key} must be a list of strings, as in {key} = ["name"]', near=key)
     return tuple(value)
 
 
@@ -120,7 +124,7 @@ def _python(value: object) -> str:
     except InvalidSpecifier:
         pass
     message = f'requires-python must be a range such as ">=3.11", not {value!r}'
-    raise _Malformed(message, near="requires-python")
+    raise _BlockError(message, near="requires-python")
 
 
 def _requirement(text: str) -> str:
@@ -132,5 +136,5 @@ def _requirement(text: str) -> str:
             marker.evaluate()
     except (ValueError, KeyError, RecursionError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]
-        raise _Malformed(f"{text!r} is not a valid requirement ({reason})", near=text) from None
+        raise _BlockError(f"{text!r} is not a valid requirement ({reason})", near=text) from None
     return text

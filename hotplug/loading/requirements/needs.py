@@ -24,11 +24,14 @@ _in_memory: dict[str, str] = {}
 
 
 class Unmet(LoadError, ImportError):
-    """Also an `ImportError`, so that another plugin may import a waiting one as an option."""
+    """A need is not met.
+
+    It is also an `ImportError`, so that a plugin can treat the import of a waiting one as optional.
+    """
 
 
 class FromOutside:
-    """A reason to retry that is a change on disk, which a host that does not watch leaves alone."""
+    """A retry condition that depends on the disk. A host that does not watch does not poll it."""
 
     def __init__(self, test: Callable[[], bool]) -> None:
         self._test = test
@@ -38,7 +41,7 @@ class FromOutside:
 
 
 class Defined:
-    """A reason to retry: a module that was still running has come to define a name."""
+    """A retry condition: a module that was still being imported has now defined a name."""
 
     def __init__(self, module: str, attribute: str) -> None:
         self.module, self.attribute = module, attribute
@@ -98,7 +101,7 @@ def _applicable(texts: Iterable[str], extra: str = "") -> list[Requirement]:
                 requirement.marker = None
                 found.append(requirement)
         except (ValueError, KeyError):
-            continue  # another package's odd metadata; a plugin's own was checked when read
+            continue  # It is another package's metadata. A plugin's own was checked when read.
     return found
 
 
@@ -130,7 +133,9 @@ def _allows(requirement: Requirement, version: str) -> bool:
 
 
 def _key(requirement: Requirement) -> str:
-    return re.sub(r"[-_.]+", "-", requirement.name).lower()
+    from packaging.utils import canonicalize_name
+
+    return canonicalize_name(requirement.name)
 
 
 def _is_imported(distribution: Any) -> bool:

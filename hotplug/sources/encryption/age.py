@@ -10,10 +10,10 @@ from hotplug.base.errors import HotplugError, Reason, UsageError
 
 SUFFIX = "age"
 _AGE_KEY = "AGE-SECRET-KEY-"
-_MOST_BYTES = 1024 * 1024
+_MAX_BYTES = 1024 * 1024
 
 
-class Undecrypted(HotplugError):
+class DecryptionError(HotplugError):
     """A failure whose message is known to hold neither key nor plain text."""
 
     def __init__(self, message: str, reason: Reason = "untrusted") -> None:
@@ -30,7 +30,7 @@ def read_identity(path: str) -> bytes:
         raise UsageError("--identity takes the path of a file, not a key; put the key in a file")
     try:
         with open(path, "rb") as file:
-            return file.read(_MOST_BYTES)
+            return file.read(_MAX_BYTES)
     except OSError as error:
         raise HotplugError(
             f"cannot read the identity {log.short_path(path)} ({error.strerror}); "
@@ -60,8 +60,10 @@ def identities(contents: bytes) -> list[Any]:
             return [pyrage.x25519.Identity.from_str(key) for key in keys]
     except (pyrage.IdentityError, ValueError) as error:
         if "decrypted first" in str(error):
-            raise Undecrypted("the identity has a passphrase; give a key that has none") from None
-    raise Undecrypted(
+            raise DecryptionError(
+                "the identity has a passphrase; give a key that has none"
+            ) from None
+    raise DecryptionError(
         "the identity is not a key from `age-keygen`, nor a private ed25519 or RSA SSH key; "
         "give one of those, without a passphrase"
     )
@@ -70,17 +72,17 @@ def identities(contents: bytes) -> list[Any]:
 def decrypt(data: bytes, key: bytes | None) -> bytes:
     if key is None:
         message = "it is encrypted, and the host has no key; start it with --identity FILE"
-        raise Undecrypted(message, "requirement")
+        raise DecryptionError(message, "requirement")
     pyrage = _pyrage()
     try:
         plain: bytes = pyrage.decrypt(data, identities(key))
     except (pyrage.DecryptError, OSError) as error:
         if "No matching keys" in str(error):
-            raise Undecrypted(
+            raise DecryptionError(
                 "cannot decrypt it: it was encrypted for another key; "
                 "encrypt it for this host's identity, or change the identity"
             ) from None
-        raise Undecrypted(
+        raise DecryptionError(
             "cannot decrypt it: it is damaged, cut short or not an age file; encrypt it again"
         ) from None
     return plain
@@ -93,4 +95,4 @@ def _pyrage() -> Any:
         return importlib.import_module("pyrage")
     except ImportError:
         message = "age needs hotplug's `age` extra; run `pip install pyrage`"
-        raise Undecrypted(message, "requirement") from None
+        raise DecryptionError(message, "requirement") from None

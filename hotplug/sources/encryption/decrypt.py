@@ -8,7 +8,7 @@ from typing import Any
 
 from hotplug.base.errors import LoadError, Problem, Reason
 from hotplug.base.origin import DecryptedSource
-from hotplug.sources.encryption.age import Undecrypted
+from hotplug.sources.encryption.age import DecryptionError
 from hotplug.sources.files.debounce import as_modules
 from hotplug.sources.files.reading import MOST_BYTES
 from hotplug.sources.unit import Unit, digest
@@ -25,7 +25,7 @@ class Decryptor:
         reason: Reason = "untrusted"
         try:
             plain: object = self.func(data, self._key)
-        except Undecrypted as error:
+        except DecryptionError as error:
             reason, message = error.reason, str(error)
         except KeyboardInterrupt:
             raise

@@ -19,10 +19,11 @@ from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.files import reading
 from hotplug.sources.files.listing import entries
 
-PATIENCE = 10.0
+STALL_TIMEOUT = 10.0
 """Seconds after which an install that shows no progress is no longer waited for."""
 _SITE_NAMES = ("site-packages", "dist-packages")
-_GHOST_AGE = 120.0
+_MAX_BACKUP_AGE = 120.0
+"""Seconds after which a `~name` folder is taken for the remains of a pip that was killed."""
 
 
 def metadata() -> ModuleType:
@@ -86,7 +87,7 @@ class Distribution(NamedTuple):
         return self.has("INSTALLER") or not self.has("WHEEL") or self.site.startswith("/usr/lib")
 
     def is_finished(self) -> bool:
-        """Whether its installer has signed off."""
+        """Whether its installer has written the files that it writes last."""
         return self.has("INSTALLER") and self.has("RECORD") and self.is_complete()
 
     def age(self) -> float:
@@ -96,22 +97,23 @@ class Distribution(NamedTuple):
             return 0.0
 
 
-class Site(NamedTuple):
+class SiteListing(NamedTuple):
     """One listing of a folder on `sys.path`."""
 
     distributions: list[Distribution]
-    ghosts: list[str]
+    backups: list[str]
+    """The `~name` folders in which pip keeps what it is replacing."""
 
 
-def list_site(directory: str) -> Site:
+def list_site(directory: str) -> SiteListing:
     # A removed editable install leaves an .egg-info in its source folder, which means nothing.
     is_site = os.path.basename(directory) in _SITE_NAMES
     endings = (".dist-info", ".egg-info") if is_site else (".dist-info",)
-    site = Site([], [])
+    site = SiteListing([], [])
     with contextlib.suppress(PermissionError):
         for entry in sorted(entries(directory), key=lambda entry: entry.name):
             if entry.name.startswith("~") and (is_site or entry.name.endswith(endings)):
-                site.ghosts.append(entry.path)
+                site.backups.append(entry.path)
             elif entry.name.endswith(endings):
                 site.distributions.append(Distribution(entry.path))
     return site
@@ -120,17 +122,19 @@ def list_site(directory: str) -> Site:
 def site_folders() -> list[str]:
     folders = []
     for entry in list(sys.path):
-        with contextlib.suppress(OSError, TypeError):  # no current folder, or not a path
+        with contextlib.suppress(
+            OSError, TypeError
+        ):  # The current folder is gone, or it is no path.
             folders.append(os.path.abspath(entry))
     return list(dict.fromkeys(folders))
 
 
-def is_site_folder(directory: str, site: Site) -> bool:
+def is_site_folder(directory: str, site: SiteListing) -> bool:
     return bool(site.distributions) or os.path.basename(directory) in _SITE_NAMES
 
 
-def installer_at_work(directory: str, site: Site) -> bool:
-    if any(Distribution(ghost).age() < _GHOST_AGE for ghost in site.ghosts):
+def installer_at_work(directory: str, site: SiteListing) -> bool:
+    if any(Distribution(backup).age() < _MAX_BACKUP_AGE for backup in site.backups):
         return True
     above = os.path.normpath(os.path.join(directory, "..", "..", ".."))
     roots = [above] if os.path.basename(directory) in _SITE_NAMES else [directory]

@@ -28,16 +28,21 @@ INSTALLING = "/"
 """The name under which an installer at work is listed as unsettled."""
 _STEP = 0.05
 _REMOVAL_GRACE = 0.5
+"""Seconds before a removal counts. uv upgrades a package by deleting and then installing it."""
 
 
-class _Point(NamedTuple):
+class _EntryPoint(NamedTuple):
+    """One line of a distribution's `entry_points.txt`, and where its module was found."""
+
     name: str
     value: str
     distribution: Distribution
     location: Location | None
 
 
-class _Package:
+class _InstalledPackage:
+    """A package that an entry point names, and what was last read of it."""
+
     def __init__(self, location: Location, distribution: Distribution) -> None:
         self.location, self.distribution = location, distribution
         self.tree = Tree()
@@ -46,14 +51,16 @@ class _Package:
 
 
 class EntryPoints:
+    """The source of the plugins that installed packages list in one entry-point group."""
+
     def __init__(self, group: str | None, environment: Environment) -> None:
         self.group = group
         self.units: dict[str, Unit] = {}
         self.unsettled: dict[str, float] = {}
         self.problem: Problem | None = None
         self._environment = environment
-        self._points: dict[Distribution, tuple[Signature, list[_Point]]] = {}
-        self._packages: dict[str, _Package] = {}
+        self._points: dict[Distribution, tuple[Signature, list[_EntryPoint]]] = {}
+        self._packages: dict[str, _InstalledPackage] = {}
         self._directories: dict[str, bool] = {}
         self._paths: set[str] = set()
         self._hinted = False
@@ -72,19 +79,19 @@ class EntryPoints:
         self._hinted |= relevant
         return relevant
 
-    def scan(self, look: ScanContext) -> set[str]:
-        due = any(time <= look.now for time in self.unsettled.values())
-        if not (look.everything or self._hinted or due):
+    def scan(self, context: ScanContext) -> set[str]:
+        due = any(time <= context.now for time in self.unsettled.values())
+        if not (context.everything or self._hinted or due):
             return set()
         self._hinted = False
         self.unsettled = {}
         try:
-            units = self._read(look)
+            units = self._read(context)
         except OSError as error:
             if not is_shortage(error):
                 raise
-            units, self.unsettled[INSTALLING] = None, look.now + GRACE
-        self._map()
+            units, self.unsettled[INSTALLING] = None, context.now + GRACE
+        self._update_watched_paths()
         if units is None:
             return set()
         names = units.keys() | self.units.keys()
@@ -92,42 +99,43 @@ class EntryPoints:
         self.units = units
         return changed
 
-    def _read(self, look: ScanContext) -> dict[str, Unit] | None:
+    def _read(self, context: ScanContext) -> dict[str, Unit] | None:
         """All the units, or `None` while anything is in the middle of a change."""
-        if not self._is_calm(look):
+        if not self._is_quiet(context):
             return None
         installed = self._environment.installed
         self._points = {d: self._points_of(d, signature) for d, signature in installed.items()}
         points = [point for _, found in self._points.values() for point in found]
-        packages = self._read_packages(points, look)
+        packages = self._read_packages(points, context)
         if self.unsettled:
             return None
         units = packages | _plugins(points, packages)
         if self.units.keys() - units.keys():
-            self._removal_at = self._removal_at or look.now + _REMOVAL_GRACE
-            if look.now < self._removal_at:
-                self.unsettled[INSTALLING] = look.now + _STEP
+            self._removal_at = self._removal_at or context.now + _REMOVAL_GRACE
+            if context.now < self._removal_at:
+                self.unsettled[INSTALLING] = context.now + _STEP
                 return None
         self._removal_at = None
-        # What we read counts only if no installer began in the meantime.
+        # The units may mix two versions if an installer began while they were being read.
         if units == self.units or (
-            self._is_calm(look) and self._environment.installed == installed
+            self._is_quiet(context) and self._environment.installed == installed
         ):
             return units
-        self.unsettled.setdefault(INSTALLING, look.now)
+        self.unsettled.setdefault(INSTALLING, context.now)
         return None
 
-    def _is_calm(self, look: ScanContext) -> bool:
+    def _is_quiet(self, context: ScanContext) -> bool:
+        """Whether no installer is at work. If one is, this plans the next scan."""
         environment = self._environment
         environment.refresh()
         if environment.busy or environment.arriving:
-            self.unsettled[INSTALLING] = look.now + _STEP
+            self.unsettled[INSTALLING] = context.now + _STEP
             self._removal_at = None
         return not self.unsettled
 
     def _points_of(
         self, distribution: Distribution, signature: Signature
-    ) -> tuple[Signature, list[_Point]]:
+    ) -> tuple[Signature, list[_EntryPoint]]:
         known = self._points.get(distribution)
         if known and known[0] == signature and all(point.location for point in known[1]):
             return known
@@ -141,7 +149,7 @@ class EntryPoints:
 
             listed = metadata().PathDistribution(pathlib.Path(distribution.path)).entry_points
             return signature, [
-                _Point(
+                _EntryPoint(
                     point.name,
                     _target(point.module, point.attr),
                     distribution,
@@ -164,19 +172,25 @@ class EntryPoints:
         heading = rb"\[\s*" + re.escape((self.group or "").encode()) + rb"\s*\]"
         return re.search(heading, distribution.read("entry_points.txt")) is not None
 
-    def _read_packages(self, points: list[_Point], look: ScanContext) -> dict[str, Unit]:
+    def _read_packages(self, points: list[_EntryPoint], context: ScanContext) -> dict[str, Unit]:
         packages = {}
         for _, _, distribution, location in points:
             if location and (name := package_unit(location.module)) not in packages:
                 known = self._packages.get(name)
                 stays = known is not None and known.location == location
-                packages[name] = known if known and stays else _Package(location, distribution)
+                packages[name] = (
+                    known if known and stays else _InstalledPackage(location, distribution)
+                )
                 packages[name].distribution = distribution
         self._packages = packages
-        read = {name: self._read_package(name, package, look) for name, package in packages.items()}
+        read = {
+            name: self._read_package(name, package, context) for name, package in packages.items()
+        }
         return {name: unit for name, unit in read.items() if unit}
 
-    def _read_package(self, name: str, package: _Package, look: ScanContext) -> Unit | None:
+    def _read_package(
+        self, name: str, package: _InstalledPackage, context: ScanContext
+    ) -> Unit | None:
         module, path, is_package = package.location
         try:
             if is_package:
@@ -186,8 +200,8 @@ class EntryPoints:
             if package.listing.compiled or not (is_package or path.endswith(".py")):
                 return _fixed(name, package)
             before = package.tree.settled
-            due = package.tree.refresh(package.listing, path, look, GRACE)
-        except LoadError:  # too large to hold in memory, which need not keep it from loading
+            due = package.tree.refresh(package.listing, path, context, GRACE)
+        except LoadError:  # The package is too large to keep in memory, so Python imports it.
             return _fixed(name, package)
         except OSError as error:
             if is_shortage(error):
@@ -203,7 +217,7 @@ class EntryPoints:
             package.unit = Unit(name, False, files[""].path, digest(files), files, module=module)
         return package.unit
 
-    def _map(self) -> None:
+    def _update_watched_paths(self) -> None:
         self._directories = dict(self._environment.directories)
         self._paths = set()
         for package in self._packages.values():
@@ -214,14 +228,14 @@ class EntryPoints:
             self._directories.update((os.path.dirname(path), True) for path in files)
 
 
-def _fixed(name: str, package: _Package) -> Unit:
+def _fixed(name: str, package: _InstalledPackage) -> Unit:
     """A package that Python's own importer must load. Its RECORD stands for its contents."""
     module, path, _ = package.location
     stamp = package.distribution.read("RECORD") or os.fsencode(package.distribution.path)
     return Unit(name, False, path, hashlib.sha256(stamp).hexdigest(), module=module, fixed=True)
 
 
-def _plugins(points: list[_Point], packages: dict[str, Unit]) -> dict[str, Unit]:
+def _plugins(points: list[_EntryPoint], packages: dict[str, Unit]) -> dict[str, Unit]:
     units: dict[str, Unit] = {}
     owners: dict[str, Distribution] = {}
     for name, value, distribution, location in points:

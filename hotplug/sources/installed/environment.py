@@ -12,19 +12,21 @@ from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.files import reading
 from hotplug.sources.files.reading import Signature
 from hotplug.sources.installed import distributions
-from hotplug.sources.installed.distributions import PATIENCE, Distribution, Site
+from hotplug.sources.installed.distributions import STALL_TIMEOUT, Distribution, SiteListing
 
 
 class Environment:
+    """The installed distributions, as of the last moment when no installer was at work."""
+
     def __init__(self) -> None:
         self.installed: dict[Distribution, Signature] = {}
-        """Whole distributions, the first of each project on `sys.path`. Replaced, never edited."""
+        """The first distribution of each project on `sys.path`. It is replaced, never edited."""
         self.busy = False
-        """An installer is at work, or there is no telling. `installed` stays as it was."""
+        """Whether an installer is at work, or may be. Meanwhile `installed` stays as it was."""
         self.arriving = False
-        """Metadata has appeared that no installer has signed off. `installed` waits for it too."""
+        """Whether there is new metadata of an unfinished install, which `installed` awaits too."""
         self.directories: dict[str, bool] = {}
-        self._sites: dict[str, tuple[Signature | None, Site]] = {}
+        self._sites: dict[str, tuple[Signature | None, SiteListing]] = {}
         self._seen: dict[Distribution, Signature] | None = None
         self._broken: dict[Distribution, Signature] = {}
 
@@ -48,15 +50,16 @@ class Environment:
         if not self.busy and (listed or waited):
             self._take([d for _, site in sites.values() for d in site.distributions])
 
-    def _site(self, path: str) -> tuple[Signature | None, Site]:
+    def _site(self, path: str) -> tuple[Signature | None, SiteListing]:
         try:
             status = os.stat(path)
         except OSError:
-            return (), Site([], [])
+            return (), SiteListing([], [])
         known = self._sites.get(path)
         if known and known[0] == reading.signature(status):
             return known
-        # A listing made within a clock tick of a change cannot vouch for the signature.
+        # A second change within one clock tick leaves the signature the same. So a folder that
+        # has only just changed gets a signature that never matches, and is listed again.
         reliable = time.time() - status.st_ctime > 0.02
         signature = reading.signature(status) if reliable else (time.monotonic_ns(),)
         return signature, distributions.list_site(path)
@@ -66,7 +69,7 @@ class Environment:
         new = [] if self._seen is None else [d for d in seen if self._seen.get(d) != seen[d]]
         new += [d for d in self._broken if d in seen and d not in new]
         unfinished = [d for d in new if not d.is_finished()]
-        self.arriving = any(d.age() < PATIENCE for d in unfinished)
+        self.arriving = any(d.age() < STALL_TIMEOUT for d in unfinished)
         if self.arriving:
             return
         self._broken = {d: seen[d] for d in unfinished if not d.is_complete()}
@@ -94,7 +97,7 @@ def _run_path_files(distribution: Distribution) -> None:
     recorded = [name for name in distribution.recorded() if "/" not in name]
     for name in recorded:
         if name.startswith("__editable__") and name.endswith(".py"):
-            sys.modules.pop(name[:-3], None)  # setuptools' finder, from an earlier install
+            sys.modules.pop(name[:-3], None)  # It may be setuptools' finder of an earlier install.
     for name in recorded:
         if name.endswith(".pth"):
             site_module.addpackage(distribution.site, name, None)

@@ -12,6 +12,8 @@ from hotplug.sources.installed.distributions import Distribution
 
 
 class Location(NamedTuple):
+    """Where the code of an entry point is."""
+
     module: str
     """The outermost regular package or module. Namespace packages above it are shared."""
     path: str

@@ -41,7 +41,7 @@ _CAUSES = {
 
 
 class Unverified(HotplugError):
-    """The signature is not a good one of an allowed signer, or there is no telling."""
+    """The signature is not a good one of an allowed signer, or could not be checked."""
 
 
 def program() -> str:
@@ -87,7 +87,7 @@ def _run(options: list[str], signature: bytes, data: bytes) -> run_command.Answe
 
 
 def _explain(said: str, signers: str) -> str:
-    # Without the time of the check, a second try gives the same message and so no second report.
+    # The time of the check is left out, so that a retry gives the same message and is not logged.
     lines = re.sub(r"verify time \S+ [<>] ", "", said).splitlines()
     for words, cause in _CAUSES.items():
         if line := next((line for line in lines if words in line), None):
