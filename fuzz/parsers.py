@@ -28,7 +28,7 @@ class Parser(NamedTuple):
 def check_manifest(data: bytes) -> bool:
     try:
         sums = manifest.parse(data)
-    except manifest.Malformed as error:
+    except manifest.MalformedManifest as error:
         assert 1 <= error.line <= data.count(b"\n") + 1
         return False
     for path, checksum in sums.items():

@@ -50,13 +50,13 @@ class Catalog:
     def note(self, path: str) -> bool:
         return any([source.note(path) for source in self.sources])  # noqa: C419 - tell them all
 
-    def scan(self, look: ScanContext) -> None:
-        if look.first:
+    def scan(self, context: ScanContext) -> None:
+        if context.first:
             self.trust.check_identity()
         for source in self.sources:
-            changed = source.scan(look)
+            changed = source.scan(context)
             self._changed |= changed
-            if changed and not look.first and isinstance(source, Folder):
+            if changed and not context.first and isinstance(source, Folder):
                 self._found_release |= source.moved or bool(self.trust.allowed_signers)
 
     def take_release_flag(self) -> bool:

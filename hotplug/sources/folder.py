@@ -13,28 +13,28 @@ from collections.abc import Iterable, Iterator
 from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem
 from hotplug.base.exhaustion import is_shortage
-from hotplug.sources.encryption.decrypt import Assembly, Decryptor
+from hotplug.sources.encryption.decrypt import Decryptor, UnitBuilder
 from hotplug.sources.files import listing as listings
 from hotplug.sources.files import permissions, renames
-from hotplug.sources.files.debounce import GRACE, QUIET, Tree
-from hotplug.sources.files.listing import ABSENT, MOST_FILES, NOTHING, PLAIN_FILE, Entry, Listing
+from hotplug.sources.files.debounce import GRACE, QUIET, Debouncer
+from hotplug.sources.files.listing import ABSENT, MAX_FILES, NOTHING, PLAIN_FILE, Listing, NameForms
 from hotplug.sources.files.reading import STILL
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import ScanContext, Unit, same
 
 _PASSING = (errno.EINTR, errno.EAGAIN, errno.ESTALE)
-_MOST_ROUNDS = 5
+_MAX_ROUNDS = 5
 
 
 class _Item:
     """What is known of one name in the folder."""
 
     def __init__(self) -> None:
-        self.tree = Tree()
+        self.tree = Debouncer()
         self.listing = NOTHING
         self.entry = ABSENT
         """How the folder had the name at the last listing."""
-        self.assembly = Assembly()
+        self.assembly = UnitBuilder()
 
     @property
     def is_there(self) -> bool:
@@ -90,20 +90,20 @@ class Folder:
             return False
         return True
 
-    def scan(self, look: ScanContext) -> set[str]:
+    def scan(self, context: ScanContext) -> set[str]:
         hinted, self._hinted = self._hinted, set()
-        names = hinted | {name for name, due in self.unsettled.items() if due <= look.now}
+        names = hinted | {name for name, due in self.unsettled.items() if due <= context.now}
         changed: set[str] = set()
-        everything = look.everything or self._rescan
+        everything = context.everything or self._rescan
         self._rescan = self.moved = self.listed = False
         if not everything and all(name in self.units and self._is_lone(name) for name in names):
-            changed = self._visit_all(names, look, GRACE, may_remove=False)
+            changed = self._visit_all(names, context, GRACE, may_remove=False)
             items = [self._items[name] for name in names]
             if not any(item.tree.missing_since or item.listing.links for item in items):
                 return changed
         # A symlink may be swapped while we read: go on until a round finds nothing new.
-        for _ in range(_MOST_ROUNDS):
-            found = self._scan_everything(look)
+        for _ in range(_MAX_ROUNDS):
+            found = self._scan_everything(context)
             changed |= found
             if not found or (len(self._links) < 3 and self._resolve() == self._real):
                 break
@@ -123,7 +123,7 @@ class Folder:
         self._route.append(data)
         return real
 
-    def _scan_everything(self, look: ScanContext) -> set[str]:
+    def _scan_everything(self, context: ScanContext) -> set[str]:
         real, self.listed = self._resolve(), True
         self._decryptors = self._trust.decryptors()
         try:
@@ -138,13 +138,13 @@ class Folder:
         if (status.st_dev, status.st_ino) != self._identity or swapped:
             self._identity, self.moved = (status.st_dev, status.st_ino), True
             # A folder that is made again is empty at first, and is filled a moment later.
-            self._patient_until = 0 if swapped or look.first else look.now + STILL
+            self._patient_until = 0 if swapped or context.first else context.now + STILL
         self._real = real
         crowded = self._admit(found)
         if swapped:
-            look = look._replace(asked=True)
-        grace = 0 if swapped else STILL if look.now < self._patient_until else GRACE
-        changed = self._take(look, grace, self._exposed or crowded)
+            context = context._replace(asked=True)
+        grace = 0 if swapped else STILL if context.now < self._patient_until else GRACE
+        changed = self._take(context, grace, self._exposed or crowded)
         self._map()
         return changed
 
@@ -157,18 +157,18 @@ class Folder:
             return refusal.problem
         return None
 
-    def _admit(self, found: dict[str, Entry]) -> Problem | None:
+    def _admit(self, found: dict[str, NameForms]) -> Problem | None:
         """Take on new names, unless there are too many. Known ones keep working either way."""
-        crowded = len(found) > MOST_FILES
+        crowded = len(found) > MAX_FILES
         for name in () if crowded else found.keys() - self._items.keys():
             self._items[name] = _Item()
         for name, item in self._items.items():
             item.entry = found.get(name, ABSENT)
         return listings.too_many(self.path) if crowded else None
 
-    def _take(self, look: ScanContext, grace: float, fault: Problem | None) -> set[str]:
+    def _take(self, context: ScanContext, grace: float, fault: Problem | None) -> set[str]:
         """Bring every unit up to date. `fault` is one of the folder as a whole."""
-        changed = self._visit_all(set(self._items), look, grace, may_remove=True)
+        changed = self._visit_all(set(self._items), context, grace, may_remove=True)
         if self._exposed and any(unit.is_plugin for unit in self.units.values()):
             self.problem = fault  # the plugins will report it
         self._set_problem(fault, "" if self._exposed else "new files are refused")
@@ -199,7 +199,7 @@ class Folder:
         self.problem = problem
 
     def _visit_all(
-        self, names: set[str], look: ScanContext, grace: float, may_remove: bool
+        self, names: set[str], context: ScanContext, grace: float, may_remove: bool
     ) -> set[str]:
         updates: dict[str, Unit | None] = {}
         # Known units first and single files before packages, so they are the last to meet a limit.
@@ -207,12 +207,12 @@ class Folder:
             names, key=lambda n: (n not in self.units, self._items[n].entry.as_package, n)
         ):
             self.unsettled.pop(name, None)
-            unit = self._visit(name, look, grace if may_remove else float("inf"))
+            unit = self._visit(name, context, grace if may_remove else float("inf"))
             if isinstance(unit, float):
                 self.unsettled[name] = unit
             elif not same(unit, self.units.get(name)):
                 updates[name] = unit
-        self._review(updates, look, self._listed_paths(names) if grace else ())
+        self._review(updates, context, self._listed_paths(names) if grace else ())
         for name, unit in updates.items():
             if unit is None:
                 del self.units[name]
@@ -223,14 +223,14 @@ class Folder:
                 self._count -= len(self._items.pop(name).listing.files)
         return set(updates)
 
-    def _visit(self, name: str, look: ScanContext, grace: float) -> Unit | float | None:
+    def _visit(self, name: str, context: ScanContext, grace: float) -> Unit | float | None:
         """The unit, `None` if there is none, or when to look again."""
         item, is_plugin = self._items[name], name[0] != "_"
         shown = f"{self.path}{os.sep}{name}"
         try:
             listing = self._relist(name, item)
             shown = self._shown(name, item)
-            due = item.tree.refresh(listing, shown, look, grace)
+            due = item.tree.refresh(listing, shown, context, grace)
             if due is not None or not item.tree.settled:
                 return due
             if problem := self._distrust(item):
@@ -239,14 +239,16 @@ class Folder:
             return Unit(name, is_plugin, refusal.problem.file or shown, "", problem=refusal.problem)
         except OSError as error:
             if is_shortage(error) or error.errno in _PASSING:
-                return look.now + GRACE
+                return context.now + GRACE
             message = f"cannot read it ({error.strerror}); check its permissions and its folder's"
             return Unit(name, is_plugin, shown, "", problem=Problem("exception", message, shown))
-        return item.assembly.unit(name, shown, item.tree.settled, listing.sealed, self._decryptors)
+        return item.assembly.unit(
+            name, shown, item.tree.settled, listing.encrypted, self._decryptors
+        )
 
     def _relist(self, name: str, item: _Item) -> Listing:
         path, shown = f"{self._real}{os.sep}{name}", f"{self.path}{os.sep}{name}"
-        room = MOST_FILES - self._count + len(item.listing.files)
+        room = MAX_FILES - self._count + len(item.listing.files)
         listing = listings.list_unit(path, shown, item.entry, room, self._decryptors)
         self._count += len(listing.files) - len(item.listing.files)
         item.listing = listing
@@ -256,8 +258,8 @@ class Folder:
         """The unit's file or folder, as the user knows it."""
         if "" not in item.listing.files:
             return f"{self.path}{os.sep}{name}"
-        path, sealed = f"{self.path}{os.sep}{name}.py", item.listing.sealed
-        return f"{path}.{sealed['']}" if sealed else path
+        path, encrypted = f"{self.path}{os.sep}{name}.py", item.listing.encrypted
+        return f"{path}.{encrypted['']}" if encrypted else path
 
     def _distrust(self, item: _Item) -> Problem | None:
         if self._trust.allow_world_writable or self._exposed:
@@ -271,15 +273,15 @@ class Folder:
         return None
 
     def _review(
-        self, updates: dict[str, Unit | None], look: ScanContext, listed: Iterable[str]
+        self, updates: dict[str, Unit | None], context: ScanContext, listed: Iterable[str]
     ) -> None:
         missing = [n for n in self.unsettled if self._items[n].tree.missing_since]
-        review = renames.Review(self.units, updates, self.unsettled, look.now + QUIET)
+        review = renames.RenameDetector(self.units, updates, self.unsettled, context.now + QUIET)
         review.pair(list(filter(self.is_gone, missing)), self._place)
         review.doubt_removals(listed)
         self.renamed |= review.renamed
         for old in review.renamed.values():
-            self._items[old].tree = Tree()
+            self._items[old].tree = Debouncer()
 
     def _listed_paths(self, names: set[str]) -> Iterator[str]:
         for name in names:

@@ -17,7 +17,7 @@ class SourceFile(NamedTuple):
     """A subfolder without an `__init__.py`. Its `path` is where that file would be."""
 
 
-class Proof(NamedTuple):
+class SignedManifest(NamedTuple):
     """The two files by which a release is signed."""
 
     manifest: bytes
@@ -44,7 +44,7 @@ class Unit(NamedTuple):
     """An installed package that can be loaded only once in a process."""
     plain: bytes = b""
     """A digest of the decrypted files, which another key can change. It is never shown."""
-    proofs: dict[str, Proof] | None = None
+    proofs: dict[str, SignedManifest] | None = None
     """In a signed folder: by signer, the latest release that had this very source."""
 
 
@@ -103,5 +103,5 @@ class Source(Protocol):
     def note(self, path: str) -> bool:
         """Take an event as a hint for the next scan. False if the path is of no interest."""
 
-    def scan(self, look: ScanContext) -> set[str]:
+    def scan(self, context: ScanContext) -> set[str]:
         """Bring `units` up to date, and return the names that changed."""

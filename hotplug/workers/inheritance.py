@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from hotplug.sources.catalog import Catalog
 
 if TYPE_CHECKING:
-    from hotplug.sources.signing.signed_folder import Accepted, SignedFolder
+    from hotplug.sources.signing.signed_folder import AcceptedRelease, SignedFolder
     from hotplug.sources.trust import Identity
 
 
 class Inheritance(NamedTuple):
     identity: Identity
-    releases: dict[str, Accepted]
+    releases: dict[str, AcceptedRelease]
     """By folder. A worker that starts in the middle of a copy serves what its parent serves."""
 
 

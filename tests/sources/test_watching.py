@@ -36,7 +36,7 @@ def host(request, make_host, monkeypatch):
     if request.param == "no lease":
         monkeypatch.setattr(reading, "_lease", lambda descriptor: None)
     if request.param == "observer":
-        monkeypatch.setattr(watchers, "open_watcher", watchers.Observed)
+        monkeypatch.setattr(watchers, "open_watcher", watchers.ObserverWatcher)
     host = make_host(watch=True, poll=request.param == "poll")
     host.write("hello.py", saying("old"))
     return host.start()

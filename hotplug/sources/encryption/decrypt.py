@@ -10,7 +10,7 @@ from hotplug.base.errors import LoadError, Problem, Reason
 from hotplug.base.origin import DecryptedSource
 from hotplug.sources.encryption.age import DecryptionError
 from hotplug.sources.files.debounce import as_modules
-from hotplug.sources.files.reading import MOST_BYTES
+from hotplug.sources.files.reading import MAX_BYTES
 from hotplug.sources.unit import Unit, digest
 
 
@@ -38,14 +38,14 @@ class Decryptor:
             if not isinstance(plain, bytes | bytearray | memoryview):
                 kind = type(plain).__name__
                 reason, message = "exception", f"the decryptor returned {kind}; return bytes"
-            elif len(plain) > MOST_BYTES:
+            elif len(plain) > MAX_BYTES:
                 reason, message = "too-large", "decrypted, it is past the limit of 8 MiB; split it"
             else:
                 return DecryptedSource(plain)
         raise LoadError(Problem(reason, message, path))
 
 
-class Assembly:
+class UnitBuilder:
     """Makes the unit of one name, and makes it again only when a file or a key has changed."""
 
     _stored: object = None
@@ -57,16 +57,16 @@ class Assembly:
         name: str,
         shown: str,
         stored: dict[str, bytes],
-        sealed: Mapping[str, str],
+        encrypted: Mapping[str, str],
         decryptors: Mapping[str, Decryptor],
     ) -> Unit:
-        """`stored` has each file's bytes as on disk, and `sealed` the encrypted ones' suffixes."""
-        keys = {file: (s, decryptors[s]) for file, s in sealed.items()} if sealed else None
+        """`stored` has the bytes on disk, and `encrypted` the suffix of each encrypted file."""
+        keys = {file: (s, decryptors[s]) for file, s in encrypted.items()} if encrypted else None
         if self._unit is None or stored != self._stored or keys != self._keys:
-            files = as_modules(stored, shown, sealed)
+            files = as_modules(stored, shown, encrypted)
             problem = _misnamed(name, shown)
             unit = Unit(name, name[0] != "_", files[""].path, digest(files), files, problem)
-            self._unit = _decrypted(unit, decryptors) if sealed else unit
+            self._unit = _decrypted(unit, decryptors) if encrypted else unit
         self._stored, self._keys = stored, keys
         return self._unit
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hotplug.base.errors import LoadError, Problem
 
-MOST_FILES = 20_000
-MOST_LEVELS = 32
-_MOST_LINKS = 40
+MAX_FILES = 20_000
+MAX_LEVELS = 32
+_MAX_LINKS = 40
 
 
 def is_source(filename: str) -> bool:
@@ -70,7 +70,7 @@ class Listing(NamedTuple):
     """Every step on the way from the unit's symlinks to their targets."""
     compiled: list[str]
     """Extension modules."""
-    sealed: Mapping[str, str] = {}
+    encrypted: Mapping[str, str] = {}
     """The suffix of each encrypted file. Its key, here and in `files`, is without that."""
     holders: Sequence[str] = ()
     """The directories that have source in or below them."""
@@ -85,22 +85,24 @@ def list_file(path: str) -> Listing:
 
 
 def list_package(
-    path: str, shown: str, most: int = MOST_FILES, suffixes: Container[str] = ()
+    path: str, shown: str, most: int = MAX_FILES, suffixes: Container[str] = ()
 ) -> Listing:
     """Walk a package. Raises `LoadError` past a limit, and `OSError` if a folder is unreadable."""
-    sealed: dict[str, str] = {}
+    encrypted: dict[str, str] = {}
     holders: list[str] = []
-    listing = Listing({}, [], [], [], sealed, holders)
+    listing = Listing({}, [], [], [], encrypted, holders)
 
     def add(entry: os.DirEntry[str], name: str, suffix: str) -> None:
         if name in listing.files:
-            one, other = sorted(f"{name}.{s}".rstrip(".") for s in (suffix, sealed.get(name, "")))
+            one, other = sorted(
+                f"{name}.{s}".rstrip(".") for s in (suffix, encrypted.get(name, ""))
+            )
             raise conflict(one, other, os.path.join(shown, one))
         if entry.is_symlink():
             listing.links.extend(steps(entry.path))
         listing.files[name] = listing.links[-1] if entry.is_symlink() else entry.path
         if suffix:
-            sealed[name] = suffix
+            encrypted[name] = suffix
         if len(listing.files) > most:
             raise LoadError(too_many(shown))
 
@@ -110,8 +112,8 @@ def list_package(
             directory = listing.links[-1]
         if directory in above:
             return
-        if len(above) > MOST_LEVELS:
-            message = f"it has more than {MOST_LEVELS} levels of subfolders, the limit; flatten it"
+        if len(above) > MAX_LEVELS:
+            message = f"it has more than {MAX_LEVELS} levels of subfolders, the limit; flatten it"
             raise LoadError(Problem("too-large", message, shown))
         listing.directories.append(directory)
         count = len(listing.files)
@@ -130,7 +132,7 @@ def list_package(
     return listing
 
 
-class Entry(NamedTuple):
+class NameForms(NamedTuple):
     """The forms in which a plugins folder has one name."""
 
     as_package: bool = False
@@ -139,12 +141,12 @@ class Entry(NamedTuple):
     """The suffix of each file that has it; "" for plain text."""
 
 
-ABSENT, PLAIN_FILE = Entry(), Entry(False, ("",))
+ABSENT, PLAIN_FILE = NameForms(), NameForms(False, ("",))
 
 
-def list_names(folder: str, suffixes: Container[str]) -> dict[str, Entry]:
+def list_names(folder: str, suffixes: Container[str]) -> dict[str, NameForms]:
     """The names in a plugins folder that could be units."""
-    found: dict[str, Entry] = {}
+    found: dict[str, NameForms] = {}
     with os.scandir(folder) as children:
         for child in children:
             filename, suffix = split_suffix(child.name, suffixes)
@@ -153,15 +155,17 @@ def list_names(folder: str, suffixes: Container[str]) -> dict[str, Entry]:
             known = found.get(name, ABSENT)
             if name == filename:
                 if is_directory(child):
-                    found[name] = Entry(True, known.as_files)
+                    found[name] = NameForms(True, known.as_files)
             elif known is ABSENT and not suffix:
                 found[name] = PLAIN_FILE
             else:
-                found[name] = Entry(known.as_package, tuple(sorted((*known.as_files, suffix))))
+                found[name] = NameForms(known.as_package, tuple(sorted((*known.as_files, suffix))))
     return found
 
 
-def list_unit(path: str, shown: str, entry: Entry, most: int, suffixes: Collection[str]) -> Listing:
+def list_unit(
+    path: str, shown: str, entry: NameForms, most: int, suffixes: Collection[str]
+) -> Listing:
     """The files of one name in a plugins folder. `path` and `shown` have no extension."""
     if entry is PLAIN_FILE:
         return list_file(f"{path}.py")
@@ -179,7 +183,7 @@ def list_unit(path: str, shown: str, entry: Entry, most: int, suffixes: Collecti
     return list_file(file)._replace(
         # A folder that is no package yet is watched in case it becomes one.
         directories=[os.path.realpath(path)] if entry.as_package else [],
-        sealed={"": entry.as_files[0]} if any(entry.as_files) else {},
+        encrypted={"": entry.as_files[0]} if any(entry.as_files) else {},
     )
 
 
@@ -200,7 +204,7 @@ def is_directory(entry: os.DirEntry[str]) -> bool:
 
 def too_many(shown: str) -> Problem:
     message = (
-        f"the folder has more than {MOST_FILES:,} source files, the limit; "
+        f"the folder has more than {MAX_FILES:,} source files, the limit; "
         "move out what is not a plugin"
     )
     return Problem("too-large", message, shown)
@@ -221,7 +225,7 @@ def steps(path: str) -> list[str]:
     """
     found: list[str] = []
     here, ahead = os.sep, path.split(os.sep)[::-1]
-    while ahead and len(found) < _MOST_LINKS:
+    while ahead and len(found) < _MAX_LINKS:
         step = os.path.normpath(os.path.join(here, ahead.pop()))
         try:
             target = os.readlink(step)

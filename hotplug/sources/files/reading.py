@@ -19,7 +19,7 @@ from typing import NamedTuple
 from hotplug.base.errors import LoadError, Problem
 from hotplug.sources.files.permissions import is_exposed
 
-MOST_BYTES = 8 * 1024 * 1024
+MAX_BYTES = 8 * 1024 * 1024
 STILL = 2.0
 """Seconds without a change after which a file is taken as whole, even if it is open."""
 
@@ -31,7 +31,7 @@ _REMOTE = (
 Signature = tuple[int, ...]
 
 
-class Reading(NamedTuple):
+class FileContents(NamedTuple):
     data: bytes
     signature: Signature
     reliable: bool
@@ -51,7 +51,7 @@ def is_reliable(status: os.stat_result, now: float) -> bool:
     return now - status.st_ctime > (0.02 if status.st_ctime_ns % 1_000_000_000 else STILL)
 
 
-def is_current(known: Reading, path: str) -> bool:
+def is_current(known: FileContents, path: str) -> bool:
     """Whether reading the file again would give the same."""
     try:
         return known.reliable and signature(os.stat(path)) == known.signature
@@ -59,7 +59,7 @@ def is_current(known: Reading, path: str) -> bool:
         return False  # reading it tells absent from unreadable
 
 
-def read(path: str, shown: str) -> Reading | None:
+def read(path: str, shown: str) -> FileContents | None:
     """`None` if no regular file is there. `shown` is the path by which the user knows it."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -73,7 +73,7 @@ def read(path: str, shown: str) -> Reading | None:
         os.close(descriptor)
 
 
-def _read_open(descriptor: int, path: str, shown: str) -> Reading | None:
+def _read_open(descriptor: int, path: str, shown: str) -> FileContents | None:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return None
@@ -93,11 +93,11 @@ def _read_open(descriptor: int, path: str, shown: str) -> Reading | None:
     else:
         is_open = False if local and (leased or age > STILL) else None
     exposed = is_exposed(path, status.st_mode)
-    return Reading(data, signature(status), is_reliable(status, now), is_open, exposed)
+    return FileContents(data, signature(status), is_reliable(status, now), is_open, exposed)
 
 
 def _contents(descriptor: int, size: int, shown: str) -> bytes:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         message = (
             f"the file has {size:,} bytes, and the limit for a source file is 8 MiB; "
             "move its data to a file of its own"

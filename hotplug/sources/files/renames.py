@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from hotplug.sources.unit import Unit
 
 
-class Review:
+class RenameDetector:
     """Edits `updates`, which is by name and has `None` for a removal, and adds to `unsettled`."""
 
     def __init__(

@@ -63,7 +63,7 @@ class Distribution(NamedTuple):
     def read(self, filename: str) -> bytes:
         try:
             with open(os.path.join(self.path, filename), "rb") as file:
-                return file.read(reading.MOST_BYTES)
+                return file.read(reading.MAX_BYTES)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
             return b""
 

@@ -16,7 +16,7 @@ from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem
 from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.files import listing as listings
-from hotplug.sources.files.debounce import GRACE, Tree, as_modules
+from hotplug.sources.files.debounce import GRACE, Debouncer, as_modules
 from hotplug.sources.files.listing import NOTHING
 from hotplug.sources.files.reading import Signature
 from hotplug.sources.installed.distributions import Distribution, metadata
@@ -45,7 +45,7 @@ class _InstalledPackage:
 
     def __init__(self, location: Location, distribution: Distribution) -> None:
         self.location, self.distribution = location, distribution
-        self.tree = Tree()
+        self.tree = Debouncer()
         self.listing = NOTHING
         self.unit: Unit | None = None
 

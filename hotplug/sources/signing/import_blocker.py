@@ -16,10 +16,10 @@ from hotplug.base import log
 
 _folders: set[str] = set()
 _warned: set[str] = set()
-_MOST_WARNINGS = 100
+_MAX_WARNINGS = 100
 
 
-def put_round(folder: str) -> None:
+def block_imports_from(folder: str) -> None:
     _folders.add(folder)
     sys.path_hooks[:] = [_finder_for, *(hook for hook in sys.path_hooks if hook is not _finder_for)]
     for entry in list(sys.path_importer_cache):
@@ -27,10 +27,10 @@ def put_round(folder: str) -> None:
             sys.path_importer_cache.pop(entry, None)
 
 
-def _finder_for(entry: str) -> _Fence:
+def _finder_for(entry: str) -> ImportBlocker:
     if not _is_inside(entry, _folders.copy()):
         raise ImportError("not in a signed folder", path=entry)
-    return _Fence(
+    return ImportBlocker(
         entry,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -53,13 +53,13 @@ def _forms(path: str) -> tuple[str, ...]:
         return ()
 
 
-class _Fence(machinery.FileFinder):
+class ImportBlocker(machinery.FileFinder):
     """It is a `FileFinder` so that `pkgutil` can still list a package's modules."""
 
     def find_spec(self, fullname: str, target: ModuleType | None = None) -> None:
         spec = super().find_spec(fullname, target)
         path = spec and spec.origin
-        if path and path not in _warned and len(_warned) < _MOST_WARNINGS:
+        if path and path not in _warned and len(_warned) < _MAX_WARNINGS:
             _warned.add(path)
             log.warning(
                 f"{log.short_path(path)} is not imported from the disk, as its folder is signed; "

@@ -14,7 +14,7 @@ _TAGGED = re.compile(rb"SHA256 \((?P<path>.+)\) = (?P<sum>[0-9a-fA-F]{64})")
 _ESCAPES = {b"\\\\": b"\\", b"\\n": b"\n", b"\\r": b"\r"}
 
 
-class Malformed(ValueError):
+class MalformedManifest(ValueError):
     def __init__(self, message: str, line: int) -> None:
         super().__init__(message)
         self.line = line
@@ -25,7 +25,7 @@ def too_large(name: str) -> str:
 
 
 def parse(data: bytes) -> dict[str, str]:
-    """Each file's SHA-256, by its path inside the folder. Raises `Malformed`."""
+    """Each file's SHA-256, by its path inside the folder. Raises `MalformedManifest`."""
     sums: dict[str, str] = {}
     for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
         if not line.strip() or line.startswith(b"#"):
@@ -33,7 +33,7 @@ def parse(data: bytes) -> dict[str, str]:
         path, checksum = _entry(line.removesuffix(b"\r"), number)
         # `sha256sum * > SHA256SUMS` lists these two as well, as they were beforehand.
         if path not in (MANIFEST, SIGNATURE) and sums.setdefault(path, checksum) != checksum:
-            raise Malformed(f"{path!r} is listed twice, with different checksums", number)
+            raise MalformedManifest(f"{path!r} is listed twice, with different checksums", number)
     return sums
 
 
@@ -52,20 +52,22 @@ def _entry(line: bytes, number: int) -> tuple[str, str]:
     body = line.removeprefix(b"\\")
     match = _PLAIN.fullmatch(body) or _TAGGED.fullmatch(body)
     if match is None:
-        raise Malformed("it is not a SHA-256 and a path, as `sha256sum` writes them", number)
+        raise MalformedManifest(
+            "it is not a SHA-256 and a path, as `sha256sum` writes them", number
+        )
     name = match["path"]
     if body != line:
         try:
             name = re.sub(rb"\\.?", lambda escape: _ESCAPES[escape[0]], name)
         except KeyError:
-            raise Malformed("the path has an unknown escape", number) from None
+            raise MalformedManifest("the path has an unknown escape", number) from None
     return _inside(os.fsdecode(name), number), match["sum"].decode().lower()
 
 
 def _inside(path: str, number: int) -> str:
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if path.startswith("/") or ".." in parts:
-        raise Malformed(f"the path {path[:200]!r} leaves the folder", number)
+        raise MalformedManifest(f"the path {path[:200]!r} leaves the folder", number)
     if not parts or "\0" in path:
-        raise Malformed(f"{path[:200]!r} is not the name of a file", number)
+        raise MalformedManifest(f"{path[:200]!r} is not the name of a file", number)
     return "/".join(parts)

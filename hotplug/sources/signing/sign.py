@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.sources.files import listing
-from hotplug.sources.files.reading import MOST_BYTES
+from hotplug.sources.files.reading import MAX_BYTES
 from hotplug.sources.signing import manifest, ssh_keygen, verification
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 
@@ -20,7 +20,7 @@ def publish(folder: str, key: str) -> list[str]:
     """Write the manifest and its signature, and return the paths that they cover."""
     try:
         sums = _checksums(folder, key)
-        if len(text := manifest.render(sums)) > MOST_BYTES:
+        if len(text := manifest.render(sums)) > MAX_BYTES:
             raise HotplugError(manifest.too_large(MANIFEST))
         with tempfile.TemporaryDirectory(prefix=".hotplug-sign-", dir=folder) as staging:
             with open(os.path.join(staging, MANIFEST), "wb") as file:

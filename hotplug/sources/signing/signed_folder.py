@@ -14,20 +14,20 @@ from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem
 from hotplug.sources.files import permissions, reading
 from hotplug.sources.files.listing import Listing
-from hotplug.sources.files.reading import Reading
+from hotplug.sources.files.reading import FileContents
 from hotplug.sources.folder import Folder
 from hotplug.sources.signing import import_blocker, verification
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Proof, ScanContext, Unit, same
+from hotplug.sources.unit import ScanContext, SignedManifest, Unit, same
 
 _COPYING = 0.5
 """Seconds for which a release must stay wrong in the same way before that is reported."""
 
 
-class Accepted(NamedTuple):
+class AcceptedRelease(NamedTuple):
     units: dict[str, Unit]
-    proof: Proof | None = None
+    proof: SignedManifest | None = None
     signers: bytes = b""
     signer: str = ""
 
@@ -35,15 +35,15 @@ class Accepted(NamedTuple):
 class SignedFolder(Folder):
     def __init__(self, path: str, trust: Trust) -> None:
         super().__init__(path, trust)
-        import_blocker.put_round(self.path)
+        import_blocker.block_imports_from(self.path)
         self.refusal: Problem | None = None
         """Why the release on disk is not taken."""
-        self.accepted = Accepted({})
+        self.accepted = AcceptedRelease({})
         """The last release that passed, here or in the process that spawned this one."""
         self._verifier = verification.Verifier(trust, self.path)
         self._signers = b""
         self._listed: dict[str, str] = {}
-        self._readings: dict[str, Reading] = {}
+        self._readings: dict[str, FileContents] = {}
         self._doubt: tuple[Problem, float] | None = None
         self._is_deferred = False
         """Whether a refusal waits for the next scan, so that an inherited release loads first."""
@@ -54,31 +54,31 @@ class SignedFolder(Folder):
         self._rescan |= matters
         return matters
 
-    def scan(self, look: ScanContext) -> set[str]:
-        is_due = any(due <= look.now for due in self.unsettled.values())
+    def scan(self, context: ScanContext) -> set[str]:
+        is_due = any(due <= context.now for due in self.unsettled.values())
         self._hinted.clear()
-        return super().scan(look._replace(everything=look.everything or is_due))
+        return super().scan(context._replace(everything=context.everything or is_due))
 
-    def _take(self, look: ScanContext, grace: float, fault: Problem | None) -> set[str]:
+    def _take(self, context: ScanContext, grace: float, fault: Problem | None) -> set[str]:
         self.unsettled.clear()
         self.moved, self._is_deferred = self.moved or self._is_deferred, False
         for name in [name for name, item in self._items.items() if not item.is_there]:
             self._count -= len(self._items.pop(name).listing.files)
         try:
-            self._accept(self._verify(look, fault))
+            self._accept(self._verify(context, fault))
         except LoadError as refusal:
-            return self._refuse(refusal.problem, look)
+            return self._refuse(refusal.problem, context)
         except OSError as error:
             path = os.fsdecode(error.filename or self.path)
             message = (
                 f"cannot read {log.short_path(path)} ({error.strerror}); check its permissions"
             )
-            return self._refuse(Problem("untrusted", message, path), look)
+            return self._refuse(Problem("untrusted", message, path), context)
         self.moved |= self.refusal is not None  # time alone can mend a release, with no event
         self.problem = self.refusal = self._doubt = None
         return self._show(self.accepted.units)
 
-    def _verify(self, look: ScanContext, fault: Problem | None) -> Accepted:
+    def _verify(self, context: ScanContext, fault: Problem | None) -> AcceptedRelease:
         assert self._real is not None
         self._signers = b""
         self._signers = signers = verification.read_signers(self._trust)
@@ -90,17 +90,17 @@ class SignedFolder(Folder):
             return last  # the first release has yet to arrive
         proof = self._verifier.proof(self._real)
         is_known = (proof, signers) == (last.proof, last.signers)
-        signer = last.signer if is_known else self._verifier.signer(proof, signers, look)
+        signer = last.signer if is_known else self._verifier.signer(proof, signers, context)
         self._listed = self._verifier.listed(proof)
         self._verifier.compare(self._real, self._listed, checksums, self._decryptors)
         units = {name: self._assemble(name, files) for name, files in stored.items() if files}
-        return Accepted(units, proof, signers, signer)
+        return AcceptedRelease(units, proof, signers, signer)
 
     def _read_sources(self) -> tuple[dict[str, dict[str, bytes]], dict[str, str]]:
         """Each unit's files, and each file's SHA-256 by its path in the manifest."""
         stored: dict[str, dict[str, bytes]] = {}
         checksums: dict[str, str] = {}
-        readings: dict[str, Reading] = {}
+        readings: dict[str, FileContents] = {}
         for name, item in self._items.items():
             listing, files = self._relist(name, item), stored.setdefault(name, {})
             for key, real in listing.files.items():
@@ -113,7 +113,7 @@ class SignedFolder(Folder):
         self._readings = readings
         return stored, checksums
 
-    def _read(self, real: str, path: str) -> Reading | None:
+    def _read(self, real: str, path: str) -> FileContents | None:
         found = self._readings.get(real)
         if not (found and reading.is_current(found, real)):
             found = reading.read(real, f"{self.path}{os.sep}{path}")
@@ -123,10 +123,10 @@ class SignedFolder(Folder):
 
     def _assemble(self, name: str, stored: dict[str, bytes]) -> Unit:
         item = self._items[name]
-        shown, sealed = self._shown(name, item), item.listing.sealed
-        return item.assembly.unit(name, shown, stored, sealed, self._decryptors)
+        shown, encrypted = self._shown(name, item), item.listing.encrypted
+        return item.assembly.unit(name, shown, stored, encrypted, self._decryptors)
 
-    def _accept(self, found: Accepted) -> None:
+    def _accept(self, found: AcceptedRelease) -> None:
         last, units = self.accepted, {}
         if found.proof is None:
             return
@@ -145,15 +145,15 @@ class SignedFolder(Folder):
             log.info(f"{log.short_path(self.path)}: release verified, signed by {found.signer}")
         self.accepted = found._replace(units=units)
 
-    def _refuse(self, cause: Problem, look: ScanContext) -> set[str]:
+    def _refuse(self, cause: Problem, context: ScanContext) -> set[str]:
         """Plugins are given the problem, so their generations serve on and no new one loads."""
         problem = cause._replace(message=f"the release is refused: {cause.message}")
         if self._doubt is None or self._doubt[0] != problem:
-            self._doubt = (problem, look.now + _COPYING)
-        if look.first and self.accepted.proof:
+            self._doubt = (problem, context.now + _COPYING)
+        if context.first and self.accepted.proof:
             self._is_deferred = True
             return self._show(self.accepted.units)
-        if not look.asked and look.now < self._doubt[1] and problem != self.refusal:
+        if not context.asked and context.now < self._doubt[1] and problem != self.refusal:
             self.unsettled[MANIFEST] = self._doubt[1]
             return set()
         # Serving code may still import a helper of its release, unless that is in doubt as well.
@@ -166,7 +166,7 @@ class SignedFolder(Folder):
             has_source = item.entry.as_files or item.listing.holders
             if has_source and name not in units and name[0] != "_":
                 units[name] = Unit(name, True, self._shown(name, item), "", problem=problem)
-        if look.first or any(unit.is_plugin for unit in units.values()):
+        if context.first or any(unit.is_plugin for unit in units.values()):
             self.problem = problem  # the start, or the plugins, will report it
         self._set_problem(problem, "")
         self.refusal = problem
@@ -189,4 +189,4 @@ class SignedFolder(Folder):
 
 def _in_manifest(name: str, key: str, listing: Listing) -> str:
     path = f"{name}/{key}" if key else f"{name}.py"
-    return f"{path}.{listing.sealed[key]}" if key in listing.sealed else path
+    return f"{path}.{listing.encrypted[key]}" if key in listing.encrypted else path

@@ -11,7 +11,7 @@ from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.concurrency import run_command
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
-from hotplug.sources.unit import Proof
+from hotplug.sources.unit import SignedManifest
 
 NAMESPACE = "hotplug"
 _TIMEOUT = 20
@@ -53,7 +53,7 @@ def program() -> str:
     )
 
 
-def verify(proof: Proof, signers: str) -> str:
+def verify(proof: SignedManifest, signers: str) -> str:
     """Return who signed, and with which key. Raises `Unverified`."""
     answer = _run(["find-principals", "-f", signers], proof.signature, b"")
     for principal in answer.stdout.splitlines():

@@ -16,11 +16,11 @@ from hotplug.sources.files import listing, permissions, reading
 from hotplug.sources.signing import manifest, ssh_keygen
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import Proof, ScanContext, Unit
+from hotplug.sources.unit import ScanContext, SignedManifest, Unit
 
 _REMEMBERED = 10.0
 """Seconds for which a verdict stands. Keys come into force and expire with no file changing."""
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 
 
 def untrusted(message: str, path: str, line: int | None = None) -> LoadError:
@@ -48,7 +48,7 @@ def check_signers(trust: Trust, units: Iterable[Unit]) -> None:
     """Raise `HotplugError` unless someone who is allowed now has signed each of these units."""
     assert trust.allowed_signers is not None
     read_signers(trust)
-    faults: dict[Proof, str | None] = {}
+    faults: dict[SignedManifest, str | None] = {}
     for unit in units:
         proofs = list((unit.proofs or {}).values())
         for proof in set(proofs) - faults.keys():
@@ -67,13 +67,13 @@ class Verifier:
 
     def __init__(self, trust: Trust, shown: str) -> None:
         self._trust, self._shown = trust, shown
-        self._judged: tuple[Proof, bytes] | None = None
+        self._judged: tuple[SignedManifest, bytes] | None = None
         self._verdict: str | Problem = ""
         self._until = -math.inf
         self._parsed: tuple[bytes, dict[str, str]] = (b"", {})
         self._sums: dict[str, tuple[reading.Signature, str]] = {}
 
-    def proof(self, real: str) -> Proof:
+    def proof(self, real: str) -> SignedManifest:
         def read(name: str) -> bytes:
             path = os.path.join(self._shown, name)
             try:
@@ -85,28 +85,28 @@ class Verifier:
             message = f"{name} is missing; copy the whole release, or make one with `hotplug sign`"
             raise untrusted(message, path)
 
-        return Proof(read(MANIFEST), read(SIGNATURE))
+        return SignedManifest(read(MANIFEST), read(SIGNATURE))
 
-    def signer(self, proof: Proof, signers: bytes, look: ScanContext) -> str:
+    def signer(self, proof: SignedManifest, signers: bytes, context: ScanContext) -> str:
         """Who signed. Raises `LoadError` if it is nobody allowed."""
-        retry = look.asked and isinstance(self._verdict, Problem)
-        if retry or self._judged != (proof, signers) or look.now > self._until:
+        retry = context.asked and isinstance(self._verdict, Problem)
+        if retry or self._judged != (proof, signers) or context.now > self._until:
             assert self._trust.allowed_signers is not None
             try:
                 self._verdict = ssh_keygen.verify(proof, self._trust.allowed_signers)
             except ssh_keygen.Unverified as error:
                 path = os.path.join(self._shown, SIGNATURE)
                 self._verdict = untrusted(str(error), path).problem
-            self._judged, self._until = (proof, signers), look.now + _REMEMBERED
+            self._judged, self._until = (proof, signers), context.now + _REMEMBERED
         if isinstance(self._verdict, Problem):
             raise LoadError(self._verdict)
         return self._verdict
 
-    def listed(self, proof: Proof) -> dict[str, str]:
+    def listed(self, proof: SignedManifest) -> dict[str, str]:
         if proof.manifest != self._parsed[0]:
             try:
                 self._parsed = (proof.manifest, manifest.parse(proof.manifest))
-            except manifest.Malformed as error:
+            except manifest.MalformedManifest as error:
                 message = f"{MANIFEST}, line {error.line}: {error}; make it with `hotplug sign`"
                 raise untrusted(message, os.path.join(self._shown, MANIFEST), error.line) from None
             self._sums = {p: known for p, known in self._sums.items() if p in self._parsed[1]}
@@ -136,7 +136,7 @@ class Verifier:
             f"listed in {MANIFEST} but missing": list(listed.keys() - found.keys()),
             f"not listed in {MANIFEST}": list(found.keys() - listed.keys()),
         }
-        named = {why: some(sorted(paths), _MOST_NAMES) for why, paths in faults.items() if paths}
+        named = {why: some(sorted(paths), _MAX_NAMES) for why, paths in faults.items() if paths}
         causes = "; ".join(f"{why}: {paths}" for why, paths in named.items())
         first = next(min(paths) for paths in faults.values() if paths)
         advice = "make the folder match the release, or sign it again with `hotplug sign`"

@@ -19,7 +19,7 @@ from watchdog.observers import inotify_c
 from watchdog.observers.inotify_c import InotifyConstants as In
 
 from hotplug.concurrency import threads
-from hotplug.sources.watch.watchers import Hint
+from hotplug.sources.watch.events import FileEvent
 
 _NAMES = In.IN_CREATE | In.IN_DELETE | In.IN_MOVE | In.IN_DELETE_SELF | In.IN_MOVE_SELF
 _WRITES = In.IN_MODIFY | In.IN_CLOSE_WRITE | In.IN_ATTRIB
@@ -55,7 +55,7 @@ class _Pipe:
                 pass
 
 
-class Inotify:
+class InotifyWatcher:
     def __init__(self) -> None:
         pipe = _Pipe()
         self._descriptor = inotify_c.inotify_init()
@@ -86,30 +86,30 @@ class Inotify:
         self._paths = paths
         return is_new
 
-    def wait(self, timeout: float) -> list[Hint]:
-        hints: list[Hint] = []
+    def wait(self, timeout: float) -> list[FileEvent]:
+        events: list[FileEvent] = []
         for descriptor, _ in self._poll.poll(timeout * 1000):
             if self._pipe and not self._pipe.is_ours():
                 raise OSError(errno.EBADF, "the program has closed the watcher's descriptors")
             data = os.read(descriptor, 65536)
             if descriptor != self._wake_end:
-                hints += self._parse(data)
-        return hints
+                events += self._parse(data)
+        return events
 
-    def _parse(self, data: bytes) -> Iterator[Hint]:
+    def _parse(self, data: bytes) -> Iterator[FileEvent]:
         offset = 0
         while offset < len(data):
             watch, mask, _, size = _HEADER.unpack_from(data, offset)
             offset += _HEADER.size + size
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
             if mask & In.IN_Q_OVERFLOW:
-                yield Hint("", "lost")
+                yield FileEvent("", "lost")
             for directory in self._paths.get(watch, ()):
                 path = os.path.join(directory, name) if name else directory
                 if mask & (In.IN_CLOSE_WRITE | In.IN_MOVED_TO):
-                    yield Hint(path, "whole")
+                    yield FileEvent(path, "whole")
                 else:
-                    yield Hint(path, "writing" if mask & In.IN_MODIFY else "other")
+                    yield FileEvent(path, "writing" if mask & In.IN_MODIFY else "other")
 
     def wake(self) -> None:
         if (pipe := self._pipe) and pipe.is_ours():

@@ -15,7 +15,8 @@ from hotplug.sources.catalog import Catalog
 from hotplug.sources.files.reading import STILL
 from hotplug.sources.unit import ScanContext, Unit
 from hotplug.sources.watch import watchers
-from hotplug.sources.watch.watchers import Deaf, Hint, Watcher
+from hotplug.sources.watch.events import FileEvent
+from hotplug.sources.watch.watchers import NullWatcher, Watcher
 
 HURRIED = 100e-6
 """The switch interval while a change is on its way."""
@@ -30,7 +31,7 @@ class Scanner:
     def __init__(self, catalog: Catalog, watch: bool, poll: bool) -> None:
         self.catalog = catalog
         self.mode = "off" if not watch else "poll" if poll else "events"
-        self.watcher: Watcher = Deaf()
+        self.watcher: Watcher = NullWatcher()
         self.found_release = False
         """Whether the changes from the last `scan` must go live in one commit, however slowly."""
         self._next_rescan = math.inf
@@ -53,16 +54,16 @@ class Scanner:
 
     def wait(self, timeout: float) -> None:
         try:
-            hints = self.watcher.wait(timeout)
+            events = self.watcher.wait(timeout)
         except OSError as error:  # the program has closed our descriptors
-            self.watcher = Deaf()
+            self.watcher = NullWatcher()
             self._fall_back(error.strerror or "the watcher failed")
             return
-        for hint in hints:
-            self._note(hint)
+        for event in events:
+            self._note(event)
 
-    def _note(self, hint: Hint) -> None:
-        path, kind = hint
+    def _note(self, event: FileEvent) -> None:
+        path, kind = event
         if kind == "lost":
             self._fall_back("the system dropped file events")
         elif self.catalog.note(path):
@@ -88,14 +89,14 @@ class Scanner:
             switch_interval.lower(self, HURRIED)
         self._writers = {p: at for p, at in self._writers.items() if started - at < STILL}
         writing = self._writing | dict.fromkeys(self._writers, True)
-        look = ScanContext(started, everything or timer, asked, first, writing)
+        context = ScanContext(started, everything or timer, asked, first, writing)
         self._hinted, self._writing = False, {}
-        changes = self._scan_and_watch(look)
+        changes = self._scan_and_watch(context)
         self.found_release = self.catalog.take_release_flag() and bool(changes)
         if unprompted:
             self._check_hearing(changes)
         is_barred = any(folder.is_barred for folder in self.catalog.folders)
-        if look.everything or is_barred:
+        if context.everything or is_barred:
             self._plan_rescan(0 if first else time.monotonic() - started, is_barred)
         return changes
 
@@ -106,11 +107,11 @@ class Scanner:
     def relax(self) -> None:
         switch_interval.restore(self)
 
-    def _scan_and_watch(self, look: ScanContext) -> Changes:
+    def _scan_and_watch(self, context: ScanContext) -> Changes:
         """A directory may change between our listing it and watching it, so look again then."""
-        self.catalog.scan(look)
+        self.catalog.scan(context)
         self._moved = any(folder.moved for folder in self.catalog.folders)
-        renew = look.everything or any(folder.listed for folder in self.catalog.folders)
+        renew = context.everything or any(folder.listed for folder in self.catalog.folders)
         while (wanted := self.catalog.directories()) != self._watched or renew:
             self._watched = wanted
             try:
@@ -119,7 +120,7 @@ class Scanner:
             except OSError as error:
                 self._fall_back(error.strerror or "a folder cannot be watched")
                 break
-            self.catalog.scan(look._replace(everything=True, now=time.monotonic()))
+            self.catalog.scan(context._replace(everything=True, now=time.monotonic()))
         return self.catalog.take_changes()
 
     def _check_hearing(self, changes: Changes) -> None:

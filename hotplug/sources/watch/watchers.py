@@ -6,26 +6,20 @@ import os
 import sys
 from _queue import Empty, SimpleQueue
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
+
+from hotplug.sources.watch.events import FileEvent
 
 if TYPE_CHECKING:
     from watchdog.events import FileSystemEvent
     from watchdog.observers.api import ObservedWatch
-
-Kind = Literal["writing", "whole", "other", "lost"]
-
-
-class Hint(NamedTuple):
-    path: str
-    kind: Kind
-    """"writing": more is to come. "whole": closed, or moved here. "lost": events were dropped."""
 
 
 class Watcher(Protocol):
     def watch(self, directories: dict[str, bool]) -> bool:
         """Watch exactly these, and say whether any is new. Raises `OSError` at a system limit."""
 
-    def wait(self, timeout: float) -> list[Hint]:
+    def wait(self, timeout: float) -> list[FileEvent]:
         """Block until there are events, `wake` is called or the time is up."""
 
     def wake(self) -> None:
@@ -40,25 +34,25 @@ class Watcher(Protocol):
 def open_watcher() -> Watcher:
     """The best watcher for this system. Raises `OSError` if it gives no events."""
     if sys.platform == "linux":
-        from hotplug.sources.watch.inotify import Inotify
+        from hotplug.sources.watch.inotify import InotifyWatcher
 
-        return Inotify()
-    return Observed()
+        return InotifyWatcher()
+    return ObserverWatcher()
 
 
-class Deaf:
+class NullWatcher:
     """Hears no events; the loader polls, or looks only when asked."""
 
     def __init__(self) -> None:
-        self._inbox: SimpleQueue[Hint | None] = SimpleQueue()
+        self._inbox: SimpleQueue[FileEvent | None] = SimpleQueue()
 
     def watch(self, directories: dict[str, bool]) -> bool:
         return False
 
-    def wait(self, timeout: float) -> list[Hint]:
-        return [hint for hint in self._drain(timeout) if hint]
+    def wait(self, timeout: float) -> list[FileEvent]:
+        return [event for event in self._drain(timeout) if event]
 
-    def _drain(self, timeout: float) -> Iterator[Hint | None]:
+    def _drain(self, timeout: float) -> Iterator[FileEvent | None]:
         try:
             yield self._inbox.get(timeout=timeout)
             while True:
@@ -77,7 +71,7 @@ class Deaf:
         return None
 
 
-class Observed(Deaf):
+class ObserverWatcher(NullWatcher):
     """watchdog's observer for the system: FSEvents or kqueue."""
 
     def __init__(self) -> None:
@@ -107,10 +101,12 @@ class Observed(Deaf):
         if kind in ("opened", "closed_no_write") or (kind == "modified" and event.is_directory):
             return
         if type(event).__name__ == "EventsLostEvent":
-            self._inbox.put(Hint("", "lost"))
-        self._inbox.put(Hint(os.fsdecode(event.src_path), "whole" if kind == "closed" else "other"))
+            self._inbox.put(FileEvent("", "lost"))
+        self._inbox.put(
+            FileEvent(os.fsdecode(event.src_path), "whole" if kind == "closed" else "other")
+        )
         if event.dest_path:
-            self._inbox.put(Hint(os.fsdecode(event.dest_path), "whole"))
+            self._inbox.put(FileEvent(os.fsdecode(event.dest_path), "whole"))
 
     def close(self) -> None:
         self._observer.stop()

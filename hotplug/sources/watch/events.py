@@ -1,0 +1,12 @@
+"""What a watcher reports."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class FileEvent(NamedTuple):
+    """Something happened at a path. It only tells where to scan: the disk has the last word."""
+
+    path: str
+    kind: Literal["writing", "whole", "other", "lost"]
