@@ -16,6 +16,7 @@ verbose = False
 """Whether reports keep the frames of hotplug, pluggy and importlib."""
 
 _owned = False
+"""Whether `to_stderr` has taken the logger over from the program's own logging."""
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -36,7 +37,7 @@ def info(text: str) -> None:
 
 
 def warning(text: str, *, in_status: bool = False) -> None:
-    """`in_status` marks a line whose news the plugin's status has too."""
+    """Log a warning. Pass `in_status` if the plugin's status reports the same thing."""
     _write(30, text, in_status)
 
 
@@ -58,7 +59,7 @@ def adds_to_status(record: logging.LogRecord) -> bool:
 
 @functools.cache
 def _logger() -> logging.Logger:
-    import logging  # here, so that `import hotplug` does not pay for it
+    import logging  # It is imported late, so that `import hotplug` does not pay for it.
 
     return logging.getLogger("hotplug")
 
@@ -66,7 +67,7 @@ def _logger() -> logging.Logger:
 def _write(level: int, text: str, in_status: bool = False) -> None:
     logger = _logger()
     if _owned:
-        logger.disabled = False  # dictConfig and fileConfig switch off every existing logger
+        logger.disabled = False  # dictConfig and fileConfig switch off every existing logger.
     # A closed stderr or a broken handler must not end a call or a load.
     with contextlib.suppress(Exception):
         logger.log(level, "hotplug: %s", plain(text), extra={"hotplug_in_status": in_status})
@@ -78,7 +79,8 @@ def _print(text: str) -> None:
         sys.stderr.write(text)
         sys.stderr.flush()
         return
-    # Past the buffer: what cannot be written would stay there, and turn the exit code into 120.
+    # This bypasses the stream's buffer. Text that cannot be written would stay in the buffer, and
+    # Python would then end with the exit code 120.
     stream.flush()
     data = text.encode(stream.encoding, "backslashreplace")
     while data:
@@ -90,8 +92,10 @@ def to_stderr() -> None:
     import logging
 
     class Stderr(logging.Handler):
+        """Prints each message as it is."""
+
         def handle(self, record: logging.LogRecord) -> bool:
-            """Without the handler's lock, which gevent replaces with one unfit for real threads."""
+            """Skip the handler's lock, which gevent replaces with one unfit for real threads."""
             _print(record.getMessage() + "\n")
             return True
 

@@ -1,4 +1,4 @@
-"""Source bytes to code, with a clear problem when that fails, and the imports found in code."""
+"""Compiles source, explains why that failed, and finds the import statements in code."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _SAVE_AS = "save it as UTF-8, or name its encoding in a `# coding: ...` line"
 
 
 class Import(NamedTuple):
+    """One import statement. `from ..a import b` has the name "a", level 2 and the names ("b",)."""
+
     name: str
     level: int
     names: tuple[str, ...]
@@ -35,6 +37,7 @@ def compile_file(file: SourceFile, origin: Origin) -> CodeType:
 
 
 def _explain(data: bytes, error: Exception) -> tuple[int, str]:
+    """Return a line and a message. Python's own messages hide that an encoding is to blame."""
     text = getattr(error, "msg", None) or str(error) or "the code is nested too deeply"
     line = getattr(error, "lineno", None) or 1
     if data.startswith(_WIDE) or (
@@ -59,7 +62,7 @@ def _is_blank(data: bytes) -> bool:
 
 
 def imports_in(code: CodeType, *, top_level: bool) -> Iterator[Import]:
-    """The import statements inside a module's functions and, if asked, outside them."""
+    """Yield the imports inside a module's functions and, with `top_level`, those outside them."""
     if top_level and _IMPORT_NAME in code.co_code[::2]:
         steps = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):

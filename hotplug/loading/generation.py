@@ -24,12 +24,13 @@ from hotplug.loading.visibility import ModuleVisibility
 from hotplug.sources.unit import SourceFile, Unit
 
 
-class _Running:
+class _ExecutingGeneration:
+    """Records, for each thread and greenlet, the generation whose top-level code it is running."""
+
     _local = threads.native_local()
 
     @property
     def generation(self) -> Generation | None:
-        """The one whose top-level code this thread or greenlet is in."""
         found: Generation | None = self._local.__dict__.get(task_id())
         return found
 
@@ -41,11 +42,11 @@ class _Running:
             self._local.__dict__[task_id()] = generation
 
 
-running = _Running()
+executing = _ExecutingGeneration()
 
 
 class Scope(Protocol):
-    """Where a generation finds the others: its change while it loads, and then the live set."""
+    """Where a generation finds other units: its reload while it loads, then the host's state."""
 
     @property
     def prefix(self) -> str: ...
@@ -54,13 +55,18 @@ class Scope(Protocol):
     def units(self) -> Mapping[str, Unit]: ...
 
     def provide(self, name: str) -> Generation:
-        """The generation to import under a unit's name. Raises `ModuleNotFoundError`."""
+        """Return the generation to import under a unit's name, or raise `ModuleNotFoundError`."""
 
     def admit(self, generation: Generation) -> None:
-        """Called before any of a generation's code runs. Raises `LoadError`."""
+        """Check a generation before any of its code runs. Raises `LoadError`."""
 
 
 class Generation(Provider):
+    """One loaded version of a unit. It owns its modules, and runs each on first use.
+
+    Any thread may import one of those modules, so `module_lock` guards the running of each.
+    """
+
     def __init__(
         self, unit: Unit, number: int, scope: Scope, registry: Registry, store: KeepStore
     ) -> None:
@@ -75,20 +81,26 @@ class Generation(Provider):
         self.imports: dict[str, Generation] = {}
         """The generation of each unit that it imports."""
         self.retry_on: dict[str, Unit | None] = {}
-        """What it tried to import in vain, or what that in turn imported, as each then was."""
+        """The units behind its failed imports, as each then was. A change to one reloads it.
+
+        These are the units that it could not import, and all that those imported in turn.
+        """
         self.failed_imports: set[str] = set()
-        """The names in `retry_on` that it asked for itself."""
-        self.by_name: set[str] = set()
+        """The names in `retry_on` that its own code tried to import."""
+        self.looked_up: set[str] = set()
         """The units in `imports` that it looked up with `import_module` as it loaded."""
         self.views: dict[str, ModuleType] = {}
-        self.imported: dict[tuple[object, ...], ModuleType] = {}
-        """What each `import` in a function gives, by statement and package, once that is final."""
+        """By name, its private stand-ins for the packages that lie above units."""
+        self.import_cache: dict[tuple[object, ...], ModuleType] = {}
+        """The result of each `import` statement in a function, once that can no longer change."""
         self.plain_names: dict[str, bool] = {}
+        """For each NAME, whether `import NAME` in its code means a unit in a plugins folder."""
         self.failure: BaseException | None = None
-        """What its top module raised in this load, which therefore does not run it again."""
+        """The error that ended its load. Later importers get it too, so the code runs only once."""
         self.is_shared = False
         """Whether a module of the program has imported it, and so would keep it after a reload."""
         self.warned: set[str] = set()
+        """The hook points for which the log has already named an unmatched implementation."""
         self.lifetime = Lifetime(store, lambda text: _mentions(sources, text))
         self.visibility = ModuleVisibility(self.modules, sources)
         self._code: dict[str, CodeType] = {}
@@ -96,10 +108,12 @@ class Generation(Provider):
         self._admitted = False
 
     def import_closure(self) -> list[Generation]:
-        """Itself and all that it imports, directly or not."""
-        found = [self]
+        """Return this generation, followed by all that it imports directly or indirectly."""
+        found, seen = [self], {self}
         for generation in found:
-            found += [other for other in list(generation.imports.values()) if other not in found]
+            new = [other for other in list(generation.imports.values()) if other not in seen]
+            seen.update(new)
+            found += new
         return found
 
     def has_module(self, name: str) -> bool:
@@ -109,8 +123,8 @@ class Generation(Provider):
         return name in self._unfinished
 
     @property
-    def is_at_rest(self) -> bool:
-        """Whether it has its modules for good: none is half run, or is Python's own to replace."""
+    def has_final_modules(self) -> bool:
+        """Whether its modules are permanent: none is half run, or belongs to Python's importer."""
         return not (self._unfinished or self.unit.fixed)
 
     def code(self, name: str) -> CodeType:
@@ -119,7 +133,7 @@ class Generation(Provider):
         return self._code[name]
 
     def admit(self) -> None:
-        """Check what can be checked before its code runs, once."""
+        """Run the checks that come before its code. Once they have passed, this does nothing."""
         if self.failure:
             raise self.failure
         if not self._admitted:
@@ -131,20 +145,21 @@ class Generation(Provider):
                 self._admitted = self.state is GenerationState.LOADING
                 raise
             if self.state is GenerationState.LOADING and not self.unit.fixed:
-                self._begin_trial()
+                self._stage()
 
     def fail(self, error: BaseException) -> None:
         if self.state is GenerationState.LOADING:
             self.failure = self.failure or error
 
-    def _begin_trial(self) -> None:
+    def _stage(self) -> None:
+        """Make the loading thread see this generation wherever an older one is listed."""
         self.visibility.try_lines()
         for name in (self.root + suffix for suffix in self.unit.files):
             if name in sys.modules:
-                self.visibility.try_module(name, self.module)
+                self.visibility.stage_module(name, self.module)
 
     def module(self, name: str) -> ModuleType:
-        """One of its own modules, run on first use as Python would run it."""
+        """Return one of its own modules, and run it first if this is its first use."""
         module = self.modules.get(name)
         if module is not None and name not in self._unfinished and name in self.modules:
             return module
@@ -164,7 +179,7 @@ class Generation(Provider):
             return module
 
     def _run(self, name: str) -> ModuleType:
-        outer, running.generation = running.generation, self
+        outer, executing.generation = executing.generation, self
         self._unfinished.add(name)
         try:
             code = self.code(name)
@@ -172,7 +187,7 @@ class Generation(Provider):
             if self.state is GenerationState.LIVE:
                 sys.modules[name] = module
             else:
-                self.visibility.try_module(name, self.module)
+                self.visibility.stage_module(name, self.module)
             exec(code, vars(module))
             return module
         except BaseException as error:
@@ -187,12 +202,12 @@ class Generation(Provider):
             if self.state in (GenerationState.RETIRED, GenerationState.DISCARDED):
                 self.visibility.undo_module(name)
             self._unfinished.discard(name)
-            running.generation = outer
+            executing.generation = outer
 
     def _create(self, name: str) -> ModuleType:
         file = self.unit.files[name.removeprefix(self.root)]
         folders = [os.path.dirname(file.path)] if file.is_package else None
-        loader: Any = _Loader(name, file)
+        loader: Any = _SnapshotLoader(name, file)
         spec = importlib.util.spec_from_file_location(
             name, file.path, loader=loader, submodule_search_locations=folders
         )
@@ -203,21 +218,22 @@ class Generation(Provider):
         return module
 
     def _import_fixed(self, name: str) -> ModuleType:
-        outer, running.generation = running.generation, self
+        """Leave a package that can be loaded only once to Python's own importer."""
+        outer, executing.generation = executing.generation, self
         try:
             return importlib.import_module(name)
         finally:
-            running.generation = outer
+            executing.generation = outer
 
     def publish(self, scope: Scope) -> None:
-        """Enter the process's tables, as part of the commit that makes it live."""
+        """Show it to every thread in `sys.modules` and `linecache`. The commit calls this."""
         self.scope = scope
         self.visibility.publish()
         self.lifetime.go_live()
         self._name_in_parent(self.modules.get(self.root))
 
     def retire(self, scope: Scope) -> None:
-        """Leave the process's tables, after a commit or a failed load."""
+        """Take it out of `sys.modules` and `linecache`, after a commit or a failed load."""
         if self.state is GenerationState.LOADING:
             self.move_to(GenerationState.DISCARDED)
             self.scope, self.failure = scope, None
@@ -231,11 +247,14 @@ class Generation(Provider):
                 self._name_in_parent(None)
 
     def _name_in_parent(self, module: ModuleType | None) -> None:
-        """An installed package may sit in a namespace package that is not ours."""
+        """If this is an installed package inside a namespace package, set its attribute there."""
         parent, _, child = self.root.rpartition(".")
         if self.unit.module and not self.unit.fixed and parent in sys.modules:
             namespace = vars(sys.modules[parent])
-            namespace.update({child: module}) if module else namespace.pop(child, None)
+            if module:
+                namespace[child] = module
+            else:
+                namespace.pop(child, None)
 
 
 def _mentions(sources: Mapping[str, bytes], text: str) -> bool:
@@ -243,8 +262,8 @@ def _mentions(sources: Mapping[str, bytes], text: str) -> bool:
     return any(wanted in data for data in sources.values())
 
 
-class _Loader(SourceFileLoader):
-    """Answers from the bytes that were loaded. Resources still come from the package's folder."""
+class _SnapshotLoader(SourceFileLoader):
+    """A module's `__loader__`. It gives the source as it was loaded, and resources from disk."""
 
     def __init__(self, name: str, file: SourceFile) -> None:
         super().__init__(name, file.path)

@@ -1,4 +1,4 @@
-"""What a plugin calls to outlive, and to clean up after, a generation."""
+"""The functions with which a plugin keeps values across reloads, runs jobs and cleans up."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from hotplug.concurrency.event_loop import running_loop
 from hotplug.hooks.dispatch import callers
 from hotplug.hooks.model.params import Kind, innermost, params_of
 from hotplug.hooks.model.provider import GenerationState
-from hotplug.loading.generation import Generation, running
+from hotplug.loading.generation import Generation, executing
 from hotplug.loading.lifetime import JobRequest
-from hotplug.loading.module_locks import lent_to_the_loop
+from hotplug.loading.module_locks import waiting_for_the_loop
 from hotplug.loading.requirements.needs import Unmet
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def keep(
 
     def make() -> Any:
         value = factory()
-        if inspect.iscoroutine(value) or _is_request(value):
+        if inspect.iscoroutine(value) or _opens_when_awaited(value):
             value = _await(generation, place, key, value)
         if type(value).__module__ in generation.modules:
             log.warning(
@@ -139,19 +139,19 @@ def _expect_callable(caller: str, value: object, example: str) -> None:
 
 
 def _callers() -> Iterator[tuple[Generation, Place]]:
-    """The generations on this thread's stack, innermost first, up to the nearest hook call."""
+    """Yield the generations on this thread's stack, innermost first, up to a hook call."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename != callers.FILENAME:
         origin, code = origin_of(frame.f_globals), frame.f_code
         if isinstance(origin, Generation):
             yield origin, Place(code.co_filename, frame.f_lineno, code.co_name, origin)
-        elif code.co_name == "<module>" and running.generation:
-            return  # an ordinary module that a plugin is importing
+        elif code.co_name == "<module>" and executing.generation:
+            return  # This is an ordinary module that a plugin is importing.
         frame = frame.f_back
 
 
 def _registrant(caller: str) -> Generation:
-    """Whose callback it is: the module being loaded, or else the plugin that called a helper."""
+    """Return a callback's owner: the module being loaded, or the plugin that called a helper."""
     stack = list(_callers())
     loading = (generation for generation, place in stack if place.function == "<module>")
     plugins = (generation for generation, _ in stack if generation.is_plugin)
@@ -159,8 +159,11 @@ def _registrant(caller: str) -> Generation:
 
 
 def _loading(caller: str) -> tuple[Generation, Place]:
-    """For code that carries no mark: a package that Python's own importer is loading for us."""
-    generation = running.generation
+    """Return the generation that this thread is loading, for a caller whose frames name none.
+
+    That happens in a package that Python's own importer loads, whose modules have no `MARK`.
+    """
+    generation = executing.generation
     if generation is None:
         raise UsageError(
             f"{caller} works only in a plugin that a host has loaded; "
@@ -169,8 +172,8 @@ def _loading(caller: str) -> tuple[Generation, Place]:
     return generation, Place(generation.unit.path, 1, origin=generation)
 
 
-def _is_request(value: object) -> bool:
-    """An awaitable made by a library, such as a connection pool that opens when it is awaited."""
+def _opens_when_awaited(value: object) -> bool:
+    """Whether a value is a library's awaitable, such as a pool that opens when it is awaited."""
     is_future = hasattr(type(value), "add_done_callback")
     return inspect.isawaitable(value) and not is_future
 
@@ -178,7 +181,7 @@ def _is_request(value: object) -> bool:
 def _await(generation: Generation, place: Place, key: str, awaitable: Any) -> Any:
     loop = generation.registry.loop
     if loop.is_usable():
-        with lent_to_the_loop():
+        with waiting_for_the_loop():
             return loop.run(awaitable)
     if inspect.iscoroutine(awaitable):
         awaitable.close()

@@ -1,42 +1,50 @@
-"""What the rest of the process sees of a generation: `sys.modules` and `linecache`.
+"""Controls what the rest of the process sees of a generation in `sys.modules` and `linecache`.
 
-A loading module has to be in `sys.modules`, for dataclasses among others. Yet the generation that
-serves must not notice a load, which may be slow and may fail. So until the commit, each entry
-that both need is a switch, which shows the new generation to the loading thread alone.
+A module has to be in `sys.modules` while it loads, because dataclasses and others look it up
+there. Yet the generation that serves must not notice a load, which may be slow and may fail. So
+the new generation is first staged: each entry that both need becomes a switch, which shows the
+new generation to the loading thread and the old one to all others. The commit then publishes it.
 """
 
 from __future__ import annotations
 
 import linecache
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from hotplug.base.origin import source_lines
+from hotplug.concurrency.threads import task_id
 
 
-class _Choice:
-    """Picks between an old and a new thing by thread, and for good once one of them is dropped."""
+class _ModuleChoice:
+    """Picks the new module for the loading thread, and the old one for all others.
+
+    Somebody may keep the switch after the load. So the end of the load sets `old` or `new` to
+    `None`, and from then on every thread gets the module that is left.
+    """
 
     def __init__(self, old: Any, new: Callable[[bool], Any]) -> None:
         self.old = old
         self.new: Callable[[bool], Any] | None = new
-        self.thread = threading.get_ident()
+        self.loader = task_id()
 
     def pick(self, importing: bool = False) -> Any:
         old, new = self.old, self.new
-        if new and (old is None or self.thread == threading.get_ident()):
+        if new and (old is None or self.loader == task_id()):
             return new(importing) or old
         return old
 
 
 class _ModuleSwitch(ModuleType):
+    """Stands in `sys.modules` during a load, and forwards each access to the chosen module."""
+
     __slots__ = ("_choice",)
 
     def __getattribute__(self, name: str) -> Any:
-        # importlib reads `__spec__` when it finds a module in `sys.modules`.
+        # importlib reads `__spec__` when it finds a module in `sys.modules`. That is the only
+        # sign that the module is being imported, and so has to run now.
         importing = name == "__spec__" and "importlib" in sys._getframe(1).f_code.co_filename
         return getattr(_choice_of(self).pick(importing), name)
 
@@ -47,24 +55,28 @@ class _ModuleSwitch(ModuleType):
         delattr(_choice_of(self).pick(), name)
 
 
-def _choice_of(switch: _ModuleSwitch) -> _Choice:
-    choice: _Choice = object.__getattribute__(switch, "_choice")
+def _choice_of(switch: _ModuleSwitch) -> _ModuleChoice:
+    choice: _ModuleChoice = object.__getattribute__(switch, "_choice")
     return choice
 
 
-class _Lines:
-    """A `linecache` entry that decodes when first read, and that `checkcache` leaves alone."""
+class _LinecacheEntry:
+    """The source of one file as it was loaded, in the shape of a `linecache` entry.
+
+    It is decoded when first read. It has no modification time, so `checkcache` leaves it alone.
+    While `old` is set, threads other than the loading one read that entry instead.
+    """
 
     def __init__(self, path: str, data: bytes, old: Any = None) -> None:
         self.path, self.data, self.old = path, data, old
-        self.thread = threading.get_ident()
+        self.loader = task_id()
         self._lines: list[str] | None = None
 
     def __len__(self) -> int:
         return 4
 
     def __getitem__(self, index: int) -> Any:
-        if (old := self.old) is not None and self.thread != threading.get_ident():
+        if (old := self.old) is not None and self.loader != task_id():
             return old[index]
         if self._lines is None:
             self._lines = source_lines(self.data)
@@ -79,28 +91,30 @@ class ModuleVisibility:
 
     def __init__(self, modules: Mapping[str, ModuleType], sources: Mapping[str, bytes]) -> None:
         self._modules, self._sources = modules, sources
-        self._trial: dict[str, ModuleType] = {}
-        self._lines: dict[str, _Lines] = {}
+        self._staged: dict[str, ModuleType] = {}
+        self._lines: dict[str, _LinecacheEntry] = {}
 
     def try_lines(self) -> None:
+        """Show the generation's source to this thread."""
         for path, data in self._sources.items():
             old = _cache.get(path)
-            entry = _Lines(path, data, old if isinstance(old, _Lines) else None)
+            entry = _LinecacheEntry(path, data, old if isinstance(old, _LinecacheEntry) else None)
             _cache[path] = self._lines[path] = entry
 
-    def try_module(self, name: str, load: Callable[[str], ModuleType]) -> None:
+    def stage_module(self, name: str, load: Callable[[str], ModuleType]) -> None:
         """Show a module to this thread. `load` runs one that is looked up by name too early."""
         old = sys.modules.get(name)
         if old is None or old is self._modules.get(name):
-            self._trial[name] = sys.modules[name] = self._modules[name]
-        elif old is not self._trial.get(name) or type(old) is not _ModuleSwitch:
+            self._staged[name] = sys.modules[name] = self._modules[name]
+        elif old is not self._staged.get(name) or type(old) is not _ModuleSwitch:
             switch = _ModuleSwitch(name)
-            choice = _Choice(old, lambda now: load(name) if now else self._modules.get(name))
+            choice = _ModuleChoice(old, lambda now: load(name) if now else self._modules.get(name))
             object.__setattr__(switch, "_choice", choice)
-            self._trial[name] = sys.modules[name] = switch
+            self._staged[name] = sys.modules[name] = switch
 
     def undo_module(self, name: str) -> None:
-        shown, old = self._trial.pop(name, None), None
+        """Put back the entry that was in `sys.modules` before this module was staged."""
+        shown, old = self._staged.pop(name, None), None
         if type(shown) is _ModuleSwitch:
             choice = _choice_of(shown)
             choice.new, old = None, choice.old
@@ -111,21 +125,25 @@ class ModuleVisibility:
                 sys.modules[name] = old
 
     def undo(self) -> None:
-        """The load has failed: put back what was there."""
-        for name in list(self._trial):
+        """Put back every entry as it was before the load, which has failed."""
+        for name in list(self._staged):
             self.undo_module(name)
         for path, entry in self._lines.items():
-            if _cache.get(path) is entry:
-                _cache.update({path: entry.old}) if entry.old else _cache.pop(path, None)
+            if _cache.get(path) is not entry:
+                continue
+            if entry.old:
+                _cache[path] = entry.old
+            else:
+                _cache.pop(path, None)
 
     def publish(self) -> None:
         """Show the generation to every thread."""
-        for name in self._trial.keys() - self._modules.keys():
+        for name in self._staged.keys() - self._modules.keys():
             self.undo_module(name)
-        for shown in self._trial.values():
+        for shown in self._staged.values():
             if type(shown) is _ModuleSwitch:
                 _choice_of(shown).old = None
-        self._trial.clear()
+        self._staged.clear()
         sys.modules.update(self._modules)
         for entry in self._lines.values():
             entry.old = None
@@ -135,11 +153,11 @@ class ModuleVisibility:
         _cache.update(self._lines)
 
     def has_lost_lines(self) -> bool:
-        """True after someone has called `linecache.clearcache`."""
-        return any(not isinstance(_cache.get(path), _Lines) for path in self._lines)
+        """Whether its source is gone from `linecache`, as after a call of `clearcache`."""
+        return any(not isinstance(_cache.get(path), _LinecacheEntry) for path in self._lines)
 
     def withdraw(self, names: Iterable[str]) -> None:
-        """The generation has retired: remove whatever no successor has replaced."""
+        """Remove the entries of a retired generation, unless a successor has replaced them."""
         for name in names:
             if sys.modules.get(name) is self._modules.get(name):
                 sys.modules.pop(name, None)

@@ -17,13 +17,14 @@ from typing import Any
 from hotplug.base.origin import MARK
 from hotplug.concurrency import locks
 from hotplug.loading.compiler import Import
-from hotplug.loading.generation import Generation, Scope, running
+from hotplug.loading.generation import Generation, Scope, executing
 from hotplug.loading.imports import resolve
 from hotplug.sources.unit import package_unit
 
 _lock = locks.native_rlock()
 _scopes: dict[str, Scope] = {}
 _ordinary: Any = None
+"""The `builtins.__import__` that was there before hotplug wrapped it."""
 
 
 def attach(scope: Scope) -> str:
@@ -32,20 +33,27 @@ def attach(scope: Scope) -> str:
     with _lock:
         names = (f"hotplug_plugins_{n}" if n > 1 else "hotplug_plugins" for n in itertools.count(1))
         prefix = next(name for name in names if name not in sys.modules)
-        sys.modules[prefix] = _Root(prefix)
+        sys.modules[prefix] = _RootPackage(prefix)
         _scopes[prefix] = scope
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
-        # It stays for good: retired code may still import, and others may have wrapped it.
+        if _PluginFinder not in sys.meta_path:
+            sys.meta_path.insert(0, _PluginFinder)
+        # The wrapper is never removed, because retired code may still import, and because
+        # another library may have wrapped it in turn.
         if _ordinary is None:
             _ordinary, builtins.__import__ = builtins.__import__, _import
         return prefix
 
 
 def detach(prefix: str) -> None:
+    """Stop serving the modules of the host that `attach` gave this prefix."""
     with _lock:
         _scopes.pop(prefix, None)
         sys.modules.pop(prefix, None)
+
+
+def after_fork() -> None:
+    """In a forked child, free the lock if another thread of the parent held it."""
+    locks.free_after_fork(_lock)
 
 
 def _import(
@@ -55,7 +63,8 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
-    # A statement passes a tuple or None. A list comes from C code, such as pickle's.
+    # An import statement passes a tuple or None as `fromlist`. C code such as pickle's passes a
+    # list. That is a look-up by name, which gets the newest generation.
     if type(globals) is not dict or MARK not in globals or type(fromlist) is list:
         module: ModuleType = _ordinary(name, globals, locals, fromlist, level)
         if locals is globals and globals and not level and type(fromlist) is not list:
@@ -65,7 +74,7 @@ def _import(
 
 
 def _note_shared(module: ModuleType | None) -> None:
-    """The top level of one of the program's own modules has imported `module`."""
+    """Record that the top level of one of the program's own modules has imported `module`."""
     if type(module) is ModuleType and (owner := vars(module).get(MARK)):
         owner.is_shared = True
 
@@ -75,7 +84,7 @@ def _from_generation(
 ) -> ModuleType:
     importer: Generation = globals[MARK]
     names, package = tuple(fromlist or ()), globals.get("__package__")
-    if (known := importer.imported.get((name, level, names, package))) is not None:
+    if (known := importer.import_cache.get((name, level, names, package))) is not None:
         return known
     return resolve.run_import(
         importer,
@@ -85,11 +94,11 @@ def _from_generation(
     )
 
 
-# `warnings` passes over frames with such a file name, so `stacklevel` still finds the importer.
+# `warnings` skips frames with such a file name, so `stacklevel` still finds the importing module.
 _import.__code__ = _import.__code__.replace(co_filename="<hotplug importlib._bootstrap>")
 
 
-class _Root(ModuleType):
+class _RootPackage(ModuleType):
     """The package above a host's plugins. It holds none of them, and so keeps none alive."""
 
     def __init__(self, name: str) -> None:
@@ -108,7 +117,9 @@ class _Root(ModuleType):
             super().__setattr__(name, value)
 
 
-class _Finder:
+class _PluginFinder:
+    """The `sys.meta_path` finder that answers look-ups by name, such as `import_module`'s."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -117,19 +128,20 @@ class _Finder:
         if owner is None:
             return None
         if not owner.has_module(name):
-            # What is on disk, or may be in a moment, but is no part of what was loaded.
+            # Python's own finder must not load a file that is no part of what was loaded. In a
+            # signed folder, that includes a file that could appear just after this check.
             if owner.unit.proofs is not None or PathFinder.find_spec(name, path):
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             return None
         file = owner.unit.files[name.removeprefix(owner.root)]
-        loader: Any = _Forward(owner)
+        loader: Any = _ForwardingLoader(owner)
         return ModuleSpec(name, loader, origin=file.path, is_package=file.is_package)
 
 
 def _owner(name: str, path: Sequence[str] | None) -> Generation | None:
-    """The generation that a look-up by name means, if the name is a host's to serve."""
+    """Return the generation that a look-up by name means, or `None` if no host serves the name."""
     top, _, rest = name.partition(".")
-    loading = running.generation
+    loading = executing.generation
     if top in _scopes and rest and "." not in rest:
         scope = loading.scope if loading and loading.scope.prefix == top else _scopes[top]
         return scope.provide(rest) if rest in scope.units else None
@@ -142,8 +154,8 @@ def _owner(name: str, path: Sequence[str] | None) -> Generation | None:
     return owner if isinstance(owner, Generation) and not owner.unit.fixed else None
 
 
-class _Forward:
-    """Has the owner run the module, and hands importlib that in place of the one it made."""
+class _ForwardingLoader:
+    """A loader that has the generation run the module, and gives that module to importlib."""
 
     def __init__(self, owner: Generation) -> None:
         self._owner = owner
@@ -153,12 +165,12 @@ class _Forward:
 
     def exec_module(self, module: ModuleType) -> None:
         name, owner = module.__name__, self._owner
-        if MARK in vars(module):  # importlib.reload: only a new generation runs it again
+        if MARK in vars(module):  # This is `importlib.reload`. A module runs once in a generation.
             return
         del sys.modules[name]
-        loading: Generation | None = running.generation
+        loading: Generation | None = executing.generation
         if loading and loading.scope is owner.scope:
-            loading.by_name.add(owner.name)
+            loading.looked_up.add(owner.name)
             real = resolve.import_module(loading, name)
         else:
             real = owner.module(name)

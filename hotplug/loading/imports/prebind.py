@@ -1,7 +1,7 @@
 """Binds the imports that have not run yet, such as those inside functions, before the commit.
 
-So a change to such a helper reloads its importers too, and a call that imports it later gets the
-version that was on disk when its own generation loaded.
+This has two effects. A change to a helper that only a function imports reloads the importer too.
+And a call that imports it later gets the version that was on disk when its own generation loaded.
 """
 
 from __future__ import annotations
@@ -28,49 +28,50 @@ def bind_imports(generation: Generation, previous: Callable[[str], Generation | 
             target = _provide(generation, unit)
         old = previous(unit)
         if target and target.state is GenerationState.LOADING and old and name in old.modules:
-            _warm(target, name)
+            _run_early(target, name)
 
 
 def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
     """Before any code runs, link what the previous generation looked up by name.
 
-    A second look-up is answered from `sys.modules`, where nobody would notice it.
+    Python answers a repeated look-up from `sys.modules`, so hotplug would not see it happen.
     """
     if previous and any(b"import_module" in data for data in generation.sources.values()):
-        for unit in (previous.by_name & generation.scope.units.keys()) - {generation.name}:
-            generation.by_name.add(unit)
+        for unit in (previous.looked_up & generation.scope.units.keys()) - {generation.name}:
+            generation.looked_up.add(unit)
             generation.imports[unit] = generation.scope.provide(unit)
             generation.imports[unit].admit()
 
 
 def _check_none_is_lost(generation: Generation, old: Generation | None, names: set[str]) -> None:
-    """Deleting a helper that a function has been importing is a bad save like any other."""
+    """Fail the load if a helper that one of its functions has been importing has been deleted."""
     if old is None or old.unit.sha256 != generation.unit.sha256:
         return
     for unit, used in list(old.imports.items()):
         is_gone = unit not in generation.scope.units and unit not in generation.failed_imports
         if is_gone and used.modules and not names.isdisjoint((unit, used.root)):
-            generation.scope.provide(unit)  # raises
+            generation.scope.provide(unit)  # This raises `ModuleNotFoundError`.
 
 
 def _provide(generation: Generation, unit: str) -> Generation | None:
     try:
         target = generation.scope.provide(unit)
     except ModuleNotFoundError:
-        resolve.note_miss(generation, unit)
+        resolve.note_failed_import(generation, unit)
         return None
     if target.is_plugin and target.state is GenerationState.LOADING:
         try:
             target.module(target.root)
-        except (Exception, SystemExit):  # its problem; here it is an import that will fail
-            resolve.note_miss(generation, unit, target)
+        except (Exception, SystemExit):
+            # The error is reported for the target. For the importer, it is a failed import.
+            resolve.note_failed_import(generation, unit, target)
             return None
     generation.imports[unit] = target
     return target
 
 
-def _warm(target: Generation, name: str) -> None:
-    """A module that was in use must prove itself before it replaces the one that worked."""
+def _run_early(target: Generation, name: str) -> None:
+    """Run a module that was in use, so that a broken version never replaces the working one."""
     if target.has_module(name):
         try:
             target.module(name)
@@ -79,7 +80,10 @@ def _warm(target: Generation, name: str) -> None:
 
 
 def _targets(generation: Generation) -> Iterator[str]:
-    """Compiles every file of a unit in a folder, so a syntax error anywhere fails its load."""
+    """Yield the names of the modules that a generation's code may still import.
+
+    This compiles every file of a unit in a folder, so a syntax error anywhere fails its load.
+    """
     for suffix, file in generation.unit.files.items():
         module = generation.root + suffix
         has_run = module in generation.modules
@@ -101,7 +105,10 @@ def _targets(generation: Generation) -> Iterator[str]:
 
 
 def _named_helpers(generation: Generation, code: CodeType) -> Iterator[str]:
-    """Helpers named in strings. A look-up that `sys.modules` answers would leave no other trace."""
+    """Yield the helpers that string constants name, as in `import_module("._util", __package__)`.
+
+    If `sys.modules` answers such a look-up, the string is the only trace of it.
+    """
     prefix = f"{generation.scope.prefix}."
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -109,5 +116,5 @@ def _named_helpers(generation: Generation, code: CodeType) -> Iterator[str]:
         elif isinstance(constant, str) and constant.startswith((".", prefix)):
             unit = constant.removeprefix(prefix).lstrip(".").partition(".")[0]
             if unit.startswith("_") and unit in generation.scope.units:
-                generation.by_name.add(unit)
+                generation.looked_up.add(unit)
                 yield prefix + unit

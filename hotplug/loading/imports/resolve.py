@@ -15,13 +15,14 @@ from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import package_unit
 
-Ordinary = Callable[[Sequence[str] | None], ModuleType]
+OrdinaryImport = Callable[[Sequence[str] | None], ModuleType]
 """Python's own import of the same statement, for the given `from` names."""
 
 
 def run_import(
-    importer: Generation, statement: Import, package: str | None, ordinary: Ordinary
+    importer: Generation, statement: Import, package: str | None, ordinary: OrdinaryImport
 ) -> ModuleType:
+    """Return what `__import__` must return for a statement in a generation's code."""
     name = absolute_name(importer, statement, package)
     if unit_of(importer, name) is not None:
         module = import_module(importer, name)
@@ -29,8 +30,8 @@ def run_import(
             _import_children(importer, module, name, statement.names)
         elif tail := statement.name.partition(".")[2]:
             module = import_module(importer, name.removesuffix(f".{tail}"))
-        if _is_settled(importer):
-            importer.imported[*statement, package] = module
+        if _may_cache(importer):
+            importer.import_cache[*statement, package] = module
         return module
     ours = [child for child in statement.names if unit_of(importer, f"{name}.{child}") is not None]
     if name != importer.scope.prefix:
@@ -41,16 +42,16 @@ def run_import(
             return module
     children = {child: import_module(importer, f"{name}.{child}") for child in ours}
     view = _view(importer, name)
-    if name == importer.scope.prefix and _is_settled(importer):
+    if name == importer.scope.prefix and _may_cache(importer):
         vars(view).update(children)
-        importer.imported[*statement, package] = view
+        importer.import_cache[*statement, package] = view
     return view
 
 
-def _is_settled(importer: Generation) -> bool:
+def _may_cache(importer: Generation) -> bool:
     """Whether an import of the host's own modules that has just worked will always do the same."""
     return importer.state is GenerationState.LIVE and all(
-        each.is_at_rest for each in importer.import_closure()
+        each.has_final_modules for each in importer.import_closure()
     )
 
 
@@ -63,7 +64,7 @@ def absolute_name(importer: Generation, statement: Import, package: str | None) 
 
 
 def unit_of(importer: Generation, module: str) -> str | None:
-    """The unit that holds a module, or `None` if the module is not the host's to load."""
+    """Return the unit that holds a module, or `None` if the host does not load that module."""
     name, *rest = module.split(".")
     if name == importer.scope.prefix:
         return rest[0] if rest and rest[0] != "*" and not rest[0].startswith("__") else None
@@ -82,7 +83,7 @@ def import_module(importer: Generation, name: str) -> ModuleType:
     return (importer if unit == importer.name else _link(importer, unit)).module(name)
 
 
-def note_miss(importer: Generation, unit: str, failed: Generation | None = None) -> None:
+def note_failed_import(importer: Generation, unit: str, failed: Generation | None = None) -> None:
     """Remember an import that failed, so that a change to what it needed reloads the importer."""
     importer.failed_imports.add(unit)
     importer.retry_on[unit] = importer.scope.units.get(unit)
@@ -103,7 +104,7 @@ def _link(importer: Generation, unit: str) -> Generation:
         target.module(target.root)
     except BaseException:
         if unit not in importer.imports:
-            note_miss(importer, unit, target)
+            note_failed_import(importer, unit, target)
         raise
     importer.imports[unit] = target
     return target
@@ -128,9 +129,13 @@ def _import_children(
 
 
 def _view(importer: Generation, name: str) -> ModuleType:
-    """A stand-in for the host's own package or a namespace package, with our versions in it."""
+    """Return a stand-in for a package above the units, which holds the importer's versions.
+
+    Such a package is the host's own or a namespace package.
+    """
     if name not in importer.views:
-        is_prefix = name == importer.scope.prefix  # which is gone once the host has stopped
+        # The host's own package is gone from `sys.modules` once the host has stopped.
+        is_prefix = name == importer.scope.prefix
         real = (
             sys.modules.get(name, ModuleType(name)) if is_prefix else importlib.import_module(name)
         )
@@ -168,6 +173,7 @@ def _is_plain_name(importer: Generation, top: str) -> bool:
 
 
 def exists_elsewhere(top: str, own_paths: set[str]) -> bool:
+    """Whether Python itself would find a module of this name, in a file not among `own_paths`."""
     if top in sys.modules:
         return True
     try:
@@ -184,5 +190,5 @@ def _noting_absence(importer: Generation, name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         if error.name == name.partition(".")[0]:
-            note_miss(importer, error.name or "")
+            note_failed_import(importer, error.name or "")
         raise
