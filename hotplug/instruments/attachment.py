@@ -24,7 +24,7 @@ from hotplug.instruments import lookup
 from hotplug.instruments.interface import Ending, Instrument, Session
 
 _END = object()
-_STOP_PATIENCE = 10.0
+_STOP_TIMEOUT = 10.0
 _lock = locks.native_rlock()
 _attached: list[Attachment] = []
 """Those of every host, because claims are on the process."""
@@ -228,7 +228,7 @@ class Attachments:
         for attachment in own:
             attachment._session.finish("stopped")
         for attachment in own:
-            if not attachment.wait(_STOP_PATIENCE):
+            if not attachment.wait(_STOP_TIMEOUT):
                 log.warning(f"the instrument {attachment.name!r} does not stop; leaving it behind")
 
     def after_fork(self) -> None:

@@ -33,7 +33,7 @@ R = TypeVar("R")
 Ending = Literal["time", "count", "done", "detached", "stopped", "fault"]
 """Why an instrument detached: a limit, its own choice, its user's, the host's stop, or an error."""
 
-MOST_ITEMS = 10_000
+MAX_ITEMS = 10_000
 """How many items may wait for their reader. Later ones are counted and dropped."""
 
 
@@ -99,7 +99,7 @@ class Session:
         number = next(self._numbers)
         if self.count is not None and number > self.count:
             return
-        if self.items.qsize() < MOST_ITEMS:
+        if self.items.qsize() < MAX_ITEMS:
             self.items.put(item)
         else:
             self.dropped += 1

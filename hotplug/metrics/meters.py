@@ -35,7 +35,7 @@ class Meter:
         tally["nanoseconds"] += nanoseconds
         tally[int(math.log2(nanoseconds or 1) * _STEPS)] += 1
 
-    def blame(self, error: BaseException) -> None:
+    def count_error(self, error: BaseException) -> None:
         """Count an error as the host does, and take the stand-in's frame out of its traceback."""
         self._own()["errors"] += isinstance(error, Exception | SystemExit)
         if error.__traceback__ is not None:
@@ -72,9 +72,9 @@ def metered(impl: Impl, meter: Meter) -> Impl:
     """A copy of an implementation that reports each call to `meter`."""
     kinds = {"yes": _awaited, "maybe": _perhaps_awaited, "no": _plain}
     make = _stepped if impl.wraps else kinds[impl.awaited]
-    stand_in = copy.copy(impl)
-    stand_in.function = functools.wraps(impl.function)(make(impl.function, meter))
-    return stand_in
+    metered_impl = copy.copy(impl)
+    metered_impl.function = functools.wraps(impl.function)(make(impl.function, meter))
+    return metered_impl
 
 
 def _plain(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
@@ -83,7 +83,7 @@ def _plain(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            meter.blame(error)
+            meter.count_error(error)
             raise
         finally:
             meter.add(perf_counter_ns() - began)
@@ -98,7 +98,7 @@ def _awaited(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
             result = function(*args, **kwargs)
             return await result if inspect.isawaitable(result) else result
         except BaseException as error:
-            meter.blame(error)
+            meter.count_error(error)
             raise
         finally:
             meter.add(perf_counter_ns() - began)
@@ -115,7 +115,7 @@ def _perhaps_awaited(function: Callable[..., Any], meter: Meter) -> Callable[...
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            meter.blame(error)
+            meter.count_error(error)
             raise
         finally:
             if not (is_pending := inspect.iscoroutine(result)):
@@ -126,10 +126,10 @@ def _perhaps_awaited(function: Callable[..., Any], meter: Meter) -> Callable[...
 
 
 def _stepped(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
-    return lambda *args, **kwargs: _Wrapper(function(*args, **kwargs), meter)
+    return lambda *args, **kwargs: _MeteredGenerator(function(*args, **kwargs), meter)
 
 
-class _Wrapper:
+class _MeteredGenerator:
     """A wrapper's generator. Only its own time counts, and only the errors that begin in it."""
 
     def __init__(self, generator: Any, meter: Meter) -> None:
@@ -139,7 +139,7 @@ class _Wrapper:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._generator, name)
 
-    def __iter__(self) -> _Wrapper:
+    def __iter__(self) -> _MeteredGenerator:
         return self
 
     def __next__(self) -> Any:
@@ -159,7 +159,7 @@ class _Wrapper:
             self._meter.add(self._spent + perf_counter_ns() - began)
             passed = error is given or (isinstance(given, StopIteration) and error.__cause__)
             if not passed and not isinstance(error, StopIteration):
-                self._meter.blame(error)
+                self._meter.count_error(error)
             raise
         finally:
             given = None  # this frame is in the error's traceback

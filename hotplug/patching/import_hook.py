@@ -13,15 +13,15 @@ from typing import Any
 
 from hotplug.base import log
 
-_SCRIPT_PATIENCE = 10.0
+_SCRIPT_TIMEOUT = 10.0
 """How long a script is followed line by line. After that, the host's own looks must do."""
 
 
 class Imports:
     """A finder that finds nothing itself, and calls `tell` when one of some modules has run."""
 
-    def __init__(self, tell: Callable[[], None]) -> None:
-        self._tell = tell
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self._notify = notify
         self._modules: Collection[str] = ()
 
     def expect(self, modules: Collection[str]) -> None:
@@ -40,17 +40,17 @@ class Imports:
         for finder in finders[finders.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
-                    loader: Any = _Telling(spec, self._tell)
+                    loader: Any = _NotifyingLoader(spec, self._notify)
                     spec.loader = loader
                 return spec
         return None
 
 
-class _Telling:
+class _NotifyingLoader:
     """Stands in for a loader until the module runs, which then sees only the real one."""
 
-    def __init__(self, spec: ModuleSpec, tell: Callable[[], None]) -> None:
-        self._spec, self._tell = spec, tell
+    def __init__(self, spec: ModuleSpec, notify: Callable[[], None]) -> None:
+        self._spec, self._notify = spec, notify
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
@@ -60,10 +60,10 @@ class _Telling:
         if self._spec.loader is self:  # type: ignore[comparison-overlap]
             self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        _tell_safely(self._tell)
+        _notify_safely(self._notify)
 
 
-def follow_script(has_arrived: Callable[[], bool], tell: Callable[[], bool]) -> None:
+def follow_script(has_arrived: Callable[[], bool], notify: Callable[[], bool]) -> None:
     """Watch the top-level lines of `__main__`, which never finishes as an import does.
 
     `tell` is called whenever `has_arrived` is true, and says whether more is to come. Only the
@@ -71,14 +71,14 @@ def follow_script(has_arrived: Callable[[], bool], tell: Callable[[], bool]) -> 
     """
     if threading.current_thread() is not threading.main_thread() or sys.gettrace():
         return
-    deadline = time.monotonic() + _SCRIPT_PATIENCE
+    deadline = time.monotonic() + _SCRIPT_TIMEOUT
 
     def on_line(frame: FrameType, event: str, _: object) -> Any:
         with contextlib.suppress(Exception):
             is_over = event == "return" or time.monotonic() > deadline
-            if not is_over and (not has_arrived() or tell()):
+            if not is_over and (not has_arrived() or notify()):
                 return on_line
-            tell()
+            notify()
         frame.f_trace = None
         return stop()
 
@@ -103,8 +103,8 @@ def _is_script(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and frame.f_globals is vars(sys.modules["__main__"])
 
 
-def _tell_safely(tell: Callable[[], None]) -> None:
+def _notify_safely(notify: Callable[[], None]) -> None:
     try:
-        tell()
+        notify()
     except Exception:
         log.internal_error("wrapping a function of a module that was just imported")

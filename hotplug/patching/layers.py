@@ -79,8 +79,8 @@ while True:
 }
 
 _locks = locks.rlocks_by_pid()
-_tables: dict[FunctionType, _Table] = {}
-_likenesses: WeakSet[FunctionType] = WeakSet()
+_tables: dict[FunctionType, _LayerTable] = {}
+_signature_copies: WeakSet[FunctionType] = WeakSet()
 
 
 class Layer:
@@ -97,11 +97,11 @@ class Layer:
         self.rank = rank
         """A layer lies outside those of lower rank, and outside older ones of its own."""
         self.inner = _copy(function)
-        _add_likeness(self.inner)
+        _add_signature_copy(self.inner)
 
     def attach(self) -> None:
         with _locks[os.getpid()]:
-            table = _tables.get(self.function) or _Table(self.function)
+            table = _tables.get(self.function) or _LayerTable(self.function)
             table.add(self)
 
     def remove(self) -> None:
@@ -137,7 +137,7 @@ def original_code(function: FunctionType) -> CodeType:
 def decorated(function: FunctionType) -> Any:
     """What the program itself has put in the function's `__wrapped__`, or `None`."""
     inside = vars(function).get("__wrapped__")
-    return None if type(inside) is FunctionType and inside in _likenesses else inside
+    return None if type(inside) is FunctionType and inside in _signature_copies else inside
 
 
 def set_code(function: FunctionType, code: CodeType) -> None:
@@ -163,14 +163,14 @@ def is_trampoline(code: CodeType) -> bool:
     return code.co_name.startswith(_PREFIX)
 
 
-class _Table:
+class _LayerTable:
     """The layers of one function. Each one's `inner` has the code that enters the next."""
 
     def __init__(self, function: FunctionType) -> None:
         self.function, self.original = function, function.__code__
         self.layers: dict[Layer, CodeType] = {}
         """Innermost first, each with its trampoline."""
-        self.likeness = _add_likeness(function)
+        self.signature_copy = _add_signature_copy(function)
         _tables[function] = self
 
     def add(self, layer: Layer) -> None:
@@ -184,13 +184,16 @@ class _Table:
             self._link()
         if not self.layers:
             del _tables[self.function]
-            if self.likeness and vars(self.function).get("__wrapped__") is self.likeness:
+            if (
+                self.signature_copy
+                and vars(self.function).get("__wrapped__") is self.signature_copy
+            ):
                 del vars(self.function)["__wrapped__"]
 
     def rebase(self, code: CodeType) -> None:
         self.original = code
-        if self.likeness:
-            self.likeness.__code__ = code
+        if self.signature_copy:
+            self.signature_copy.__code__ = code
         self.layers = {layer: _trampoline(code, layer) for layer in self.layers}
         self._link()
 
@@ -224,13 +227,13 @@ def _copy(function: FunctionType) -> FunctionType:
     return copy
 
 
-def _add_likeness(function: FunctionType) -> FunctionType | None:
+def _add_signature_copy(function: FunctionType) -> FunctionType | None:
     """A `__signature__` would not do: pluggy ignores it, and `inspect` then ignores `eval_str`."""
     if "__wrapped__" in vars(function):
         return None
-    _likenesses.add(likeness := _copy(function))
-    vars(function)["__wrapped__"] = likeness
-    return likeness
+    _signature_copies.add(signature_copy := _copy(function))
+    vars(function)["__wrapped__"] = signature_copy
+    return signature_copy
 
 
 def _trampoline(original: CodeType, layer: Layer) -> CodeType:

@@ -24,7 +24,7 @@ _HOLDERS: dict[type, str] = {
     property: "fget",
     functools.cached_property: "func",
 }
-_A_TYPO = 0.85
+_TYPO_SIMILARITY = 0.85
 """How alike an existing module's name must be for an absent one to count as misspelt."""
 
 
@@ -222,4 +222,4 @@ def _similar_module(name: str, folders: list[str] | None) -> str | None:
     known = {found.name for found in pkgutil.iter_modules(folders)}
     if folders is None:
         known.update(each for each in list(sys.modules) if "." not in each)
-    return next(iter(difflib.get_close_matches(name, sorted(known), 1, _A_TYPO)), None)
+    return next(iter(difflib.get_close_matches(name, sorted(known), 1, _TYPO_SIMILARITY)), None)

@@ -143,7 +143,7 @@ def test_a_scripts_top_level_loop_is_not_followed_for_ever(tmp_path, launch):
         def name(): ...
     """
     write(tmp_path / "app.py", script)
-    shorter = "from hotplug.patching import import_hook\nimport_hook._SCRIPT_PATIENCE = 0.5\n"
+    shorter = "from hotplug.patching import import_hook\nimport_hook._SCRIPT_TIMEOUT = 0.5\n"
     write(tmp_path / "plugins/a.py", shorter + tagging("app:name", "a"))
     app = launch("serve", "app.py")
     assert (app.wait(), app.stdout) == (0, "left alone"), app.stderr

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotplug import HotplugError
-from hotplug.instruments.builtin.torch.timelines import Event, Layout
+from hotplug.instruments.builtin.torch.timelines import TimelineBuilder, TorchEvent
 from hotplug.instruments.profile import formats
 from hotplug.instruments.profile.formats import chrome
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, from_wire, merged
@@ -134,10 +134,14 @@ def test_merge_names_a_bad_file_and_leaves_the_output_alone(tmp_path, content, m
 def test_operators_get_their_own_time_and_kernels_go_under_their_launchers():
     profile = Profile("operator")
     line = profile.push(ROOT, Frame("step", "train.py", 7))
-    layout = Layout(profile, lambda event: line)
-    on_cpu = [Event(1, 5, "linear", 1, id=1), Event(2, 3, "mm", 1, id=2), Event(6, 8, "ne", 1)]
+    layout = TimelineBuilder(profile, lambda event: line)
+    on_cpu = [
+        TorchEvent(1, 5, "linear", 1, id=1),
+        TorchEvent(2, 3, "mm", 1, id=2),
+        TorchEvent(6, 8, "ne", 1),
+    ]
     layout.add(profile.track(1, "cpu"), on_cpu)
-    layout.add(profile.track(2, "gpu"), [Event(4, 14, "kernel", 7, "GPU 0", id=2)])
+    layout.add(profile.track(2, "gpu"), [TorchEvent(4, 14, "kernel", 7, "GPU 0", id=2)])
     found = {"/".join(f.function for f in frames): s for _, frames, s in profile.stacks()}
     assert found == {
         "step/linear": 3,

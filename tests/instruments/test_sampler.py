@@ -260,8 +260,8 @@ def test_nothing_is_left_after_detaching(host):
 
 
 def test_memory_is_bounded(host, monkeypatch):
-    monkeypatch.setattr(profiles, "MOST_STACKS", 300)
-    monkeypatch.setattr(profiles, "MOST_SLICES", 10)
+    monkeypatch.setattr(profiles, "MAX_STACKS", 300)
+    monkeypatch.setattr(profiles, "MAX_SLICES", 10)
     depths = random.Random(1)
 
     def descend(depth):
@@ -281,7 +281,7 @@ def test_the_lines_of_a_thread_that_already_runs_can_be_followed():
             count[0] += 1
 
     done, count, seen = [], [0], set()
-    follower = lines.Lines(lambda frame: frame and seen.add((frame.f_code, frame.f_lineno)))
+    follower = lines.LineFollower(lambda frame: frame and seen.add((frame.f_code, frame.f_lineno)))
     with running(forever):
         wait_until(lambda: count[0])
         follower.start()

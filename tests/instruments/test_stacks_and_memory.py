@@ -199,7 +199,7 @@ def test_the_programs_own_tracemalloc_is_left_running(host):
 
 
 def test_it_ends_early_before_its_bookkeeping_grows_large(host, monkeypatch):
-    monkeypatch.setattr(memory, "MOST_BOOKKEEPING", 100_000)
+    monkeypatch.setattr(memory, "MAX_BOOKKEEPING", 100_000)
     watch = host.attach("memory", duration=600, frames=1)
     kept = [object() for _ in range(20_000)]
     assert watch.wait(60)

@@ -16,12 +16,12 @@ from hotplug.base import paths
 from hotplug.base.errors import HotplugError
 from hotplug.base.paths import COMMAND, in_stdlib, is_library
 from hotplug.instruments import trimming
-from hotplug.instruments.builtin.trace.records import Spot
+from hotplug.instruments.builtin.trace.records import CodeLocation
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
 
-MOST_LINES = 50
-MOST_BOOKKEEPING = 128 * 2**20
+MAX_LINES = 50
+MAX_BOOKKEEPING = 128 * 2**20
 """Bytes of tracemalloc's own at which the watch ends early."""
 _RAW_DOMAIN = 0
 
@@ -44,7 +44,7 @@ class Memory(Instrument):
         self._is_ours = False
         self._before: tracemalloc.Snapshot | None = None
         self._after: tracemalloc.Snapshot | None = None
-        self._files: dict[str, Spot] = {}
+        self._files: dict[str, CodeLocation] = {}
         """Each plugin file that has been seen, as its latest generation has it."""
         self._reloaded: set[str] = set()
         self._notes: list[str] = []
@@ -65,7 +65,7 @@ class Memory(Instrument):
 
     def tick(self) -> None:
         self._learn_files()
-        if self._is_ours and tracemalloc.get_tracemalloc_memory() > MOST_BOOKKEEPING:
+        if self._is_ours and tracemalloc.get_tracemalloc_memory() > MAX_BOOKKEEPING:
             self._notes.append("ended early: there were too many new objects to keep track of")
             self._session.finish()
 
@@ -98,13 +98,13 @@ class Memory(Instrument):
                 if known is None or known.generation != generation.number:
                     self._reloaded.update([generation.label] if known else [])
                     owner = generation.label, generation.number
-                    self._files[file] = Spot("", file, 0, *owner, source)
+                    self._files[file] = CodeLocation("", file, 0, *owner, source)
 
     def _growth(self) -> Json:
         rss = trimming.resident_bytes()
         self._learn_files()
-        sizes: Counter[tuple[Spot, str | None]] = Counter()
-        blocks: Counter[tuple[Spot, str | None]] = Counter()
+        sizes: Counter[tuple[CodeLocation, str | None]] = Counter()
+        blocks: Counter[tuple[CodeLocation, str | None]] = Counter()
         plugins: Counter[str | None] = Counter()
         for stack, size, count in self._changes():
             if key := self._blame(list(stack)[::-1]):
@@ -121,7 +121,7 @@ class Memory(Instrument):
             "plugins": [{"plugin": name, "bytes": size} for name, size in plugins.most_common()],
             "lines": [
                 _line(*key) | {"bytes": size, "blocks": blocks[key]}
-                for key, size in sizes.most_common(MOST_LINES)
+                for key, size in sizes.most_common(MAX_LINES)
                 if size > 0
             ],
             "notes": self._notes,
@@ -133,7 +133,9 @@ class Memory(Instrument):
         for change in self._after.compare_to(before, "traceback"):
             yield change.traceback, change.size_diff, change.count_diff
 
-    def _blame(self, inner_first: list[tracemalloc.Frame]) -> tuple[Spot, str | None] | None:
+    def _blame(
+        self, inner_first: list[tracemalloc.Frame]
+    ) -> tuple[CodeLocation, str | None] | None:
         """The innermost line that the user wrote, or else that of an installed package, and the
         innermost plugin. What hotplug allocates for itself counts for none."""
         files = self._files
@@ -144,12 +146,17 @@ class Memory(Instrument):
             frame = next((f for f in stack if not _is_plumbing(f.filename)), inner_first[0])
             if paths.is_machinery(frame.filename):
                 return None
-        spot = files.get(frame.filename) or Spot("", frame.filename)
-        return spot._replace(line=frame.lineno), plugin
+        location = files.get(frame.filename) or CodeLocation("", frame.filename)
+        return location._replace(line=frame.lineno), plugin
 
 
-def _line(spot: Spot, plugin: str | None) -> Json:
-    return {"file": spot.file, "line": spot.line, "plugin": plugin, "text": spot.text().strip()}
+def _line(location: CodeLocation, plugin: str | None) -> Json:
+    return {
+        "file": location.file,
+        "line": location.line,
+        "plugin": plugin,
+        "text": location.text().strip(),
+    }
 
 
 def _is_users(file: str) -> bool:

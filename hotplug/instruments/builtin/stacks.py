@@ -19,11 +19,11 @@ from typing import Any
 from hotplug.concurrency import threads
 from hotplug.instruments.interface import Instrument
 from hotplug.instruments.profile.model import Frame, Profile
-from hotplug.instruments.stack.snapshot import Level, Snapshot, add_callers, levels_of
-from hotplug.instruments.stack.stop_the_world import at_once, call, find_tops
-from hotplug.instruments.stack.symbolize import MOST_DEPTH, Walker
+from hotplug.instruments.stack.snapshot import RawFrame, Snapshot, add_callers, read_frames
+from hotplug.instruments.stack.stop_the_world import atomically, call, find_tops
+from hotplug.instruments.stack.symbolize import MAX_DEPTH, Symbolizer
 
-MOST_TASKS = 10_000
+MAX_TASKS = 10_000
 _LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
 _RESUMABLE = (CoroutineType, GeneratorType, AsyncGeneratorType)
 _IN_C = (GetSetDescriptorType, MemberDescriptorType)
@@ -37,26 +37,28 @@ class Stacks(Instrument):
 
     def result(self) -> Json:
         profile = Profile()
-        walker, tasks = Walker(profile), _tasks()
-        awaited = _awaiting([task.get_coro() for task in tasks[:MOST_TASKS]])
+        symbolizer, tasks = Symbolizer(profile), _tasks()
+        awaited = _awaiting([task.get_coro() for task in tasks[:MAX_TASKS]])
         snapshot = Snapshot.now()  # while those frames are held, so that their ids are their own
         stacks = {ident: snapshot.stack(ident) for ident in snapshot.positions}
-        threads = list(_threads(walker, stacks))
-        running = {level[0]: stack for stack in stacks.values() for level in stack}
-        described = [_task(walker, *each, running) for each in zip(tasks, awaited, strict=False)]
+        threads = list(_threads(symbolizer, stacks))
+        running = {raw_frame[0]: stack for stack in stacks.values() for raw_frame in stack}
+        described = [
+            _task(symbolizer, *each, running) for each in zip(tasks, awaited, strict=False)
+        ]
         described.sort(key=lambda task: (len(task["name"]), task["name"]))
         for each in (*threads, *described):
-            walker.stack(each["frames"])
-        walker.gather_sources()
+            symbolizer.stack(each["frames"])
+        symbolizer.gather_sources()
         for each in (*threads, *described):
             each["frames"] = [_frame(profile, frame) for frame in each["frames"]]
         return {"threads": threads, "tasks": described, "more_tasks": len(tasks) - len(described)}
 
 
-def _threads(walker: Walker, stacks: dict[int, list[Level]]) -> Iterator[Json]:
+def _threads(symbolizer: Symbolizer, stacks: dict[int, list[RawFrame]]) -> Iterator[Json]:
     known = threads.known()
     for ident in sorted(stacks, key=lambda each: known.get(each) is not threading.main_thread()):
-        thread, stack = known.get(ident), _shown(walker, stacks[ident])
+        thread, stack = known.get(ident), _shown(symbolizer, stacks[ident])
         name = thread.name if thread else f"thread {ident}"
         yield {
             "name": name,
@@ -94,7 +96,7 @@ def _loops() -> Iterable[object]:
 def _running_loops() -> Iterator[object]:
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
-    at_once(find_tops(tops), call(frames.extend, tops.values()), add_callers(frames))
+    atomically(find_tops(tops), call(frames.extend, tops.values()), add_callers(frames))
     for frame in frames:
         if frame.f_code.co_qualname in _LOOP_HOLDERS:
             (holder,) = _read(frame.f_locals.get, ["self"])
@@ -102,23 +104,23 @@ def _running_loops() -> Iterator[object]:
 
 
 def _task(
-    walker: Walker, task: Any, frames: list[FrameType], running: dict[int, list[Level]]
+    symbolizer: Symbolizer, task: Any, frames: list[FrameType], running: dict[int, list[RawFrame]]
 ) -> Json:
     """A task that is running has the top of a thread's stack. `running` has those, by frame."""
     stack = running.get(id(frames[0])) if frames else None
     if stack:
-        levels = stack[: [level[0] for level in stack].index(id(frames[0])) + 1]
+        raw_frames = stack[: [raw_frame[0] for raw_frame in stack].index(id(frames[0])) + 1]
     else:
-        levels = levels_of(reversed(frames))
+        raw_frames = read_frames(reversed(frames))
     state = "running" if stack else "waiting"
-    return {"name": task.get_name(), "state": state, "frames": _shown(walker, levels)}
+    return {"name": task.get_name(), "state": state, "frames": _shown(symbolizer, raw_frames)}
 
 
 def _awaiting(coroutines: list[object]) -> list[list[FrameType]]:
     """For each coroutine, its frame and those of all that it awaits, outermost first."""
     chains: list[list[FrameType]] = [[] for _ in coroutines]
     pending = list(zip(chains, coroutines, strict=True))
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         rows = [(chain, *found) for chain, step in pending if (found := _resumable(step))]
         if not rows:
             break
@@ -144,12 +146,12 @@ def _resumable(step: object) -> tuple[object, str, str] | None:
 def _read(reader: Callable[..., Any], *arguments: Iterable[object]) -> list[Any]:
     """`map`, over frames that other threads may be running. Without a GIL those have to stop."""
     found: list[Any] = []
-    at_once(call(found.extend, map(reader, *arguments)))
+    atomically(call(found.extend, map(reader, *arguments)))
     return found
 
 
-def _shown(walker: Walker, levels: list[Level]) -> list[Frame]:
-    frames = walker.read(levels)[0]
+def _shown(symbolizer: Symbolizer, raw_frames: list[RawFrame]) -> list[Frame]:
+    frames = symbolizer.read(raw_frames)[0]
     return [each for each in frames if not each.function.startswith("<around ")]
 
 

@@ -14,8 +14,8 @@ from hotplug.instruments.options import check_number
 from hotplug.instruments.profile.summary import hottest_lines
 from hotplug.metrics.meters import Meter, metered, percentile
 
-_MOST_LINES = 20
-_MOST_METERS = 20_000
+_MAX_LINES = 20
+_MAX_METERS = 20_000
 _RATE = 100
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ class Top(Instrument):
 
     def start(self, session: Session) -> None:
         self._session = session
-        session.engine.registry.add_interceptor(self._tap)
+        session.engine.registry.add_interceptor(self._intercept)
         self._began = self._since = time.perf_counter()
         self._sampler.start(session)
         self.interval = self._sampler.interval
@@ -52,7 +52,7 @@ class Top(Instrument):
 
     def stop(self) -> None:
         if self._session is not None:
-            self._session.engine.registry.remove_interceptor(self._tap)
+            self._session.engine.registry.remove_interceptor(self._intercept)
         self._sampler.stop()
 
     def result(self) -> None:
@@ -60,9 +60,9 @@ class Top(Instrument):
         if not self._number or time.perf_counter() - self._since > self._every / 4:
             self._emit(self._sampler)
 
-    def _tap(self, impl: Impl) -> Impl:
+    def _intercept(self, impl: Impl) -> Impl:
         key = impl.hook, impl.provider.label
-        is_full = key not in self._meters and len(self._meters) >= _MOST_METERS
+        is_full = key not in self._meters and len(self._meters) >= _MAX_METERS
         if is_full or impl.hook.startswith("hotplug_"):
             return impl
         meter = self._meters.setdefault(key, Meter())
@@ -92,7 +92,7 @@ class Top(Instrument):
                 "text": text.strip(),
                 "share": spent / seconds,
             }
-            for frame, spent, text in hottest_lines(sampler.result())[:_MOST_LINES]
+            for frame, spent, text in hottest_lines(sampler.result())[:_MAX_LINES]
         ]
         head = {"number": self._number, "time": time.time(), "seconds": seconds, "mode": self._mode}
         self._session.emit(merge([head | {"hooks": hooks, "lines": lines}]))
@@ -117,7 +117,7 @@ def merge(snapshots: Sequence[Json]) -> Json:
         hook["p99_ms"] = percentile(hook["histogram"], 0.99)
     return snapshots[0] | {
         "hooks": sorted(hooks.values(), key=lambda h: (-h["share"], h["hook"], h["plugin"])),
-        "lines": sorted(lines.values(), key=lambda line: -line["share"])[:_MOST_LINES],
+        "lines": sorted(lines.values(), key=lambda line: -line["share"])[:_MAX_LINES],
     }
 
 

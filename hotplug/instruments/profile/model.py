@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "hotplug-profile", 1
 ROOT = -1
 """The empty stack."""
-MOST_STACKS = 200_000
-MOST_SLICES = 300_000
-MOST_TRACKS = 500
+MAX_STACKS = 200_000
+MAX_SLICES = 300_000
+MAX_TRACKS = 500
 _TOUCHING = 1e-7
 
 SourceKey = tuple[str, str, int]
@@ -124,9 +124,9 @@ class Profile:
             self.notes.append(text)
 
     def track(self, number: int, name: str) -> Track:
-        if len(self.tracks) < MOST_TRACKS:
+        if len(self.tracks) < MAX_TRACKS:
             self.tracks.append(Track(os.getpid(), number, name))
-        elif len(self.tracks) == MOST_TRACKS:
+        elif len(self.tracks) == MAX_TRACKS:
             self.tracks.append(Track(os.getpid(), 0, "other threads"))
         return self.tracks[-1]
 
@@ -135,8 +135,8 @@ class Profile:
         stack = self._node_numbers.get((caller, self._frame_numbers.get(frame, -1)))
         if stack is not None:
             return stack
-        if bounded and len(self.nodes) >= MOST_STACKS:
-            self.note(f"more than {MOST_STACKS:,} different stacks: later ones are cut short")
+        if bounded and len(self.nodes) >= MAX_STACKS:
+            self.note(f"more than {MAX_STACKS:,} different stacks: later ones are cut short")
             return caller
         number = self._frame_numbers.setdefault(frame, len(self.frames))
         if number == len(self.frames):
@@ -161,11 +161,11 @@ class Profile:
             if last == stack and gap < _TOUCHING:
                 track.slices[-1] = (before, length + seconds, stack)
                 return
-        if self._slices < MOST_SLICES:
+        if self._slices < MAX_SLICES:
             self._slices += 1
             track.slices.append((start, seconds, stack))
         else:
-            self.note(f"the timeline ends after {MOST_SLICES:,} changes; the totals are complete")
+            self.note(f"the timeline ends after {MAX_SLICES:,} changes; the totals are complete")
 
     def frames_of(self, stack: int) -> tuple[Frame, ...]:
         found = []

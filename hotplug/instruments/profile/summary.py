@@ -11,7 +11,7 @@ from hotplug.instruments.profile.model import Frame, Profile
 K = TypeVar("K")
 
 
-class Line(NamedTuple):
+class HotLine(NamedTuple):
     frame: Frame
     seconds: float
     """Spent on this line itself, and in the libraries that it called."""
@@ -37,7 +37,7 @@ def by_name(profile: Profile, kind: str) -> dict[str, float]:
     return _largest_first(found)
 
 
-def hottest_lines(profile: Profile) -> list[Line]:
+def hottest_lines(profile: Profile) -> list[HotLine]:
     """Seconds by the innermost line that the user wrote, or else by the innermost line."""
     found: dict[Frame, float] = defaultdict(float)
     for _, frames, seconds in profile.stacks():
@@ -46,7 +46,7 @@ def hottest_lines(profile: Profile) -> list[Line]:
         if lines:
             found[_line_of(lines, next(own, None))] += seconds
     ranked = _largest_first(found)
-    return [Line(frame, seconds, profile.text(frame)) for frame, seconds in ranked.items()]
+    return [HotLine(frame, seconds, profile.text(frame)) for frame, seconds in ranked.items()]
 
 
 def _line_of(inner_first: list[Frame], own: Frame | None) -> Frame:

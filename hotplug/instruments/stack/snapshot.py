@@ -15,9 +15,9 @@ from typing import Any
 
 from hotplug.concurrency import threads
 from hotplug.instruments.stack import spans
-from hotplug.instruments.stack.stop_the_world import Step, at_once, call, find_tops
+from hotplug.instruments.stack.stop_the_world import Step, atomically, call, find_tops
 
-Level = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
+RawFrame = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
 """Of one frame: its `id`, code, globals, instruction and open spans."""
 Position = tuple[int, int, int]
 """What stays the same while a thread does not move: its number, top frame and instruction."""
@@ -32,12 +32,12 @@ class Snapshot:
     def __init__(self) -> None:
         self.positions: dict[int, Position] = {}
         """Of each thread, by its number."""
-        self._links: dict[int, tuple[Level, int]] = {}
+        self._links: dict[int, tuple[RawFrame, int]] = {}
 
     @classmethod
     def now(cls) -> Snapshot:
         snapshot = cls()
-        at_once(*snapshot.steps(set()))
+        atomically(*snapshot.steps(set()))
         return snapshot
 
     def steps(self, resting: Set[Position]) -> list[Step]:
@@ -63,7 +63,7 @@ class Snapshot:
             *(call(held.clear) for held in (found, tops, frames)),
         ]
 
-    def stack(self, ident: int) -> list[Level]:
+    def stack(self, ident: int) -> list[RawFrame]:
         """A thread's levels, from the innermost."""
         found, link = [], self._links.get(self.positions[ident][1])
         while link:
@@ -72,23 +72,23 @@ class Snapshot:
         return found
 
 
-def levels_of(frames: Iterable[FrameType]) -> list[Level]:
+def read_frames(frames: Iterable[FrameType]) -> list[RawFrame]:
     """The same for frames that stand still, such as a suspended coroutine's."""
     return list(_read(list(frames)))
 
 
-def levels_under(top: FrameType | None) -> list[Level]:
+def read_own_stack(top: FrameType | None) -> list[RawFrame]:
     """A frame of this thread, and all its callers."""
     frames = [top] if top else []
     frames.extend(filter(None, map(_caller, frames)))
     return list(_read(frames))
 
 
-def levels_elsewhere(top: FrameType | None) -> list[Level]:
+def read_running_stack(top: FrameType | None) -> list[RawFrame]:
     """The same for a frame of a thread that runs on."""
     frames = [top] if top else []
-    found: list[Level] = []
-    at_once(add_callers(frames), call(found.extend, _read(frames)))
+    found: list[RawFrame] = []
+    atomically(add_callers(frames), call(found.extend, _read(frames)))
     return found
 
 
@@ -97,6 +97,6 @@ def add_callers(frames: list[FrameType]) -> Step:
     return call(frames.extend, filter(None, map(_caller, frames)))  # it reads what it adds
 
 
-def _read(frames: list[FrameType]) -> Iterator[Level]:
+def _read(frames: list[FrameType]) -> Iterator[RawFrame]:
     details = (map(reader, frames) for reader in (id, _code, _globals, _instruction))
     return zip(*details, map(spans.OPEN.get, frames, repeat(())), strict=False)

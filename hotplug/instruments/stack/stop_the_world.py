@@ -31,7 +31,7 @@ def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
     return starmap(function, [arguments])
 
 
-def at_once(*steps: Step) -> None:
+def atomically(*steps: Step) -> None:
     """Exhaust iterators that run no bytecode, with no other thread running in between."""
     in_turn([((), steps)], repeat(True))
 
@@ -97,7 +97,7 @@ def native_ids() -> dict[int, int]:
     with contextlib.suppress(ImportError, ValueError, HotplugError):
         idents = _field(states, threads.thread_id())
         numbers = _field(states, threading.get_native_id())
-        at_once(list_states(states), call(found.update, zip(idents, numbers, strict=False)))
+        atomically(list_states(states), call(found.update, zip(idents, numbers, strict=False)))
     return found
 
 

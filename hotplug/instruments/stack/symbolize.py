@@ -14,11 +14,11 @@ from hotplug.base import log
 from hotplug.base.origin import MARK, origin_of, source_lines
 from hotplug.base.paths import COMMAND, in_stdlib, is_machinery
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, SourceKey
-from hotplug.instruments.stack.snapshot import Level
+from hotplug.instruments.stack.snapshot import RawFrame
 
-MOST_DEPTH = 256
-_MOST_FUNCTIONS = 50_000
-_MOST_SOURCE = 2**21
+MAX_DEPTH = 256
+_MAX_FUNCTIONS = 50_000
+_MAX_SOURCE = 2**21
 _SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
 
 _SCAFFOLDING = {
@@ -36,7 +36,7 @@ _SCAFFOLDING = {
 Role = Literal["shown", "hidden", "hook", "bottom"]
 
 
-class _Function(NamedTuple):
+class _Symbol(NamedTuple):
     code: weakref.ref[CodeType]
     """Tells this code object from a later one at the same address, or an equal one."""
     frame: Frame
@@ -44,18 +44,18 @@ class _Function(NamedTuple):
     lines: dict[int, Frame]
 
 
-class Walker:
+class Symbolizer:
     """Any thread may call `read`. The other methods change the profile, and are for one thread."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
-        self._functions: dict[int, _Function] = {}
+        self._functions: dict[int, _Symbol] = {}
         self._loaded: dict[SourceKey, bytes] = {}
 
-    def read(self, levels: Iterable[Level]) -> tuple[list[Frame], bool]:
+    def read(self, raw_frames: Iterable[RawFrame]) -> tuple[list[Frame], bool]:
         """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
         found, purposeful, functions = [], False, self._functions
-        for _, code, names, at, opened in levels:
+        for _, code, names, at, opened in raw_frames:
             known = functions.get(id(code))
             if known is None or known.code() is not code or _is_newer(names, known.frame):
                 known = self._learn(code, names)
@@ -71,8 +71,8 @@ class Walker:
             elif known.role == "hook":
                 purposeful = True
         found.reverse()
-        if len(found) > MOST_DEPTH:
-            found[MOST_DEPTH // 2 : 1 - MOST_DEPTH // 2] = [Frame("(deeper frames)")]
+        if len(found) > MAX_DEPTH:
+            found[MAX_DEPTH // 2 : 1 - MAX_DEPTH // 2] = [Frame("(deeper frames)")]
         return found, purposeful
 
     def stack(self, frames: list[Frame]) -> int:
@@ -95,17 +95,17 @@ class Walker:
                 if len(lines) <= _SHORT_FILE or number in near
             }
 
-    def _learn(self, code: CodeType, names: Mapping[str, Any]) -> _Function:
+    def _learn(self, code: CodeType, names: Mapping[str, Any]) -> _Symbol:
         file, line, origin = code.co_filename, code.co_firstlineno, origin_of(names)
         frame = Frame(code.co_qualname, file, line, line)
         if origin and not file.startswith("<hotplug"):
             frame = frame._replace(plugin=origin.label, generation=origin.number)
             if file in origin.sources:
                 self._loaded[frame.source] = origin.sources[file]
-        if len(self._functions) >= _MOST_FUNCTIONS:
+        if len(self._functions) >= _MAX_FUNCTIONS:
             self._functions.clear()
         role = "shown" if frame.plugin else _role(file, code.co_qualname)
-        known = self._functions[id(code)] = _Function(weakref.ref(code), frame, role, {})
+        known = self._functions[id(code)] = _Symbol(weakref.ref(code), frame, role, {})
         return known
 
 
@@ -138,7 +138,7 @@ def _role(file: str, function: str) -> Role:
 
 def _read(file: str) -> bytes:
     with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(file) and os.path.getsize(file) <= _MOST_SOURCE:
+        if os.path.isfile(file) and os.path.getsize(file) <= _MAX_SOURCE:
             with open(file, "rb") as stream:
                 return stream.read()
     return b""

@@ -33,7 +33,7 @@ _SHARED = 100e-6
 _RELAXED = 2e-3
 _REMEMBERED = 5
 """Samples for which contention counts. Between two, one thread may well have kept the GIL."""
-_MOST_IN_A_ROW = 16
+_MAX_IN_A_ROW = 16
 _LATE = 300e-6
 _LONGEST_WAIT = 0.2
 """Of the snapshots in a row. The rest before that is the attachment's, which can be ended."""
@@ -108,7 +108,7 @@ class Pacer:
         if count > 1:
             self._moment = self._later[count - 2]
         self._contended = _REMEMBERED if contended else max(self._contended - 1, 0)
-        self._in_a_row = min(2 * count, _MOST_IN_A_ROW)
+        self._in_a_row = min(2 * count, _MAX_IN_A_ROW)
 
     def close(self) -> None:
         switch_interval.restore(self)

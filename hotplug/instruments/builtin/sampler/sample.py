@@ -15,7 +15,7 @@ from hotplug.instruments.stack.snapshot import Position, Snapshot
 from hotplug.instruments.stack.stop_the_world import Step, call
 
 
-class Followed:
+class ThreadState:
     """What the sampler remembers of one thread."""
 
     def __init__(self, ident: int, name: str, native_id: int | None, age: float) -> None:
@@ -53,10 +53,10 @@ class Followed:
         return threads.runs_no_plugins(self.name)
 
 
-class Look:
+class Sample:
     """The stacks, the time, the threads' names and some CPU clocks. False until it is taken."""
 
-    def __init__(self, watched: list[Followed]) -> None:
+    def __init__(self, watched: list[ThreadState]) -> None:
         self.snapshot = Snapshot()
         self.listed: dict[int, threading.Thread] = {}
         self._watched = watched
@@ -76,11 +76,11 @@ class Look:
         return self._readings[0]
 
     @property
-    def clocks(self) -> dict[Followed, float]:
+    def clocks(self) -> dict[ThreadState, float]:
         return dict(zip(self._watched, self._readings[1:], strict=False))
 
 
-def while_quiet(sleepers: list[Followed], looks: list[Look], count: int) -> Iterator[bool]:
+def while_quiet(sleepers: list[ThreadState], samples: list[Sample], count: int) -> Iterator[bool]:
     """Before each look: whether no sleeper has woken, and there are still `count` threads.
 
     It runs no bytecode. It raises `OSError` once a sleeper has ended.
@@ -88,5 +88,5 @@ def while_quiet(sleepers: list[Followed], looks: list[Look], count: int) -> Iter
     clocks, then = [cpu_clock(t.native_id) for t in sleepers], [t.clock for t in sleepers]
     readings = map(list, starmap(map, repeat((time.clock_gettime, clocks))))
     are_asleep = map(then.__eq__, readings)
-    are_as_many = map(count.__eq__, map(len, [look.snapshot.positions for look in looks]))
+    are_as_many = map(count.__eq__, map(len, [sample.snapshot.positions for sample in samples]))
     return chain([True], takewhile(bool, map(and_, are_asleep, are_as_many)))

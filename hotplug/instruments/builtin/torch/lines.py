@@ -29,7 +29,7 @@ OnLine = Callable[[FrameType | None], object]
 """Gets the user's frame that runs from now on, or `None` if the thread has left the last."""
 
 
-class _Follower:
+class _BaseFollower:
     def __init__(self, on_line: OnLine) -> None:
         self._on_line = on_line
         self._own_files: dict[str, bool] = {}
@@ -50,7 +50,7 @@ class _Follower:
 
 if sys.version_info >= (3, 12):
 
-    class Lines(_Follower):
+    class LineFollower(_BaseFollower):
         _tool: int | None = None
 
         def start(self) -> None:
@@ -93,12 +93,12 @@ if sys.version_info >= (3, 12):
 
 else:
 
-    class Lines(_Follower):
+    class LineFollower(_BaseFollower):
         _tracer: Any = None
 
         def start(self) -> None:
             tracers = [frame.f_trace for frame in _running_frames()] + [threading.gettrace()]
-            if any(t and not isinstance(getattr(t, "__self__", 0), Lines) for t in tracers):
+            if any(t and not isinstance(getattr(t, "__self__", 0), LineFollower) for t in tracers):
                 raise HotplugError(
                     "a debugger or coverage tool is tracing this program, and Python 3.11 has "
                     "room for one tracer only; run the program without it"
@@ -136,7 +136,7 @@ def _running_frames() -> list[FrameType]:
     """Those of the other threads."""
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
-    stop_the_world.at_once(
+    stop_the_world.atomically(
         stop_the_world.find_tops(tops),
         stop_the_world.call(tops.pop, threads.thread_id()),
         stop_the_world.call(frames.extend, tops.values()),
@@ -153,7 +153,7 @@ def _trace_all_threads(tracer: object) -> None:
     caller, argument = (_trace_caller(tracer), id(tracer)) if tracer else (None, None)
     states: list[int] = []
     others = filter(stop_the_world.own_state().__ne__, states)
-    stop_the_world.at_once(  # so that no thread can end while its state is in the list
+    stop_the_world.atomically(  # so that no thread can end while its state is in the list
         stop_the_world.list_states(states),
         map(set_trace, others, itertools.repeat(caller), itertools.repeat(argument)),
     )

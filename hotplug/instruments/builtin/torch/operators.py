@@ -22,16 +22,21 @@ from typing import Any, ClassVar
 from hotplug.base.errors import HotplugError
 from hotplug.concurrency import threads
 from hotplug.instruments.builtin.torch import timelines
-from hotplug.instruments.builtin.torch.lines import Lines
-from hotplug.instruments.builtin.torch.timelines import Event
+from hotplug.instruments.builtin.torch.lines import LineFollower
+from hotplug.instruments.builtin.torch.timelines import TorchEvent
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
-from hotplug.instruments.stack.snapshot import Level, Snapshot, levels_elsewhere, levels_under
-from hotplug.instruments.stack.symbolize import Walker
+from hotplug.instruments.stack.snapshot import (
+    RawFrame,
+    Snapshot,
+    read_own_stack,
+    read_running_stack,
+)
+from hotplug.instruments.stack.symbolize import Symbolizer
 from hotplug.instruments.trimming import roughly_resident
 
-MOST_MARKS = 100_000
-MOST_GROWTH = 512 << 20
+MAX_MARKS = 100_000
+MAX_GROWTH = 512 << 20
 """Bytes by which the process may grow. torch has no limit of its own on what it records."""
 _MARK = "hotplug line "
 _EDGE = "hotplug edge"
@@ -41,7 +46,7 @@ _QUIET = 0.05
 Stack = tuple[Frame, ...]
 
 
-class _Thread:
+class _MarkedThread:
     """Changed only by the thread that it stands for."""
 
     def __init__(self) -> None:
@@ -62,16 +67,16 @@ class Operators(Instrument):
     def __init__(self, load: bool = False) -> None:
         self._may_load = load
         self._profile = Profile("operator")
-        self._walker = Walker(self._profile)
-        self._threads: dict[int, _Thread] = {}
-        self._marked: dict[str, tuple[_Thread, Stack]] = {}
+        self._symbolizer = Symbolizer(self._profile)
+        self._threads: dict[int, _MarkedThread] = {}
+        self._marked: dict[str, tuple[_MarkedThread, Stack]] = {}
         self._marks = 0
-        self._marks_of: dict[int, list[Event]] = defaultdict(list)
+        self._marks_of: dict[int, list[TorchEvent]] = defaultdict(list)
         self._first: dict[int, Stack] = {}
         self._last: dict[int, Stack] = {}
         """Where each thread was at the two ends. A line that was under way then has no mark."""
         self._profiler: Any = None
-        self._lines: Lines | None = None
+        self._lines: LineFollower | None = None
 
     def start(self, session: Session) -> None:
         self._session, self._torch = session, _import_torch(self._may_load)
@@ -79,13 +84,13 @@ class Operators(Instrument):
         self._memory = roughly_resident()
         self._shortest = min(self._time_a_mark() for _ in range(50))
         """A line that takes less time has called no operator: torch records both alike."""
-        self._lines = Lines(self._on_line)
+        self._lines = LineFollower(self._on_line)
         self._lines.start()
         self._first = self._stacks_now()  # only now: a thread that moves on from here says so
         self._mark_edge()
 
     def tick(self) -> None:
-        if self._marks > MOST_MARKS or roughly_resident() - self._memory > MOST_GROWTH:
+        if self._marks > MAX_MARKS or roughly_resident() - self._memory > MAX_GROWTH:
             self._profile.note("stopped early: the record of operators had reached its limit")
             self._session.finish()
 
@@ -95,7 +100,7 @@ class Operators(Instrument):
                 self._mark_edge()
                 # A thread that is about to leave a mark may not manage to before torch stops.
                 self._last = self._stacks_now() | {
-                    ident: self._stack_at(levels_elsewhere(thread.frame), thread.line)
+                    ident: self._stack_at(read_running_stack(thread.frame), thread.line)
                     for ident, thread in self._threads.copy().items()
                     if thread.since
                 }
@@ -117,16 +122,16 @@ class Operators(Instrument):
         results, self._profiler = self._profiler.kineto_results, None
         events = timelines.read(results, self._profile.started, self._profile.duration + _QUIET)
         edges = [event.start for event in events if event.name == _EDGE]
-        rest: dict[tuple[str, int], list[Event]] = defaultdict(list)
+        rest: dict[tuple[str, int], list[TorchEvent]] = defaultdict(list)
         for event in events:
             if event.name in self._marked:
                 self._marks_of[event.thread].append(event)
             elif edges[0] < event.start < edges[-1] and not event.name.startswith(_MARK):
                 rest[event.device, event.thread].append(event)
-        layout = timelines.Layout(self._profile, self._line_of)
+        builder = timelines.TimelineBuilder(self._profile, self._line_of)
         for (device, number), own in rest.items():
-            layout.add(self._track(device, number), own)
-        self._walker.gather_sources()
+            builder.add(self._track(device, number), own)
+        self._symbolizer.gather_sources()
         if not rest:
             self._profile.note("no torch operator ran in that time")
         return self._profile
@@ -197,9 +202,9 @@ class Operators(Instrument):
         now, ident = time.perf_counter(), threads.thread_id()
         thread = self._threads.get(ident)
         if thread is None or (thread.frame is None and thread.id != threading.get_native_id()):
-            thread = self._threads[ident] = _Thread()
+            thread = self._threads[ident] = _MarkedThread()
         if now - thread.since > self._shortest:
-            ended = self._stack_at(levels_under(thread.frame), thread.line)
+            ended = self._stack_at(read_own_stack(thread.frame), thread.line)
             stack = ended if thread.since else self._first.get(ident, ())
             if (name := thread.marks.get(stack)) is None:
                 name = thread.marks[stack] = f"{_MARK}{id(thread)} {len(thread.marks)}"
@@ -209,9 +214,9 @@ class Operators(Instrument):
         thread.frame, thread.line = frame, frame.f_lineno if frame else 0
         thread.since = time.perf_counter()
 
-    def _stack_at(self, levels: list[Level], line: int) -> Stack:
+    def _stack_at(self, raw_frames: list[RawFrame], line: int) -> Stack:
         """A stack as it was on this line, from which its innermost frame may have moved on."""
-        frames = self._walker.read(levels)[0]
+        frames = self._symbolizer.read(raw_frames)[0]
         for index in reversed(range(len(frames))):
             if frames[index].kind == "python":
                 frames[index] = frames[index]._replace(line=line or frames[index].line)
@@ -224,11 +229,13 @@ class Operators(Instrument):
         snapshot, is_own = Snapshot.now(), self._lines.is_own
         stacks = {}
         for ident in snapshot.positions:
-            levels = dropwhile(lambda level: not is_own(level[1], level[2]), snapshot.stack(ident))
-            stacks[ident] = tuple(self._walker.read(levels)[0])
+            raw_frames = dropwhile(
+                lambda raw_frame: not is_own(raw_frame[1], raw_frame[2]), snapshot.stack(ident)
+            )
+            stacks[ident] = tuple(self._symbolizer.read(raw_frames)[0])
         return stacks
 
-    def _line_of(self, event: Event) -> int:
+    def _line_of(self, event: TorchEvent) -> int:
         """A thread that runs no Python, as a device's backward pass, works for the forward one."""
         own = self._marks_of[event.thread] or self._marks_of[event.forward_thread]
         if not own:
@@ -236,7 +243,7 @@ class Operators(Instrument):
         index = bisect.bisect_left(own, event.start, key=lambda mark: mark.start)
         thread, stack = self._marked[own[min(index, len(own) - 1)].name]
         frames = stack if index < len(own) else self._last.get(thread.ident, ())
-        return self._walker.stack([f for f in frames if not _is_inside_torch(f)])
+        return self._symbolizer.stack([f for f in frames if not _is_inside_torch(f)])
 
 
 def _is_inside_torch(frame: Frame) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
 
 
-class Event(NamedTuple):
+class TorchEvent(NamedTuple):
     start: float
     end: float
     name: str
@@ -22,7 +22,7 @@ class Event(NamedTuple):
     forward_thread: int = 0
 
 
-def read(results: Any, started: float, duration: float) -> list[Event]:
+def read(results: Any, started: float, duration: float) -> list[TorchEvent]:
     """Those of the CPU first, then in order of time, with each before those inside it."""
     origin, found = round(started * 1e9), []
     for raw in results.events():
@@ -32,24 +32,24 @@ def read(results: Any, started: float, duration: float) -> list[Event]:
         if raw.device_type().name == "CPU":
             where = raw.start_thread_id(), "", raw.correlation_id(), raw.fwd_thread_id()
             if raw.linked_correlation_id() == 0:  # else it is a call of a device's driver
-                found.append(Event(start, end, raw.name(), *where))
+                found.append(TorchEvent(start, end, raw.name(), *where))
         elif not raw.is_user_annotation():
             device = f"GPU {raw.device_index()}"
             where = raw.device_resource_id(), device, raw.linked_correlation_id(), 0
-            found.append(Event(start, end, raw.name(), *where))
+            found.append(TorchEvent(start, end, raw.name(), *where))
     return sorted(found, key=lambda event: (bool(event.device), event.start, -event.end))
 
 
-class Layout:
+class TimelineBuilder:
     """Gives each event the time that it spent outside the events nested in it."""
 
-    def __init__(self, profile: Profile, line_of: Callable[[Event], int]) -> None:
+    def __init__(self, profile: Profile, line_of: Callable[[TorchEvent], int]) -> None:
         self._profile, self._line_of = profile, line_of
         self._launchers: dict[int, int] = {}
         self._opened: list[tuple[float, int]] = []
         self._at = 0.0
 
-    def add(self, track: Track, events: list[Event]) -> None:
+    def add(self, track: Track, events: list[TorchEvent]) -> None:
         """One thread's or stream's events. A device's come after those that launched them."""
         profile, opened, last_caller = self._profile, self._opened, ROOT
         self._at = 0.0
@@ -69,7 +69,7 @@ class Layout:
                 self._launchers[event.id] = opened[-1][1]
         self._advance(track, math.inf)
 
-    def _caller_of(self, event: Event) -> int:
+    def _caller_of(self, event: TorchEvent) -> int:
         return self._launchers.get(event.id, ROOT) if event.device else self._line_of(event)
 
     def _advance(self, track: Track, until: float) -> None:

@@ -15,8 +15,8 @@ from hotplug.instruments.builtin.trace.frames import is_library
 from hotplug.instruments.builtin.trace.targets import wrapped_by
 from hotplug.patching.layers import original_code
 
-_MOST_REMEMBERED = 2000
-_MOST_WRAPPINGS = 8
+_MAX_REMEMBERED = 2000
+_MAX_WRAPPINGS = 8
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _IS_HEAP_TYPE = 1 << 9
 _IMPLICIT = frozenset(
@@ -26,7 +26,7 @@ _IMPLICIT = frozenset(
 )
 
 
-class Foresight:
+class CalleePredictor:
     """It remembers only code objects, which keep no generation alive."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Foresight:
     def of(self, frame: FrameType) -> Iterator[CodeType]:
         code = frame.f_code
         if (known := self._known.get(id(code))) is None:
-            if len(self._known) >= _MOST_REMEMBERED:
+            if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
             known = self._known[id(code)] = code, list(_named_in(frame))
         yield from known[1]
@@ -45,7 +45,7 @@ class Foresight:
 
 def codes_of(callee: object) -> Iterator[CodeType]:
     """Its own and those of what it wraps: before 3.12.3, `f(*args)` gives no CALL event."""
-    for _ in range(_MOST_WRAPPINGS):
+    for _ in range(_MAX_WRAPPINGS):
         if type(callee) is FunctionType:
             yield callee.__code__
             if (original := original_code(callee)) is not callee.__code__:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import threading
 import time
 from collections import deque
 from time import perf_counter
@@ -18,24 +17,29 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base import reports
-from hotplug.concurrency.threads import current_name, runs_no_plugins
+from hotplug.concurrency.threads import current_name, runs_no_plugins, thread_id
 from hotplug.instruments.builtin.trace import frames
-from hotplug.instruments.builtin.trace.frame_state import Running
-from hotplug.instruments.builtin.trace.records import Call, Node, Spot, spot_of
+from hotplug.instruments.builtin.trace.frame_state import FrameState
+from hotplug.instruments.builtin.trace.records import (
+    CallNode,
+    CallRecord,
+    CodeLocation,
+    location_of,
+)
 from hotplug.instruments.builtin.trace.signals import came_from_handler
-from hotplug.instruments.builtin.trace.targets import is_front
-from hotplug.instruments.builtin.trace.values import Values
+from hotplug.instruments.builtin.trace.targets import is_hook_point
+from hotplug.instruments.builtin.trace.values import ValueFormatter
 from hotplug.instruments.stack.spans import span
 
-MOST_WAITING = 1000
-_MOST_FRAMES = 20_000
-_MOST_ARGUMENTS = 20
-_MOST_IN_LIBRARY = 8
+MAX_WAITING = 1000
+_MAX_FRAMES = 20_000
+_MAX_ARGUMENTS = 20
+_MAX_IN_LIBRARY = 8
 """How far a library is followed in search of the user's code. Each frame costs time."""
 
 
-class Options(NamedTuple):
-    most: int | None = None
+class TraceOptions(NamedTuple):
+    max_calls: int | None = None
     args: bool = False
     lines: bool = False
     slower_than: float = 0.0
@@ -44,19 +48,19 @@ class Options(NamedTuple):
     libraries: bool = False
 
 
-class Calls:
-    def __init__(self, options: Options) -> None:
+class CallTracker:
+    def __init__(self, options: TraceOptions) -> None:
         self.options = options
         self.targets: dict[int, tuple[str, CodeType]] = {}
         """Each target's name, by the id of its code, which is held so that the id stays its own."""
-        self.running: dict[int, Running] = {}
+        self.running: dict[int, FrameState] = {}
         self.busy: set[int] = set()
         """Threads that are showing values. What they call meanwhile is not the program's doing."""
-        self.finished: deque[Call] = deque()
+        self.finished: deque[CallRecord] = deque()
         self.seen = self.dropped = 0
         self.is_over = False
         self.fault: str | None = None
-        self._values = Values()
+        self._values = ValueFormatter()
         self._numbers = itertools.count(1)
 
     def fail(self, error: Exception) -> None:
@@ -67,7 +71,7 @@ class Calls:
             raise error
         self.fault, self.is_over = self.fault or reports.summary(error), True
 
-    def start(self, frame: FrameType) -> Running | None:
+    def start(self, frame: FrameType) -> FrameState | None:
         """A function has begun. Returns `None` if it is no part of a traced call.
 
         The caller starts the clock, so that its own preparations are not counted.
@@ -86,16 +90,16 @@ class Calls:
             self.running[id(frame)] = running
         return running
 
-    def pause(self, running: Running) -> None:
+    def pause(self, running: FrameState) -> None:
         """A generator's clock stops while it is suspended. A coroutine's runs on."""
         if running.code.co_flags & inspect.CO_GENERATOR and running.code.co_name != "__await__":
             running.stop_clock(perf_counter())
 
-    def resume(self, running: Running) -> None:
+    def resume(self, running: FrameState) -> None:
         if running.since is None:
             running.start_clock()
 
-    def end(self, frame: FrameType, running: Running, failed: bool) -> None:
+    def end(self, frame: FrameType, running: FrameState, failed: bool) -> None:
         """A frame has returned or raised. If it is a root, `finish` has to follow."""
         running.stop_clock(perf_counter())
         while running.spans:
@@ -105,7 +109,7 @@ class Calls:
         if failed and running.node is not None:
             running.node.errors += 1
 
-    def line(self, running: Running, number: int) -> None:
+    def line(self, running: FrameState, number: int) -> None:
         if running.lines is not None:
             if running.line is not None:
                 running.line[1] += perf_counter() - running.since_line
@@ -113,24 +117,26 @@ class Calls:
             running.line[0] += 1
             running.since_line = perf_counter()
 
-    def enter_c(self, frame: FrameType, running: Running, function: Any) -> None:
+    def enter_c(self, frame: FrameType, running: FrameState, function: Any) -> None:
         if running.node is not None and running.parent is not None:
             name, line = function.__qualname__, frame.f_lineno
             node = running.parent.children.get((name, line))
             if node is None:
                 module = getattr(function, "__module__", None)
-                spot = Spot(name if module in (None, "builtins") else f"{module}.{name}")
-                node = running.attach((name, line), Node("c", spot, line))
+                location = CodeLocation(
+                    name if module in (None, "builtins") else f"{module}.{name}"
+                )
+                node = running.attach((name, line), CallNode("c", location, line))
             running.c_node, running.c_began = node, perf_counter()
 
-    def leave_c(self, running: Running, failed: bool) -> None:
+    def leave_c(self, running: FrameState, failed: bool) -> None:
         if (node := running.c_node) is not None:
             node.seconds += perf_counter() - running.c_began
             node.count += 1
             node.errors += failed
             running.c_node = None
 
-    def finish(self, call: Call, outcome: str, value: object = None) -> None:
+    def finish(self, call: CallRecord, outcome: str, value: object = None) -> None:
         """Hand over a call. `value` is its result, or its exception if it "raised"."""
         if call.is_done:
             return
@@ -142,11 +148,11 @@ class Calls:
         self.seen += 1
         if self.is_over or call.root.seconds < self.options.slower_than:
             return
-        if len(self.finished) >= MOST_WAITING:
+        if len(self.finished) >= MAX_WAITING:
             self.dropped += 1
             return
         self._describe(call, outcome, value)
-        number, wanted = next(self._numbers), self.options.most
+        number, wanted = next(self._numbers), self.options.max_calls
         if wanted is None or number <= wanted:
             self.finished.append(call)
         if wanted is not None and number >= wanted:
@@ -160,15 +166,15 @@ class Calls:
         self.is_over = True
         self.running.clear()
 
-    def _abandon(self, key: int, stale: Running) -> None:
+    def _abandon(self, key: int, stale: FrameState) -> None:
         """A generator can be dropped without any event. Its frame's id has now been used again."""
         self.running.pop(key, None)
         stale.call.open.discard(key)
         if stale.is_root:
             self.finish(stale.call, "closed")
 
-    def _begin(self, frame: FrameType) -> Running | None:
-        code, me = frame.f_code, threading.get_ident()
+    def _begin(self, frame: FrameType) -> FrameState | None:
+        code, me = frame.f_code, thread_id()
         target = self.targets.get(id(code))
         if target is None or me in self.busy:
             return None
@@ -177,24 +183,24 @@ class Calls:
             thread = current_name()
             if runs_no_plugins(thread):
                 return None
-            if len(self.running) >= _MOST_FRAMES:
+            if len(self.running) >= _MAX_FRAMES:
                 self.dropped += 1
                 return None
             callers = frames.callers_of(frame)
-            call = Call(target[0], _node(frame, None), callers, thread, time.time())
+            call = CallRecord(target[0], _node(frame, None), callers, thread, time.time())
             call.task, call.package = frames.task_name(), frames.package_of(frame)
             if self.options.args:
                 call.args = self._arguments(frame)
         finally:
             self.busy.discard(me)
-        running = Running(call, code, call.root, 0)
-        if self.options.lines and not is_front(code):
-            running.lines = call.lines.setdefault(call.root.spot, {})
+        running = FrameState(call, code, call.root, 0)
+        if self.options.lines and not is_hook_point(code):
+            running.lines = call.lines.setdefault(call.root.location, {})
         return running
 
-    def _enter(self, frame: FrameType, above: Running) -> Running | None:
+    def _enter(self, frame: FrameType, above: FrameState) -> FrameState | None:
         code, call = frame.f_code, above.call
-        if len(self.running) >= _MOST_FRAMES:
+        if len(self.running) >= _MAX_FRAMES:
             call.is_cut = True
             return None
         assert frame.f_back is not None
@@ -208,8 +214,8 @@ class Calls:
         if not is_hidden:
             in_library = in_library + 1 if self._is_foreign(frame, call) else 0
         if is_hidden or in_library > 1:
-            running = Running(call, code, None, above.depth)
-            is_end = in_library > _MOST_IN_LIBRARY or frames.is_sealed(frame)
+            running = FrameState(call, code, None, above.depth)
+            is_end = in_library > _MAX_IN_LIBRARY or frames.ends_tree(frame)
             running.parent = None if is_end else above.parent
             running.at, running.in_library = at, in_library
             return running
@@ -219,15 +225,15 @@ class Calls:
         elif above.parent is not None:
             key = (code, id(code), at)
             node = above.parent.children.get(key) or above.attach(key, _node(frame, at))
-        running = Running(call, code, node, above.depth + 1)
+        running = FrameState(call, code, node, above.depth + 1)
         running.in_library = in_library
         if node is not None:
             node.count += 1
             if self.options.lines and above.calls_plugins:
-                running.lines = call.lines.setdefault(node.spot, {})
+                running.lines = call.lines.setdefault(node.location, {})
         return running
 
-    def _is_foreign(self, frame: FrameType, call: Call) -> bool:
+    def _is_foreign(self, frame: FrameType, call: CallRecord) -> bool:
         """A library has a row where it is entered, and then one for what it calls back."""
         is_library = not self.options.libraries and frames.is_library(frame)
         return is_library and frames.package_of(frame) != call.package
@@ -237,11 +243,11 @@ class Calls:
         stars = {inspect.CO_VARARGS: "*", inspect.CO_VARKEYWORDS: "**"}
         marks = [""] * (code.co_argcount + code.co_kwonlyargcount)
         marks += [mark for flag, mark in stars.items() if code.co_flags & flag]
-        named = list(zip(marks, code.co_varnames, strict=False))[:_MOST_ARGUMENTS]
+        named = list(zip(marks, code.co_varnames, strict=False))[:_MAX_ARGUMENTS]
         return {mark + name: self._values.show(values.get(name)) for mark, name in named}
 
-    def _describe(self, call: Call, outcome: str, value: Any) -> None:
-        me = threading.get_ident()
+    def _describe(self, call: CallRecord, outcome: str, value: Any) -> None:
+        me = thread_id()
         self.busy.add(me)
         try:
             call.outcome = outcome
@@ -255,8 +261,8 @@ class Calls:
             self.busy.discard(me)
 
 
-def _node(frame: FrameType, at: int | None) -> Node:
+def _node(frame: FrameType, at: int | None) -> CallNode:
     code = frame.f_code
-    if is_front(code):
-        return Node("hook point", Spot(code.co_name), at)
-    return Node("function", spot_of(frame, code.co_firstlineno), at)
+    if is_hook_point(code):
+        return CallNode("hook point", CodeLocation(code.co_name), at)
+    return CallNode("function", location_of(frame, code.co_firstlineno), at)

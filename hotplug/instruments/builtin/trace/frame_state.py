@@ -5,13 +5,13 @@ from __future__ import annotations
 from time import perf_counter
 from types import CodeType
 
-from hotplug.instruments.builtin.trace.records import Call, Node, Spot
+from hotplug.instruments.builtin.trace.records import CallNode, CallRecord, CodeLocation
 
-_MOST_ROWS = (400, 300, 200)
+_MAX_ROWS = (400, 300, 200)
 """The size of a tree at which each level stops growing, so that one branch cannot take it all."""
 
 
-class Running:
+class FrameState:
     """One frame of a traced call. A hidden frame has no node, and lends its callees `parent`."""
 
     __slots__ = (
@@ -19,7 +19,7 @@ class Running:
         *("is_root", "line", "lines", "node", "parent", "since", "since_line", "spans"),
     )
 
-    def __init__(self, call: Call, code: CodeType, node: Node | None, depth: int) -> None:
+    def __init__(self, call: CallRecord, code: CodeType, node: CallNode | None, depth: int) -> None:
         self.call, self.code, self.node, self.depth = call, code, node, depth
         self.parent = node
         """Where its callees go; `None` if they are left out."""
@@ -32,10 +32,10 @@ class Running:
         self.at: int | None = None
         self.lines: dict[int, list[float]] | None = None
         self.line: list[float] | None = None
-        self.c_node: Node | None = None
+        self.c_node: CallNode | None = None
         self.since: float | None = None
         self.since_line = self.c_began = 0.0
-        self.spans: tuple[tuple[Node, float], ...] = ()
+        self.spans: tuple[tuple[CallNode, float], ...] = ()
         """For each span that it has open: the `parent` from before, and when the span began."""
 
     @property
@@ -43,10 +43,10 @@ class Running:
         """Whether its callees are the implementations of a traced hook point."""
         return self.depth == 0 and self.call.root.kind == "hook point"
 
-    def attach(self, key: object, node: Node) -> Node | None:
+    def attach(self, key: object, node: CallNode) -> CallNode | None:
         """Add a callee to the tree, if there is room."""
-        most = _MOST_ROWS[min(self.depth, len(_MOST_ROWS) - 1)]
-        if self.call.rows[node.kind == "c"] >= most or self.parent is None:
+        limit = _MAX_ROWS[min(self.depth, len(_MAX_ROWS) - 1)]
+        if self.call.rows[node.kind == "c"] >= limit or self.parent is None:
             self.call.is_cut = True
             return None
         self.call.rows[node.kind == "c"] += 1
@@ -56,7 +56,9 @@ class Running:
     def open_span(self, name: str, at: int | None) -> None:
         if (outer := self.parent) is not None:
             key = ("span", name, at)
-            node = outer.children.get(key) or self.attach(key, Node("span", Spot(name), at))
+            node = outer.children.get(key) or self.attach(
+                key, CallNode("span", CodeLocation(name), at)
+            )
             self.spans += ((outer, perf_counter()),)
             self.parent = node or outer
 

@@ -12,12 +12,12 @@ from typing import Any
 from hotplug.base import paths
 from hotplug.base.origin import MARK
 from hotplug.hooks.dispatch import failures
-from hotplug.instruments.builtin.trace.records import Spot, spot_of
-from hotplug.instruments.builtin.trace.targets import is_front
+from hotplug.instruments.builtin.trace.records import CodeLocation, location_of
+from hotplug.instruments.builtin.trace.targets import is_hook_point
 from hotplug.patching.layers import is_trampoline
 
-_SEALED = (*paths.FOUNDATIONS, failures.__file__, "<frozen import")
-_MOST_CALLERS = 4
+_LEAF_MACHINERY = (*paths.FOUNDATIONS, failures.__file__, "<frozen import")
+_MAX_CALLERS = 4
 _THREAD_START, _TASK_START = "Thread._bootstrap_inner", "Handle._run"
 
 _is_machinery = functools.lru_cache(maxsize=1024)(paths.is_machinery)
@@ -29,19 +29,19 @@ def is_hidden(frame: FrameType) -> bool:
     code = frame.f_code
     if is_trampoline(code):
         return True
-    return _is_machinery(code.co_filename) and not (MARK in frame.f_globals or is_front(code))
+    return _is_machinery(code.co_filename) and not (MARK in frame.f_globals or is_hook_point(code))
 
 
-def is_sealed(frame: FrameType) -> bool:
+def ends_tree(frame: FrameType) -> bool:
     """Whether it is machinery that leads to no code of the user's that belongs in a tree."""
-    return frame.f_code.co_filename.startswith(_SEALED)
+    return frame.f_code.co_filename.startswith(_LEAF_MACHINERY)
 
 
 def is_library(frame: FrameType) -> bool:
     """Whether it runs installed or generated code, and neither a plugin nor a hook point."""
     file = frame.f_code.co_filename
     is_installed = _is_library(file) or file.startswith("<")
-    return is_installed and not (MARK in frame.f_globals or is_front(frame.f_code))
+    return is_installed and not (MARK in frame.f_globals or is_hook_point(frame.f_code))
 
 
 def package_of(frame: FrameType) -> str:
@@ -49,9 +49,9 @@ def package_of(frame: FrameType) -> str:
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
-def callers_of(frame: FrameType) -> list[Spot]:
-    shown = (f for f in _above(frame) if not is_hidden(f) and not is_front(f.f_code))
-    return [spot_of(each, each.f_lineno) for each in itertools.islice(shown, _MOST_CALLERS)]
+def callers_of(frame: FrameType) -> list[CodeLocation]:
+    shown = (f for f in _above(frame) if not is_hidden(f) and not is_hook_point(f.f_code))
+    return [location_of(each, each.f_lineno) for each in itertools.islice(shown, _MAX_CALLERS)]
 
 
 def _above(frame: FrameType) -> Iterator[FrameType]:

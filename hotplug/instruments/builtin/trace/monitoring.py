@@ -25,32 +25,32 @@ from typing import Any
 
 from hotplug.base.errors import HotplugError
 from hotplug.concurrency import locks
-from hotplug.instruments.builtin.trace.callees import Foresight, codes_of
-from hotplug.instruments.builtin.trace.calls import Calls
-from hotplug.instruments.builtin.trace.frame_state import Running
-from hotplug.instruments.builtin.trace.targets import Target, class_attribute
+from hotplug.instruments.builtin.trace.callees import CalleePredictor, codes_of
+from hotplug.instruments.builtin.trace.calls import CallTracker
+from hotplug.instruments.builtin.trace.frame_state import FrameState
+from hotplug.instruments.builtin.trace.targets import TraceTarget, class_attribute
 from hotplug.patching.layers import KINDS
 
-_MOST_FOLLOWED = 5000
-_PATIENCE = 16
+_MAX_FOLLOWED = 5000
+_MAX_UNRELATED_EVENTS = 16
 """How many events that belong to no traced call it takes for code to be let go."""
 _TOOLS = (4, 3, 2)
 """The two ids that Python reserves for nobody, and then the one for profilers."""
 monitoring: Any = getattr(sys, "monitoring", None)
 
 
-class _Followed:
-    __slots__ = ("code", "events", "strays")
+class _MonitoredCode:
+    __slots__ = ("code", "events", "unrelated_events")
 
     def __init__(self, code: CodeType, events: int) -> None:
-        self.code, self.events, self.strays = code, events, 0
+        self.code, self.events, self.unrelated_events = code, events, 0
 
 
-class Monitor:
-    def __init__(self, calls: Calls) -> None:
+class MonitoringBackend:
+    def __init__(self, calls: CallTracker) -> None:
         self._calls = calls
-        self._followed: dict[int, _Followed] = {}
-        self._foresight = Foresight()
+        self._followed: dict[int, _MonitoredCode] = {}
+        self._predictor = CalleePredictor()
         self._locks = locks.rlocks_by_pid()
         self._is_closed = False
         events = monitoring.events
@@ -75,11 +75,11 @@ class Monitor:
         else:
             monitoring.set_events(self._tool, events.PY_UNWIND)
 
-    def add(self, target: Target) -> None:
+    def add(self, target: TraceTarget) -> None:
         self._follow(target.code, lines=self._calls.options.lines)
 
-    def remove(self, target: Target) -> None:
-        self._let_go(list(self._followed))
+    def remove(self, target: TraceTarget) -> None:
+        self._unfollow(list(self._followed))
 
     def close(self) -> None:
         with self._locks[os.getpid()]:
@@ -97,26 +97,28 @@ class Monitor:
         if (known := self._followed.get(key)) and not wanted & ~known.events:
             return
         with self._locks[os.getpid()]:
-            has_room = len(self._followed) < _MOST_FOLLOWED or key in self._calls.targets
+            has_room = len(self._followed) < _MAX_FOLLOWED or key in self._calls.targets
             if has_room and not self._is_closed:
                 wanted |= monitoring.get_local_events(self._tool, code)
                 monitoring.set_local_events(self._tool, code, wanted)
-                self._followed[key] = _Followed(code, wanted)
+                self._followed[key] = _MonitoredCode(code, wanted)
 
-    def _expect(self, running: Running, codes: Iterable[CodeType], lines: bool = False) -> None:
+    def _expect(self, running: FrameState, codes: Iterable[CodeType], lines: bool = False) -> None:
         """Follow code that may start at any time until the traced call ends."""
         for code in codes:
             running.call.expected.add(id(code))
             self._follow(code, lines)
 
-    def _stray(self, code: CodeType) -> None:
+    def _count_unrelated(self, code: CodeType) -> None:
         if (known := self._followed.get(id(code))) and id(code) not in self._calls.targets:
-            known.strays += 1
-            if known.strays > _PATIENCE + len(self._calls.running):  # what it costs to look
-                known.strays = 0
-                self._let_go([id(code)])
+            known.unrelated_events += 1
+            if known.unrelated_events > _MAX_UNRELATED_EVENTS + len(
+                self._calls.running
+            ):  # what it costs to look
+                known.unrelated_events = 0
+                self._unfollow([id(code)])
 
-    def _let_go(self, keys: list[int]) -> None:
+    def _unfollow(self, keys: list[int]) -> None:
         """Stop following those of these that no traced call needs."""
         with self._locks[os.getpid()]:
             taken = {key: self._followed.pop(key) for key in keys if key in self._followed}
@@ -142,7 +144,7 @@ class Monitor:
                 if running is not None and running.code is code:
                     handle(frame, running, *details)
                 else:
-                    self._stray(code)
+                    self._count_unrelated(code)
             except Exception as error:
                 self._calls.fail(error)
 
@@ -153,20 +155,20 @@ class Monitor:
             frame = sys._getframe(1)
             running = self._calls.start(frame)
             if running is None:
-                self._stray(code)
+                self._count_unrelated(code)
                 return
             if running.is_root:
                 self._listen_for_errors()
-                if len(self._followed) >= _MOST_FOLLOWED:
-                    self._let_go(list(self._followed))
-            if running.parent is not None and id(code) not in running.call.foreseen:
-                running.call.foreseen.add(id(code))
-                self._expect(running, self._foresight.of(frame))
+                if len(self._followed) >= _MAX_FOLLOWED:
+                    self._unfollow(list(self._followed))
+            if running.parent is not None and id(code) not in running.call.predicted:
+                running.call.predicted.add(id(code))
+                self._expect(running, self._predictor.of(frame))
             running.start_clock()
         except Exception as error:
             self._calls.fail(error)
 
-    def _on_return(self, frame: FrameType, running: Running, offset: int, value: object) -> None:
+    def _on_return(self, frame: FrameType, running: FrameState, offset: int, value: object) -> None:
         self._calls.end(frame, running, failed=False)
         if running.is_root:
             self._calls.finish(running.call, "returned", value)
@@ -193,7 +195,7 @@ class Monitor:
                 monitoring.register_callback(self._tool, monitoring.events.PY_UNWIND, callback)
 
     def _on_call(
-        self, frame: FrameType, running: Running, offset: int, callee: Any, first: object
+        self, frame: FrameType, running: FrameState, offset: int, callee: Any, first: object
     ) -> None:
         if running.parent is None:
             return

@@ -9,48 +9,48 @@ from types import CodeType, FrameType
 from typing import Any
 
 from hotplug.base.errors import HotplugError
-from hotplug.instruments.builtin.trace.calls import Calls
-from hotplug.instruments.builtin.trace.frame_state import Running
-from hotplug.instruments.builtin.trace.records import Call
+from hotplug.instruments.builtin.trace.calls import CallTracker
+from hotplug.instruments.builtin.trace.frame_state import FrameState
+from hotplug.instruments.builtin.trace.records import CallRecord
 
 _RETURN, _YIELD = dis.opmap["RETURN_VALUE"], dis.opmap["YIELD_VALUE"]
 _START = bytes([dis.opmap["RESUME"], 0])
 
 
-class Claim:
+class CallClaim:
     """A layer's wish to finish a call itself, because only it sees the exception."""
 
     __slots__ = ("call", "code")
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self.call: Call | None = None
+        self.call: CallRecord | None = None
 
 
-class Listener:
+class ProfileHook:
     """One for each thread. Greenlets share it, so steps may end in any order."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: CallTracker) -> None:
         self._calls = calls
         self._profile, self._trace = sys.getprofile(), sys.gettrace()
         self._steps = 0
-        self._claim: Claim | None = None
+        self._claim: CallClaim | None = None
         self.nested: Counter[object] = Counter()
         """How many steps of each layer are under way."""
 
     @classmethod
-    def of_thread(cls, calls: Calls) -> Listener | None:
+    def of_thread(cls, calls: CallTracker) -> ProfileHook | None:
         profile = sys.getprofile()
-        listener = getattr(profile, "__self__", None)
-        if isinstance(listener, cls) and listener._calls is calls:
-            return listener
+        hook = getattr(profile, "__self__", None)
+        if isinstance(hook, cls) and hook._calls is calls:
+            return hook
         if profile is not None and not callable(profile):
             # cProfile's function is in C, and could not be put back.
             name = type(profile).__module__
             calls.fail(HotplugError(f"{name} is profiling the thread; stop it, then trace"))
         return None if calls.is_over else cls(calls)
 
-    def enter(self, claim: Claim) -> None:
+    def enter(self, claim: CallClaim) -> None:
         self._claim, self._steps = claim, self._steps + 1
         if self._steps == 1:
             if self._calls.options.lines:
@@ -103,7 +103,7 @@ class Listener:
         running.start_clock()
         return running.is_root
 
-    def _return(self, frame: FrameType, running: Running, value: object) -> None:
+    def _return(self, frame: FrameType, running: FrameState, value: object) -> None:
         opcode = _instruction(frame)[0]
         if opcode == _YIELD:
             self._calls.pause(running)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from hotplug.base.origin import origin_of, source_lines
 
-_NOTABLE = 0.0001
+_MIN_C_SECONDS = 0.0001
 """Seconds below which a C function is left out of a tree."""
 
 
-class Spot(NamedTuple):
+class CodeLocation(NamedTuple):
     """A line of a function, with the source that its generation was loaded from."""
 
     function: str
@@ -37,27 +37,29 @@ class Spot(NamedTuple):
 _lines = functools.lru_cache(maxsize=4, typed=True)(source_lines)
 
 
-def spot_of(frame: FrameType, line: int | None) -> Spot:
+def location_of(frame: FrameType, line: int | None) -> CodeLocation:
     code, origin = frame.f_code, origin_of(frame.f_globals)
     if origin is None:
-        return Spot(code.co_qualname, code.co_filename, line)
+        return CodeLocation(code.co_qualname, code.co_filename, line)
     source = origin.sources.get(code.co_filename)
-    return Spot(code.co_qualname, code.co_filename, line, origin.label, origin.number, source)
+    return CodeLocation(
+        code.co_qualname, code.co_filename, line, origin.label, origin.number, source
+    )
 
 
-class Node:
+class CallNode:
     """All the calls that one function made of another from one line."""
 
-    __slots__ = ("at", "children", "count", "errors", "kind", "seconds", "spot")
+    __slots__ = ("at", "children", "count", "errors", "kind", "location", "seconds")
 
-    def __init__(self, kind: str, spot: Spot, at: int | None = None) -> None:
-        self.kind, self.spot, self.at = kind, spot, at
+    def __init__(self, kind: str, location: CodeLocation, at: int | None = None) -> None:
+        self.kind, self.location, self.at = kind, location, at
         self.count = self.errors = 0
         self.seconds = 0.0
-        self.children: dict[object, Node] = {}
+        self.children: dict[object, CallNode] = {}
 
     def as_json(self) -> dict[str, Any]:
-        return self.spot.as_json() | {
+        return self.location.as_json() | {
             "kind": self.kind,
             "from_line": self.at,
             "count": self.count,
@@ -68,13 +70,15 @@ class Node:
 
     def calls(self) -> list[dict[str, Any]]:
         children = list(self.children.values())
-        return [c.as_json() for c in children if c.kind != "c" or c.seconds >= _NOTABLE]
+        return [c.as_json() for c in children if c.kind != "c" or c.seconds >= _MIN_C_SECONDS]
 
 
-class Call:
+class CallRecord:
     """One call of a target, from outside any other."""
 
-    def __init__(self, target: str, root: Node, callers: list[Spot], thread: str, time: float):
+    def __init__(
+        self, target: str, root: CallNode, callers: list[CodeLocation], thread: str, time: float
+    ):
         self.target, self.root, self.callers = target, root, callers
         self.thread, self.time = thread, time
         self.task: str | None = None
@@ -84,11 +88,11 @@ class Call:
         self.result: str | None = None
         self.error: str | None = None
         self.outcome = "unfinished"
-        self.lines: dict[Spot, dict[int, list[float]]] = {}
+        self.lines: dict[CodeLocation, dict[int, list[float]]] = {}
         """For each function whose lines are timed: hits and seconds, by line."""
         self.open: set[int] = set()
         """The ids of its frames that have not ended."""
-        self.foreseen: set[int] = set()
+        self.predicted: set[int] = set()
         self.expected: set[int] = set()
         """The ids of the code that has been looked through, and of what that may start."""
         self.rows = [0, 0]
@@ -97,8 +101,8 @@ class Call:
         self.is_done = False
 
     def as_json(self) -> dict[str, Any]:
-        callers = [spot.as_json(with_text=True) for spot in self.callers]
-        found = self.root.spot.as_json() | {
+        callers = [location.as_json(with_text=True) for location in self.callers]
+        found = self.root.location.as_json() | {
             "target": self.target,
             "kind": self.root.kind,
             "time": self.time,
@@ -116,8 +120,8 @@ class Call:
             found |= {"args": self.args, "result": self.result}
         if self.lines:
             found["lines"] = [
-                spot._replace(line=line).as_json(True) | {"hits": int(hits), "ms": _ms(seconds)}
-                for spot, lines in list(self.lines.items())
+                location._replace(line=line).as_json(True) | {"hits": int(hits), "ms": _ms(seconds)}
+                for location, lines in list(self.lines.items())
                 for line, (hits, seconds) in sorted(lines.items())
             ]
         return found

@@ -12,38 +12,38 @@ from __future__ import annotations
 import gc
 import inspect
 import os
-import threading
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
 from hotplug.concurrency import locks
-from hotplug.instruments.builtin.trace.calls import Calls
-from hotplug.instruments.builtin.trace.profile_hook import Claim, Listener
-from hotplug.instruments.builtin.trace.targets import Target
+from hotplug.concurrency.threads import thread_id
+from hotplug.instruments.builtin.trace.calls import CallTracker
+from hotplug.instruments.builtin.trace.profile_hook import CallClaim, ProfileHook
+from hotplug.instruments.builtin.trace.targets import TraceTarget
 from hotplug.patching.layers import KINDS, Layer, original_code
 
 _BENEATH_AROUND = -1
-_MOST_CLOSURES = 1000
-_MOST_NESTED = 16
+_MAX_CLOSURES = 1000
+_MAX_NESTED = 16
 
 
-class Swapper:
-    def __init__(self, calls: Calls) -> None:
+class SetprofileBackend:
+    def __init__(self, calls: CallTracker) -> None:
         self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
         self._lifted: set[Layer] = set()
         self._locks = locks.rlocks_by_pid()
         self._is_closed = False
 
-    def add(self, target: Target) -> None:
+    def add(self, target: TraceTarget) -> None:
         """A nested function is seen while its definer runs, and in the closures that exist."""
-        self._cover(target.function)
+        self._add_layer(target.function)
         if target.is_nested:
             for holder in gc.get_referrers(target.code):
-                self._cover_closure(holder)
+                self._add_closure_layer(holder)
 
-    def remove(self, target: Target) -> None:
+    def remove(self, target: TraceTarget) -> None:
         with self._locks[os.getpid()]:
             for function in list(self._layers):
                 if function is target.function or original_code(function) is target.code:
@@ -67,65 +67,65 @@ class Swapper:
                 if self._layers.get(layer.function) is layer:
                     layer.attach()
 
-    def _cover(self, function: FunctionType) -> None:
+    def _add_layer(self, function: FunctionType) -> None:
         with self._locks[os.getpid()]:
             if not self._is_closed and function not in self._layers:
                 layer = self._layers[function] = Layer(function, CellType(), _BENEATH_AROUND)
                 layer.cell.cell_contents = [{layer: (self._wrap(layer), None)}]
                 layer.attach()
 
-    def _cover_closure(self, value: object) -> None:
+    def _add_closure_layer(self, value: object) -> None:
         is_wanted = type(value) is FunctionType and id(value.__code__) in self.calls.targets
-        if is_wanted and len(self._layers) < _MOST_CLOSURES:
+        if is_wanted and len(self._layers) < _MAX_CLOSURES:
             assert isinstance(value, FunctionType)
             if all(layer.inner is not value for layer in list(self._layers.values())):
-                self._cover(value)
+                self._add_layer(value)
 
     def _wrap(self, layer: Layer) -> Callable[..., Any]:
         calls, inner = self.calls, layer.inner
 
         def traced(*args: object, **kwargs: object) -> Any:
-            if calls.is_over or threading.get_ident() in calls.busy:
+            if calls.is_over or thread_id() in calls.busy:
                 return inner(*args, **kwargs)
-            watch, kind = _Watch(self, layer), inner.__code__.co_flags & KINDS
+            call, kind = _LayeredCall(self, layer), inner.__code__.co_flags & KINDS
             if kind == inspect.CO_ASYNC_GENERATOR:
-                return _AsyncSteps(watch, inner(*args, **kwargs))
+                return _AsyncSteps(call, inner(*args, **kwargs))
             if kind:
-                return _Steps(watch, inner(*args, **kwargs), StopIteration)
-            result = watch.run(inner, args, kwargs)
-            watch.finish("returned", result)
-            self._cover_closure(result)
+                return _Steps(call, inner(*args, **kwargs), StopIteration)
+            result = call.run(inner, args, kwargs)
+            call.finish("returned", result)
+            self._add_closure_layer(result)
             return result
 
         return traced
 
 
-class _Watch:
+class _LayeredCall:
     """One call of a function that has a layer."""
 
-    def __init__(self, swapper: Swapper, layer: Layer) -> None:
-        self._swapper, self._layer, self._claim = swapper, layer, Claim(layer.inner.__code__)
+    def __init__(self, backend: SetprofileBackend, layer: Layer) -> None:
+        self._backend, self._layer, self._claim = backend, layer, CallClaim(layer.inner.__code__)
 
     def run(
         self, step: Callable[..., Any], args: Any = (), kwargs: Any = None, normal: Any = ()
     ) -> Any:
         """Run `step` with this thread listened to. `normal` exceptions are no failure."""
-        listener, layer = Listener.of_thread(self._swapper.calls), self._layer
-        if listener is None:
+        hook, layer = ProfileHook.of_thread(self._backend.calls), self._layer
+        if hook is None:
             return step(*args, **kwargs or {})
-        listener.nested[layer] += 1
-        if listener.nested[layer] >= _MOST_NESTED:
-            self._swapper.lift(layer)
+        hook.nested[layer] += 1
+        if hook.nested[layer] >= _MAX_NESTED:
+            self._backend.lift(layer)
         try:
             try:
-                listener.enter(self._claim)
+                hook.enter(self._claim)
                 return step(*args, **kwargs or {})
             finally:
-                listener.leave()
-                listener.nested[layer] -= 1
-                if not listener.nested[layer]:
-                    del listener.nested[layer]
-                    self._swapper.put_back(layer)
+                hook.leave()
+                hook.nested[layer] -= 1
+                if not hook.nested[layer]:
+                    del hook.nested[layer]
+                    self._backend.put_back(layer)
         except normal:
             raise
         except BaseException as error:
@@ -135,18 +135,18 @@ class _Watch:
     def finish(self, outcome: str, value: object = None) -> None:
         if self._claim.call is not None:
             try:
-                self._swapper.calls.finish(self._claim.call, outcome, value)
+                self._backend.calls.finish(self._claim.call, outcome, value)
             except Exception as error:
-                self._swapper.calls.fail(error)
+                self._backend.calls.fail(error)
 
 
 class _Steps:
     """A generator or awaitable, watched during each step. `last` is the exception that ends it."""
 
-    __slots__ = ("_last", "_steps", "_watch")
+    __slots__ = ("_call", "_last", "_steps")
 
-    def __init__(self, watch: _Watch, steps: Any, last: type[Exception]) -> None:
-        self._watch, self._steps, self._last = watch, steps, last
+    def __init__(self, call: _LayeredCall, steps: Any, last: type[Exception]) -> None:
+        self._call, self._steps, self._last = call, steps, last
 
     def __iter__(self) -> _Steps:
         return self
@@ -164,19 +164,19 @@ class _Steps:
 
     def close(self) -> None:
         self._step(self._steps.close)
-        self._watch.finish("closed")
+        self._call.finish("closed")
 
     def _step(self, step: Callable[..., Any], *args: object) -> Any:
         try:
-            return self._watch.run(step, args, normal=(StopIteration, self._last))
+            return self._call.run(step, args, normal=(StopIteration, self._last))
         except self._last as stop:
-            self._watch.finish("returned", getattr(stop, "value", None))
+            self._call.finish("returned", getattr(stop, "value", None))
             raise
 
 
 class _AsyncSteps:
-    def __init__(self, watch: _Watch, items: Any) -> None:
-        self._watch, self._items = watch, items
+    def __init__(self, call: _LayeredCall, items: Any) -> None:
+        self._call, self._items = call, items
 
     def __aiter__(self) -> _AsyncSteps:
         return self
@@ -185,11 +185,11 @@ class _AsyncSteps:
         return self.asend(None)
 
     def asend(self, value: object) -> _Steps:
-        return _Steps(self._watch, self._items.asend(value), StopAsyncIteration)
+        return _Steps(self._call, self._items.asend(value), StopAsyncIteration)
 
     def athrow(self, error: BaseException) -> _Steps:
-        return _Steps(self._watch, self._items.athrow(error), StopAsyncIteration)
+        return _Steps(self._call, self._items.athrow(error), StopAsyncIteration)
 
     async def aclose(self) -> None:
-        await _Steps(self._watch, self._items.aclose(), StopAsyncIteration)
-        self._watch.finish("closed")
+        await _Steps(self._call, self._items.aclose(), StopAsyncIteration)
+        self._call.finish("closed")

@@ -21,14 +21,14 @@ from hotplug.host.engine import Engine
 from hotplug.loading.generation import Generation
 from hotplug.patching.layers import decorated, original_code
 
-MOST_TARGETS = 100
-_MOST_WRAPPINGS = 20
+MAX_TARGETS = 100
+_MAX_WRAPPINGS = 20
 _LOCALS = ".<locals>."
 _MISSING = object()
 
 
 @dataclass(eq=False)
-class Target:
+class TraceTarget:
     name: str
     code: CodeType
     function: FunctionType
@@ -36,7 +36,7 @@ class Target:
     is_nested: bool = False
 
 
-class Pattern:
+class TargetPattern:
     def __init__(self, text: str, engine: Engine) -> None:
         self.text, self._engine = text, engine
         self._module, colon, self._qualname = text.partition(":")
@@ -47,29 +47,29 @@ class Pattern:
                 "'shop.*:Cart.*', or the name of a hook point"
             )
 
-    def require(self) -> list[Target]:
+    def require(self) -> list[TraceTarget]:
         """What matches now, or an error that says why that will not do."""
         found = self.find()
-        if len(found) > MOST_TARGETS:
+        if len(found) > MAX_TARGETS:
             some = ", ".join(target.name for target in found[:3])
             raise UsageError(
-                f"{self.text!r} matches more than {MOST_TARGETS} functions ({some}, ...); "
+                f"{self.text!r} matches more than {MAX_TARGETS} functions ({some}, ...); "
                 "narrow the pattern, or use `hotplug profile` to see where the time goes"
             )
         if not found:
             raise HotplugError(self._why_none())
         return found
 
-    def find(self, modules: Mapping[str, object] | None = None) -> list[Target]:
+    def find(self, modules: Mapping[str, object] | None = None) -> list[TraceTarget]:
         """Matches among `modules`, or all that are loaded. Stops once there are too many."""
-        found: dict[int, Target] = {}
+        found: dict[int, TraceTarget] = {}
         for target in self._hooks() if self.is_hook else self._functions(modules):
             found.setdefault(id(target.code), target)
-            if len(found) > MOST_TARGETS:
+            if len(found) > MAX_TARGETS:
                 break
         return list(found.values())
 
-    def find_in(self, generation: Generation) -> list[Target]:
+    def find_in(self, generation: Generation) -> list[TraceTarget]:
         """Matches in one that is about to go live, and in those that it imports."""
         if self.is_hook:
             return list(self._adopted(generation))
@@ -84,39 +84,39 @@ class Pattern:
             names.update(self._engine.registry.extension_impls(provider))
         return sorted(name for name in names if not name.startswith("hotplug_"))
 
-    def _hooks(self) -> Iterator[Target]:
+    def _hooks(self) -> Iterator[TraceTarget]:
         for name in self._hook_names():
             if fnmatchcase(name, self.text):
                 for function in self._engine.registry.callers_of(name):
-                    yield Target(name, original_code(function), function)
+                    yield TraceTarget(name, original_code(function), function)
         for provider in self._engine.registry.current.providers:
             yield from self._adopted(provider)
 
-    def _adopted(self, provider: Provider) -> Iterator[Target]:
+    def _adopted(self, provider: Provider) -> Iterator[TraceTarget]:
         """An adopted hook has no function of its own, so its implementations stand for it."""
         for name, impls in self._engine.registry.extension_impls(provider).items():
             for impl in impls if fnmatchcase(name, self.text) else ():
                 for function in functions_in(impl.function, name):
-                    yield Target(name, original_code(function), function)
+                    yield TraceTarget(name, original_code(function), function)
 
-    def _functions(self, modules: Mapping[str, object] | None) -> Iterator[Target]:
+    def _functions(self, modules: Mapping[str, object] | None) -> Iterator[TraceTarget]:
         outer, is_nested, _ = self._qualname.partition(_LOCALS)
         for name, namespace in self._modules(self._loaded() if modules is None else modules):
             if _is_glob(outer):
-                providers = _members(namespace, namespace.get("__name__"))
+                providers = _definitions(namespace, namespace.get("__name__"))
                 chosen = [(path, value) for path, value in providers if fnmatchcase(path, outer)]
             else:
                 chosen = [(outer, _look_up(namespace, outer))]
             for path, value in chosen:
                 for function in functions_in(value, path.rpartition(".")[2]):
-                    target = Target(f"{name}:{path}", original_code(function), function)
+                    target = TraceTarget(f"{name}:{path}", original_code(function), function)
                     if _may_trace(function):
                         yield from self._nested(name, target) if is_nested else [target]
 
-    def _nested(self, module: str, outer: Target) -> Iterator[Target]:
+    def _nested(self, module: str, outer: TraceTarget) -> Iterator[TraceTarget]:
         for code in outer.code.co_consts:
             if isinstance(code, CodeType):
-                inner = Target(f"{module}:{code.co_qualname}", code, outer.function, True)
+                inner = TraceTarget(f"{module}:{code.co_qualname}", code, outer.function, True)
                 wanted = self._qualname.partition(_LOCALS)[2]
                 if fnmatchcase(code.co_qualname.partition(_LOCALS)[2], wanted):
                     yield inner
@@ -174,17 +174,19 @@ class Pattern:
         if value is not _MISSING:
             kind = "written in C" if callable(value) else f"of type {type(value).__name__}"
             return f"{self.text} is {kind}, not a Python function; trace a function that uses it"
-        known = [path for each in namespaces for path, _ in _members(each, each.get("__name__"))]
+        known = [
+            path for each in namespaces for path, _ in _definitions(each, each.get("__name__"))
+        ]
         advice = did_you_mean(self._qualname, known) or f"; '{self._module}:*' matches them all"
         return f"no function in {self._module} matches {self._qualname!r}{advice}"
 
 
 def functions_in(value: Any, name: str = "") -> list[FunctionType]:
     """The functions that the user wrote, under descriptors and decorators."""
-    for _ in range(_MOST_WRAPPINGS):
+    for _ in range(_MAX_WRAPPINGS):
         if issubclass(type(value), property):
             return [f for part in (value.fget, value.fset, value.fdel) for f in functions_in(part)]
-        if type(value) is FunctionType and is_front(original_code(value)):
+        if type(value) is FunctionType and is_hook_point(original_code(value)):
             break
         inner = _enclosed(value, name) or wrapped_by(value)
         if inner is None:
@@ -214,7 +216,7 @@ def class_attribute(kind: type, name: str, default: object = None) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), default)
 
 
-def is_front(code: CodeType) -> bool:
+def is_hook_point(code: CodeType) -> bool:
     """Whether this is the code of a hook point."""
     return code.co_filename == callers.FILENAME
 
@@ -234,7 +236,7 @@ def _enclosed(value: object, name: str) -> FunctionType | None:
 def _may_trace(function: FunctionType) -> bool:
     code = original_code(function)
     is_ours = is_machinery(code.co_filename) and not origin_of(function.__globals__)
-    return is_front(code) or not is_ours
+    return is_hook_point(code) or not is_ours
 
 
 def _is_glob(text: str) -> bool:
@@ -259,7 +261,7 @@ def _look_up(namespace: dict[str, Any], qualname: str) -> object:
     return value
 
 
-def _members(
+def _definitions(
     namespace: Mapping[str, Any], module: object, prefix: str = ""
 ) -> Iterator[tuple[str, object]]:
     """The functions and methods that a module defines, leaving out what it imports."""
@@ -267,6 +269,6 @@ def _members(
         path = f"{prefix}{name}"
         if issubclass(type(value), type):
             if vars(value).get("__module__") == module and value.__qualname__ == path:
-                yield from _members(vars(value), module, f"{path}.")
+                yield from _definitions(vars(value), module, f"{path}.")
         elif any(function.__module__ == module for function in functions_in(value, str(name))):
             yield path, value

@@ -14,15 +14,20 @@ from hotplug.base.origin import origin_of
 from hotplug.concurrency import locks
 from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.provider import Provider
-from hotplug.instruments.builtin.trace.calls import Calls, Options
-from hotplug.instruments.builtin.trace.monitoring import Monitor
-from hotplug.instruments.builtin.trace.setprofile import Swapper
-from hotplug.instruments.builtin.trace.targets import MOST_TARGETS, Pattern, Target, is_front
+from hotplug.instruments.builtin.trace.calls import CallTracker, TraceOptions
+from hotplug.instruments.builtin.trace.monitoring import MonitoringBackend
+from hotplug.instruments.builtin.trace.setprofile import SetprofileBackend
+from hotplug.instruments.builtin.trace.targets import (
+    MAX_TARGETS,
+    TargetPattern,
+    TraceTarget,
+    is_hook_point,
+)
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
 from hotplug.loading.generation import Generation
 
-_LOOKING = 0.002
+_SEARCH_SHARE = 0.002
 """The share of its time that the tracer may spend on looking for new targets."""
 
 
@@ -49,48 +54,52 @@ class Tracer(Instrument):
         check_number("slower_than", slower_than, 0, 86_400_000)
         check_number("depth", depth, 0, 50)
         self._text = target
-        self._options = Options(None, args, lines, slower_than / 1000, int(depth), libraries)
-        self._watcher: Monitor | Swapper | None = None
-        self._live: dict[int, tuple[Target, weakref.ref[Any]]] = {}
+        self._options = TraceOptions(None, args, lines, slower_than / 1000, int(depth), libraries)
+        self._backend: MonitoringBackend | SetprofileBackend | None = None
+        self._live: dict[int, tuple[TraceTarget, weakref.ref[Any]]] = {}
         """By the id of its code: each target, and the token of its generation."""
         self._names: dict[str, None] = {}
-        self._tapped: weakref.WeakSet[Provider] = weakref.WeakSet()
+        self._intercepted: weakref.WeakSet[Provider] = weakref.WeakSet()
         self._locks = locks.rlocks_by_pid()
         """Guards `_live`, which the thread of a commit also adds to."""
-        self._next_look = 0.0
+        self._next_search = 0.0
 
     def start(self, session: Session) -> None:
         self._session = session
-        self._pattern = Pattern(self._text, session.engine)
+        self._pattern = TargetPattern(self._text, session.engine)
         found = self._pattern.require()
-        self._calls = Calls(self._options._replace(most=session.count))
-        self._watcher = (Monitor if sys.version_info >= (3, 12) else Swapper)(self._calls)
+        self._calls = CallTracker(self._options._replace(max_calls=session.count))
+        self._backend = (MonitoringBackend if sys.version_info >= (3, 12) else SetprofileBackend)(
+            self._calls
+        )
         self._add(found)
-        session.engine.registry.add_interceptor(self._tap)
+        session.engine.registry.add_interceptor(self._intercept)
 
     def tick(self) -> None:
-        self._hand_over()
+        self._emit_finished()
         if self._calls.fault:
             raise HotplugError(f"the trace was ended, the program carries on: {self._calls.fault}")
         self._drop_drained()
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_search:
             began = time.thread_time()
             found = self._pattern.find()
             if self._pattern.is_hook:  # one that is declared again has other code
-                fronts = {key for key, (t, _) in self._live.copy().items() if is_front(t.code)}
-                self._drop(fronts - {id(target.code) for target in found})
+                hook_points = {
+                    key for key, (t, _) in self._live.copy().items() if is_hook_point(t.code)
+                }
+                self._drop(hook_points - {id(target.code) for target in found})
             self._add(found)
-            self._next_look = time.monotonic() + (time.thread_time() - began) / _LOOKING
+            self._next_search = time.monotonic() + (time.thread_time() - began) / _SEARCH_SHARE
 
     def stop(self) -> None:
-        if self._watcher is not None:
-            self._unwatch()
-            self._session.engine.registry.remove_interceptor(self._tap)
+        if self._backend is not None:
+            self._close_backend()
+            self._session.engine.registry.remove_interceptor(self._intercept)
             self._calls.close()
-            self._hand_over()
+            self._emit_finished()
 
     def after_fork(self) -> None:
-        if self._watcher is not None:
+        if self._backend is not None:
             self._calls.is_over = True
             self._calls.finished.clear()
             self.stop()
@@ -99,43 +108,43 @@ class Tracer(Instrument):
         calls = self._calls
         return {"targets": list(self._names), "seen": calls.seen, "dropped": calls.dropped}
 
-    def _unwatch(self) -> None:
+    def _close_backend(self) -> None:
         with self._locks[os.getpid()]:
-            watcher, self._watcher = self._watcher, None
+            backend, self._backend = self._backend, None
             self._live.clear()
-        if watcher is not None:
-            watcher.close()
+        if backend is not None:
+            backend.close()
 
-    def _hand_over(self) -> None:
+    def _emit_finished(self) -> None:
         finished = self._calls.finished
         for _ in range(len(finished)):
             self._session.emit(finished.popleft().as_json())
 
-    def _tap(self, impl: Impl) -> Impl:
+    def _intercept(self, impl: Impl) -> Impl:
         """A commit shows each generation here first, so not even its first call is missed."""
         provider = impl.provider
         try:
-            if isinstance(provider, Generation) and provider not in self._tapped:
-                self._tapped.add(provider)
+            if isinstance(provider, Generation) and provider not in self._intercepted:
+                self._intercepted.add(provider)
                 self._add(self._pattern.find_in(provider))
         except Exception as error:
             self._calls.fail(error)
         return impl
 
-    def _add(self, targets: list[Target]) -> None:
+    def _add(self, targets: list[TraceTarget]) -> None:
         with self._locks[os.getpid()]:
             self._drop_drained()
             for target in targets:
                 token = self._token_of(target)
                 is_new = id(target.code) not in self._live and token is not None
-                if self._watcher and is_new and len(self._live) < 2 * MOST_TARGETS:
+                if self._backend and is_new and len(self._live) < 2 * MAX_TARGETS:
                     self._live[id(target.code)] = target, weakref.ref(token)
                     self._calls.targets[id(target.code)] = target.name, target.code
-                    if len(self._names) < 2 * MOST_TARGETS:
+                    if len(self._names) < 2 * MAX_TARGETS:
                         self._names[target.name] = None
-                    self._watcher.add(target)
+                    self._backend.add(target)
 
-    def _token_of(self, target: Target) -> object:
+    def _token_of(self, target: TraceTarget) -> object:
         """What lives for as long as a target can be called; nothing before its commit."""
         origin = origin_of(target.function.__globals__)
         if isinstance(origin, Provider):
@@ -149,6 +158,6 @@ class Tracer(Instrument):
     def _drop(self, keys: Iterable[int]) -> None:
         with self._locks[os.getpid()]:
             for key in keys:
-                if self._watcher and key in self._live:
+                if self._backend and key in self._live:
                     del self._calls.targets[key]
-                    self._watcher.remove(self._live.pop(key)[0])
+                    self._backend.remove(self._live.pop(key)[0])

@@ -10,10 +10,10 @@ from typing import Any
 
 from hotplug.instruments.builtin.trace.signals import came_from_handler
 
-MOST_CHARACTERS = 200
-_MOST_ITEMS = 6
-_MOST_LEVELS = 2
-_MOST_BITS = 512
+MAX_CHARACTERS = 200
+_MAX_ITEMS = 6
+_MAX_LEVELS = 2
+_MAX_BITS = 512
 _SLOW = 0.01
 _SCALARS = (type(None), bool, float, complex)
 _BRACKETS: dict[Any, Sequence[str]] = {
@@ -26,19 +26,19 @@ _BRACKETS: dict[Any, Sequence[str]] = {
 }
 
 
-class Values:
+class ValueFormatter:
     """Runs on the program's threads. A type whose `repr` was slow once is not asked again."""
 
     def __init__(self) -> None:
         self._slow: set[str] = set()
 
     def show(self, value: object) -> str:
-        return _cut(self._guarded(value, _MOST_LEVELS))
+        return _cut(self._guarded(value, _MAX_LEVELS))
 
     def error(self, error: BaseException) -> str:
         """The exception as the call that would make it: `KeyError('eur')`."""
         given = vars(BaseException)["args"].__get__(error)
-        return _cut(f"{type(error).__name__}({self._items(given, len(given), _MOST_LEVELS)})")
+        return _cut(f"{type(error).__name__}({self._items(given, len(given), _MAX_LEVELS)})")
 
     def _guarded(self, value: object, levels: int) -> str:
         try:
@@ -54,9 +54,9 @@ class Values:
             return repr(value)
         if kind is int:
             bits = value.bit_length()
-            return repr(value) if bits <= _MOST_BITS else f"<int of {bits:,} bits>"
+            return repr(value) if bits <= _MAX_BITS else f"<int of {bits:,} bits>"
         if kind in (str, bytes, bytearray):
-            return repr(value[:MOST_CHARACTERS])
+            return repr(value[:MAX_CHARACTERS])
         base = next((base for base in _BRACKETS if issubclass(kind, base)), None)
         is_record = base is tuple and hasattr(kind, "_fields")
         if base is None or is_record:
@@ -77,10 +77,10 @@ class Values:
     def _items(self, items: Iterable[Any], size: int, levels: int, pairs: bool = False) -> str:
         parts = [
             ": ".join(self._guarded(part, levels - 1) for part in (item if pairs else (item,)))
-            for item in list(itertools.islice(items, _MOST_ITEMS))
+            for item in list(itertools.islice(items, _MAX_ITEMS))
         ]
-        if size > _MOST_ITEMS:
-            parts.append(f"... {size - _MOST_ITEMS:,} more")
+        if size > _MAX_ITEMS:
+            parts.append(f"... {size - _MAX_ITEMS:,} more")
         return ", ".join(parts)
 
     def _own(self, value: object) -> str:
@@ -98,4 +98,4 @@ class Values:
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 3]}..."
+    return text if len(text) <= MAX_CHARACTERS else f"{text[: MAX_CHARACTERS - 3]}..."

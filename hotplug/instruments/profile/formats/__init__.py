@@ -23,7 +23,7 @@ FILES = {
 }
 """Each format has a module of its name, with a function `render(profile) -> bytes`."""
 
-RECEIPT = ".hotplug-files.json"
+INDEX = ".hotplug-files.json"
 """The names and digests of the files that hotplug has written into a folder."""
 
 
@@ -39,11 +39,11 @@ def write(profile: Profile, folder: str | os.PathLike[str], formats: Iterable[st
 
 def store(folder: Path, contents: Mapping[str, bytes]) -> list[Path]:
     prepare(folder)
-    receipt = _receipt(folder)
+    index = _read_index(folder)
     for name, data in contents.items():
         replace(folder / name, data)
-        receipt[name] = hashlib.sha256(data).hexdigest()
-    replace(folder / RECEIPT, json.dumps({"version": 1, "files": receipt}).encode())
+        index[name] = hashlib.sha256(data).hexdigest()
+    replace(folder / INDEX, json.dumps({"version": 1, "files": index}).encode())
     return [folder / name for name in contents]
 
 
@@ -60,14 +60,14 @@ def prepare(folder: Path) -> None:
 
 def clean(folder: Path) -> None:
     """Remove the files that hotplug wrote there, unless they have changed since."""
-    for name, digest in _receipt(folder).items():
+    for name, digest in _read_index(folder).items():
         path = folder / name
         with contextlib.suppress(OSError, ValueError):
             is_plain = path.name == name and path.is_file() and not path.is_symlink()
             if is_plain and hashlib.sha256(path.read_bytes()).hexdigest() == digest:
                 path.unlink()
     with contextlib.suppress(OSError):
-        (folder / RECEIPT).unlink()
+        (folder / INDEX).unlink()
 
 
 def replace(path: Path, data: bytes) -> None:
@@ -78,9 +78,9 @@ def replace(path: Path, data: bytes) -> None:
         raise HotplugError(f"cannot write {path} ({error.strerror})") from None
 
 
-def _receipt(folder: Path) -> dict[str, str]:
+def _read_index(folder: Path) -> dict[str, str]:
     try:
-        receipt = json.loads((folder / RECEIPT).read_bytes())
-        return dict(receipt["files"]) if receipt["version"] == 1 else {}
+        index = json.loads((folder / INDEX).read_bytes())
+        return dict(index["files"]) if index["version"] == 1 else {}
     except (OSError, ValueError, LookupError, TypeError):
         return {}

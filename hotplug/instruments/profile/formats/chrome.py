@@ -13,7 +13,7 @@ from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
 BASE = "baseTimeNanoseconds"
 """The Unix time that `ts` counts from. torch's traces have the same field."""
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 
 def render(profile: Profile) -> bytes:
@@ -57,8 +57,8 @@ def _bars(profile: Profile, track: Track) -> Iterator[tuple[int, int, int, Frame
         end = max(round((start + length) * 1e6), begin)
 
 
-def _event(frame: Frame, name: Callable[[Frame], str], begin: int, end: int) -> Event:
-    details: Event = {"file": frame.file, "line": frame.line} if frame.file else {}
+def _event(frame: Frame, name: Callable[[Frame], str], begin: int, end: int) -> TraceEvent:
+    details: TraceEvent = {"file": frame.file, "line": frame.line} if frame.file else {}
     if frame.plugin:
         details |= {"plugin": frame.plugin, "generation": frame.generation}
     timing = {"ts": begin, "dur": end - begin}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotplug.base.errors import HotplugError
-from hotplug.instruments.profile.formats.chrome import BASE, Event
+from hotplug.instruments.profile.formats.chrome import BASE, TraceEvent
 
 _EPOCH_US = 10**15
 """A timestamp above this counts from 1970, as those of older versions of torch do."""
@@ -18,9 +18,9 @@ _LINKED = frozenset("stfbneSTpF")
 """The phases of flow and async events, whose `id` must stay apart from other files'."""
 
 
-class Trace(NamedTuple):
+class ChromeTrace(NamedTuple):
     path: Path
-    events: list[Event]
+    events: list[TraceEvent]
     base: int | None
     """The Unix time in microseconds at which its `ts` is 0, if the file tells."""
     first: float
@@ -30,9 +30,9 @@ class NotATrace(HotplugError):
     """A file that is valid JSON, but of another kind."""
 
 
-def gather(paths: list[Path], output: Path) -> list[Trace]:
+def gather(paths: list[Path], output: Path) -> list[ChromeTrace]:
     """Read the files, and the traces in the folders and below. Each file counts once."""
-    found: dict[Path, Trace] = {}
+    found: dict[Path, ChromeTrace] = {}
     for path in paths:
         if not path.is_dir():
             found[path.resolve()] = read(path)
@@ -51,7 +51,7 @@ def gather(paths: list[Path], output: Path) -> list[Trace]:
     return list(found.values())
 
 
-def read(path: Path) -> Trace:
+def read(path: Path) -> ChromeTrace:
     document = _load(path)
     events = document.get("traceEvents") if isinstance(document, dict) else document
     if not isinstance(events, list) or not all(isinstance(e, dict) and "ph" in e for e in events):
@@ -62,14 +62,14 @@ def read(path: Path) -> Trace:
     first = min((e["ts"] for e in events if "ts" in e and e["ph"] != "M"), default=0)
     base = document.get(BASE) if isinstance(document, dict) else None
     if isinstance(base, int):
-        return Trace(path, events, base // 1000, first)
-    return Trace(path, events, 0 if first > _EPOCH_US else None, first)
+        return ChromeTrace(path, events, base // 1000, first)
+    return ChromeTrace(path, events, 0 if first > _EPOCH_US else None, first)
 
 
-def join(traces: list[Trace]) -> bytes:
+def join(traces: list[ChromeTrace]) -> bytes:
     """Traces that know their time are placed by it. The others begin with the earliest."""
     origin = min((t.base + math.floor(t.first) for t in traces if t.base is not None), default=0)
-    merged: list[Event] = []
+    merged: list[TraceEvent] = []
     taken: set[int] = set()
     links: dict[tuple[int, str], int] = {}
     for index, trace in enumerate(traces):
@@ -96,7 +96,7 @@ def join(traces: list[Trace]) -> bytes:
     return json.dumps(document | ({BASE: origin * 1000} if origin else {})).encode()
 
 
-def _own_pids(trace: Trace, taken: set[int]) -> dict[str, int]:
+def _own_pids(trace: ChromeTrace, taken: set[int]) -> dict[str, int]:
     """Each file's processes keep their numbers, unless an earlier file has used them."""
     pids = {}
     for pid in dict.fromkeys(str(event.get("pid", 0)) for event in trace.events):

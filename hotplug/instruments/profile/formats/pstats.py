@@ -14,7 +14,7 @@ _NOTHING = {("~", 0, "<no samples>"): (1, 1, 0.0, 0.0, dict[Key, object]())}
 """`pstats` refuses an empty table."""
 
 
-class _Times:
+class _FunctionTimes:
     def __init__(self) -> None:
         self.count, self.own, self.total = 0, 0.0, 0.0
 
@@ -30,8 +30,8 @@ class _Times:
 def render(profile: Profile) -> bytes:
     name = function_names(profile)
     keys = {frame: (frame.file or "~", frame.first_line, name(frame)) for frame in profile.frames}
-    times: dict[Key, _Times] = defaultdict(_Times)
-    callers: dict[Key, dict[Key, _Times]] = defaultdict(lambda: defaultdict(_Times))
+    times: dict[Key, _FunctionTimes] = defaultdict(_FunctionTimes)
+    callers: dict[Key, dict[Key, _FunctionTimes]] = defaultdict(lambda: defaultdict(_FunctionTimes))
     for _, frames, seconds in profile.stacks():
         stack = [keys[frame] for frame in frames]
         for key in set(stack):  # recursion counts once
