@@ -135,7 +135,7 @@ def _from_project(app_dir: str | None) -> dict[str, Any]:
         path = os.path.join(folder, "pyproject.toml")
         if (table := _read_table(os.path.normpath(path))) is not None:
             where = os.path.normpath(path).replace("{", "{{").replace("}", "}}")
-            return _checked(table, folder, where + ": [tool.hotplug] {}")
+            return _checked(table, folder, where + ": [tool.hotplug] {}", hyphens=True)
     return {}
 
 
@@ -163,15 +163,26 @@ def _read_table(path: str) -> dict[str, Any] | None:
     return table
 
 
-def _checked(values: Mapping[str, Any], base: str, place: str) -> dict[str, Any]:
-    checked = {}
-    for name, value in values.items():
+def _checked(
+    values: Mapping[str, Any], base: str, place: str, *, hyphens: bool = False
+) -> dict[str, Any]:
+    """With `hyphens`, a key may be spelled as its flag is, which is the custom in TOML."""
+    checked: dict[str, Any] = {}
+    keys: dict[str, str] = {}
+    for key, value in values.items():
+        name = key.replace("-", "_") if hyphens else key
         if name not in _READERS:
             advice = did_you_mean(name, _READERS) or f"; the settings are {', '.join(_READERS)}"
-            raise UsageError(f"{place.format(repr(name))} is unknown{advice}")
+            raise UsageError(f"{place.format(repr(key))} is unknown{advice}")
         try:
-            checked[name] = _READERS[name](value, base)
+            result = _READERS[name](value, base)
         except ValueError as error:
             shown = "" if name == "identity" else f", not {value!r}"  # It may be the key itself.
-            raise UsageError(f"{place.format(name)} must be {error}{shown}") from None
+            raise UsageError(f"{place.format(key)} must be {error}{shown}") from None
+        first = keys.setdefault(name, key)
+        if checked.setdefault(name, result) != result:
+            raise UsageError(
+                f"{place.format(first)} and {key} are the same setting, "
+                "with different values; remove one of them"
+            )
     return checked
