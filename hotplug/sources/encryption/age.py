@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError, Reason, UsageError
+from hotplug.base.text import some
 
 SUFFIX = "age"
 _AGE_KEY = "AGE-SECRET-KEY-"
 _MAX_BYTES = 1024 * 1024
+_KEY = re.compile(
+    r"^[ \t]*(-----BEGIN [A-Z ]*PRIVATE KEY-----.*?PRIVATE KEY-----|[^#\s][^\n]*)",
+    re.MULTILINE | re.DOTALL,
+)
+"""One key of an identity file: an SSH key's block, or a line that is not a comment."""
 
 
 class DecryptionError(HotplugError):
@@ -49,20 +56,28 @@ def as_identity(key: object) -> bytes:
     raise UsageError("the key for age must be the path of an identity file, or its contents")
 
 
-def identities(contents: bytes) -> list[Any]:
+def identities(contents: bytes) -> tuple[list[Any], list[int]]:
+    """The keys that pyrage can use, and the line numbers of the others.
+
+    One file often serves several tools, so a hardware token's key does not spoil the rest.
+    """
     pyrage = _pyrage()
-    try:
-        if b"PRIVATE KEY-----" in contents:
-            return [pyrage.ssh.Identity.from_buffer(contents)]
-        lines = (line.strip() for line in contents.decode("utf-8-sig").splitlines())
-        keys = [line for line in lines if line and not line.startswith("#")]
-        if keys:
-            return [pyrage.x25519.Identity.from_str(key) for key in keys]
-    except (pyrage.IdentityError, ValueError) as error:
-        if "decrypted first" in str(error):
-            raise DecryptionError(
-                "the identity has a passphrase; give a key that has none"
-            ) from None
+    text = contents.decode("utf-8-sig", "replace")
+    usable, skipped, has_passphrase = [], [], False
+    for found in _KEY.finditer(text):
+        key = found[1].strip()
+        try:
+            if key.startswith("-----"):
+                usable.append(pyrage.ssh.Identity.from_buffer(f"{key}\n".encode()))
+            else:
+                usable.append(pyrage.x25519.Identity.from_str(key))
+        except (pyrage.IdentityError, ValueError) as error:
+            has_passphrase |= "decrypted first" in str(error)
+            skipped.append(text.count("\n", 0, found.start()) + 1)
+    if usable:
+        return usable, skipped
+    if has_passphrase:
+        raise DecryptionError("the identity has a passphrase; give a key that has none")
     raise DecryptionError(
         "the identity is not a key from `age-keygen`, nor a private ed25519 or RSA SSH key; "
         "give one of those, without a passphrase"
@@ -74,18 +89,29 @@ def decrypt(data: bytes, key: bytes | None) -> bytes:
         message = "it is encrypted, and the host has no key; start it with --identity FILE"
         raise DecryptionError(message, "requirement")
     pyrage = _pyrage()
+    usable, skipped = identities(key)
     try:
-        plain: bytes = pyrage.decrypt(data, identities(key))
+        plain: bytes = pyrage.decrypt(data, usable)
     except (pyrage.DecryptError, OSError) as error:
         if "No matching keys" in str(error):
             raise DecryptionError(
                 "cannot decrypt it: it was encrypted for another key; "
                 "encrypt it for this host's identity, or change the identity"
+                + _skipped_note(skipped)
             ) from None
         raise DecryptionError(
             "cannot decrypt it: it is damaged, cut short or not an age file; encrypt it again"
         ) from None
     return plain
+
+
+def _skipped_note(lines: list[int]) -> str:
+    if not lines:
+        return ""
+    return (
+        f" (line {some(lines)} of the identity was not tried: only age's X25519 keys "
+        "and ed25519 or RSA SSH keys without a passphrase can be used)"
+    )
 
 
 def _pyrage() -> Any:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
@@ -55,14 +56,49 @@ def program() -> str:
 
 def verify(proof: SignedManifest, signers: str) -> str:
     """Return who signed, and with which key. Raises `Unverified`."""
-    answer = _run(["find-principals", "-f", signers], proof.signature, b"")
-    for principal in answer.stdout.splitlines():
+    answer = _run(["find-principals", "-f", signers], proof.signature)
+    failures = []
+    for principal in _principals(answer, proof.signature, signers):
         options = ["verify", "-f", signers, "-n", NAMESPACE, "-I", os.fsdecode(principal)]
-        answer = _run(options, proof.signature, proof.manifest)
-        good = _GOOD.search(answer.stdout.decode(errors="replace"))
-        if good and not answer.failed:
+        verdict = _run(options, proof.signature, proof.manifest)
+        good = _GOOD.search(verdict.stdout.decode(errors="replace"))
+        if good and not verdict.failed:
             return good[1]
-    raise Unverified(_explain(answer.stderr.decode(errors="replace"), signers))
+        failures.append(verdict)
+    # A line for another namespace, such as git's, is the cause only if no other line has the key.
+    failures.sort(key=lambda failure: b"not permitted" in failure.stderr)
+    said = (failures[0] if failures else answer).stderr
+    raise Unverified(_explain(said.decode(errors="replace"), signers))
+
+
+def _principals(first: run_command.Answer, signature: bytes, signers: str) -> Iterator[bytes]:
+    """The names under which the signing key is listed.
+
+    `find-principals` stops at the first line that has the key, even if that line is for another
+    namespace. So if its answer does not verify, it is asked again about single lines.
+    """
+    tried = first.stdout.splitlines()
+    yield from tried
+    if not tried:
+        return
+    for line in _lines_that_share_a_key(signers):
+        answer = _run(["find-principals", "-f", "/dev/stdin"], signature, line + b"\n")
+        new = [principal for principal in answer.stdout.splitlines() if principal not in tried]
+        tried += new
+        yield from new
+
+
+def _lines_that_share_a_key(signers: str) -> list[bytes]:
+    try:
+        with open(signers, "rb") as file:
+            data = file.read()
+    except OSError:
+        return []  # The file has just been read, so it is being replaced, which is checked anew.
+    return [
+        line
+        for line in data.splitlines()
+        if any(data.count(key) > 1 for key in re.findall(rb"AAAA[\w+/]+", line))
+    ]
 
 
 def sign(path: str, key: str) -> None:
@@ -75,7 +111,7 @@ def sign(path: str, key: str) -> None:
         )
 
 
-def _run(options: list[str], signature: bytes, data: bytes) -> run_command.Answer:
+def _run(options: list[str], signature: bytes, data: bytes = b"") -> run_command.Answer:
     """The signature goes through a pipe: nobody can swap that, and it needs no writable disk."""
     command = [program(), "-Y", *options, "-s", "/dev/fd/3"]
     try:
