@@ -149,16 +149,28 @@ def test_a_cycle_is_a_problem_of_its_plugins_alone(host, greet, ran):
         (needing("[tool.hotplug]", 'need = ["a"]'), 3, "did you mean 'needs'?"),
         (needing('needs = ["a"]'), 2, "below a [tool.hotplug] line"),
         (needing('dependences = ["a"]'), 2, "did you mean 'dependencies'?"),
-        ("# /// script\n# dependencies = []\nx = 1", 1, "not closed"),
         (needing() + needing(), 8, "second block"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_malformed_block(host, ran, source, line, message):
     host.write("p.py", source)
     problem = plugin(host, "p").problem
     assert (problem.reason, problem.line, ran) == ("syntax", line, [])
     assert message in problem.message
+
+
+@pytest.mark.parametrize("ending", ["x = 1", "\n# ///", "#///"])
+def test_an_unclosed_block_is_ignored_with_a_warning(host, logged, ending):
+    host.write("p.py", f'# /// script\n# dependencies = ["hotplug-absent"]\n{ending}')
+    assert states(host) == {"p": "live"}
+    [warning] = [message for message in logged if "not closed" in message]
+    assert "p.py:1: " in warning
+
+
+def test_a_closed_block_counts_after_an_unclosed_one(host):
+    host.write("p.py", "# /// script\n\n" + needing('dependencies = ["hotplug-absent"]'))
+    assert states(host) == {"p": "waiting"}
 
 
 def test_a_block_with_a_bom_and_crlf(host):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem, did_you_mean
 from hotplug.base.origin import WITHHELD, DecryptedSource, Origin, source_lines
 from hotplug.base.reports import Place
@@ -12,6 +13,8 @@ from hotplug.sources.unit import SourceFile
 
 _OPENING, _CLOSING = "# /// script", "# ///"
 _OUR_KEYS = ("needs", "env", "after", "before")
+_warned: dict[str, int] = {}
+"""By path, a hash of the source last warned about. One load reads a block several times."""
 
 
 class Needs(NamedTuple):
@@ -25,6 +28,8 @@ class Needs(NamedTuple):
     before: tuple[str, ...] = ()
     file: str | None = None
     line: int | None = None
+    uv: object = None
+    """The `[tool.uv]` table. It is uv's to check, and matters only to the install command."""
 
     def unmet(self, message: str, install: tuple[str, ...] = ()) -> Problem:
         return Problem("requirement", message, self.file, self.line, install=install)
@@ -45,11 +50,16 @@ def read_needs(file: SourceFile) -> Needs:
     if _OPENING.encode() not in file.data:
         return NO_NEEDS
     lines = [line.rstrip() for line in source_lines(bytes(file.data))]
-    if _OPENING not in lines:
+    blocks = _closed_blocks(file, lines)
+    if not blocks:
         return NO_NEEDS
-    start = lines.index(_OPENING) + 1
+    start, end = blocks[0]
     try:
-        return _interpret(_parse(_content(lines, start)))._replace(file=file.path, line=start)
+        if len(blocks) > 1:
+            second = blocks[1][0] - start
+            raise _BlockError("a second block begins here; merge the two", line=second)
+        content = "\n".join(line[2:] for line in lines[start:end])
+        return _interpret(_parse(content))._replace(file=file.path, line=start)
     except _BlockError as error:
         near = (n for n, text in enumerate(lines[start:], 1) if error.near and error.near in text)
         line = start + (error.line or next(near, 0))
@@ -59,17 +69,27 @@ def read_needs(file: SourceFile) -> Needs:
         raise LoadError(problem) from None
 
 
-def _content(lines: list[str], start: int) -> str:
-    end = start
-    while end < len(lines) and (lines[end] == "#" or lines[end].startswith("# ")):
-        end += 1
-    closings = [index for index in range(start, end) if lines[index] == _CLOSING]
-    if not closings:
-        raise _BlockError(f"it is not closed; start each line with `# `, and end with `{_CLOSING}`")
-    if _OPENING in lines[start:]:
-        second = lines.index(_OPENING, start) - start + 1
-        raise _BlockError("a second block begins here; merge the two", line=second)
-    return "\n".join(line[2:] for line in lines[start : closings[-1]])
+def _closed_blocks(file: SourceFile, lines: list[str]) -> list[tuple[int, int]]:
+    """The slice of `lines` inside each block. PEP 723 says to ignore a block that is not closed."""
+    blocks: list[tuple[int, int]] = []
+    unclosed = []
+    for start in (number for number, line in enumerate(lines, 1) if line == _OPENING):
+        end = start
+        while end < len(lines) and (lines[end] == "#" or lines[end].startswith("# ")):
+            end += 1
+        if closings := [index for index in range(start, end) if lines[index] == _CLOSING]:
+            blocks.append((start, closings[-1]))
+        else:
+            unclosed.append(start)
+        if len(blocks) > 1:
+            break
+    if unclosed and _warned.get(file.path) != hash(file.data):
+        _warned[file.path] = hash(file.data)
+        log.warning(
+            f"{log.short_path(file.path)}:{unclosed[0]}: the `{_OPENING}` block is not closed, so "
+            f"its needs are ignored; start each line with `# `, and end with `{_CLOSING}`"
+        )
+    return blocks
 
 
 def _parse(content: str) -> dict[str, Any]:
@@ -103,7 +123,7 @@ def _interpret(table: dict[str, Any]) -> Needs:
         _python(table.get("requires-python", "")),
         tuple(map(_requirement, _strings(table, "dependencies"))),
         *(_strings(ours, key) for key in _OUR_KEYS),  # type: ignore[arg-type]
-    )
+    )._replace(uv=tool.get("uv"))
 
 
 def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
