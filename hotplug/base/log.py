@@ -66,8 +66,11 @@ def _logger() -> logging.Logger:
 
 def _write(level: int, text: str, in_status: bool = False) -> None:
     logger = _logger()
-    if _owned:
-        logger.disabled = False  # dictConfig and fileConfig switch off every existing logger.
+    # dictConfig and fileConfig switch off every existing logger that they do not name, and take
+    # the handlers from one that they do name. Neither means that bad saves should go unreported.
+    logger.disabled = False
+    if _owned and not logger.handlers and not logger.propagate:
+        logger.addHandler(_stderr_handler())
     # A closed stderr or a broken handler must not end a call or a load.
     with contextlib.suppress(Exception):
         logger.log(level, "hotplug: %s", plain(text), extra={"hotplug_in_status": in_status})
@@ -87,8 +90,7 @@ def _print(text: str) -> None:
         data = data[os.write(stream.fileno(), data) :]
 
 
-def to_stderr() -> None:
-    """Send the log to stderr alone, however the program sets up its own logging."""
+def _stderr_handler() -> logging.Handler:
     import logging
 
     class Stderr(logging.Handler):
@@ -99,10 +101,15 @@ def to_stderr() -> None:
             _print(record.getMessage() + "\n")
             return True
 
+    return Stderr()
+
+
+def to_stderr() -> None:
+    """Send the log to stderr alone, however the program sets up its own logging."""
     global _owned
     if not _owned:
         _owned = True
         logger = _logger()
-        logger.addHandler(Stderr())
-        logger.setLevel(logging.INFO)
+        logger.addHandler(_stderr_handler())
+        logger.setLevel("INFO")
         logger.propagate = False

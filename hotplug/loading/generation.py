@@ -6,22 +6,23 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
-from hotplug.base.origin import MARK, DecryptedSource
+from hotplug.base.origin import MARK
 from hotplug.concurrency import threads
 from hotplug.concurrency.threads import task_id
 from hotplug.hooks.model.provider import GenerationState, Provider
 from hotplug.hooks.registry import Registry
+from hotplug.loading import caches
 from hotplug.loading.compiler import compile_file
 from hotplug.loading.lifetime import KeepStore, Lifetime
 from hotplug.loading.module_locks import module_lock
 from hotplug.loading.requirements.metadata import NO_NEEDS
+from hotplug.loading.snapshot import SnapshotFinder, SnapshotLoader, wrap_reload
 from hotplug.loading.visibility import ModuleVisibility
-from hotplug.sources.unit import SourceFile, Unit
+from hotplug.sources.unit import Unit
 
 
 class _ExecutingGeneration:
@@ -95,6 +96,8 @@ class Generation(Provider):
         """The result of each `import` statement in a function, once that can no longer change."""
         self.plain_names: dict[str, bool] = {}
         """For each NAME, whether `import NAME` in its code means a unit in a plugins folder."""
+        self.found_on_path: dict[str, tuple[str, Unit, str]] = {}
+        """The root, unit and subpackage of each name found in a package's folder on `sys.path`."""
         self.failure: BaseException | None = None
         """The error that ended its load. Later importers get it too, so the code runs only once."""
         self.is_shared = False
@@ -158,6 +161,16 @@ class Generation(Provider):
             if name in sys.modules:
                 self.visibility.stage_module(name, self.module)
 
+    def hide(self, names: Iterable[str], load: Callable[[str], ModuleType]) -> None:
+        """Keep this load from finding modules whose source is gone. `load` raises the error."""
+        for name in names:
+            # These two ignore an error from a module in `sys.modules`, or pass it on as a crash.
+            must_be_absent = self.mentions("find_spec") or self.mentions("__import__")
+            self.visibility.hide_module(name, load, must_be_absent)
+
+    def mentions(self, text: str) -> bool:
+        return _mentions(self.sources, text)
+
     def module(self, name: str) -> ModuleType:
         """Return one of its own modules, and run it first if this is its first use."""
         module = self.modules.get(name)
@@ -183,6 +196,8 @@ class Generation(Provider):
         self._unfinished.add(name)
         try:
             code = self.code(name)
+            caches.clear_typing()
+            caches.adapt_disk_caches()
             module = self.modules[name] = self._create(name)
             if self.state is GenerationState.LIVE:
                 sys.modules[name] = module
@@ -207,7 +222,7 @@ class Generation(Provider):
     def _create(self, name: str) -> ModuleType:
         file = self.unit.files[name.removeprefix(self.root)]
         folders = [os.path.dirname(file.path)] if file.is_package else None
-        loader: Any = _SnapshotLoader(name, file)
+        loader: Any = SnapshotLoader(name, file)
         spec = importlib.util.spec_from_file_location(
             name, file.path, loader=loader, submodule_search_locations=folders
         )
@@ -215,6 +230,10 @@ class Generation(Provider):
         spec.has_location = not file.is_namespace
         module = importlib.util.module_from_spec(spec)
         setattr(module, MARK, self)
+        if folders:
+            SnapshotFinder.install(folders[0], name)
+        if b"reload" in file.data:
+            wrap_reload()
         return module
 
     def _import_fixed(self, name: str) -> ModuleType:
@@ -234,6 +253,7 @@ class Generation(Provider):
 
     def retire(self, scope: Scope) -> None:
         """Take it out of `sys.modules` and `linecache`, after a commit or a failed load."""
+        caches.clear_typing()
         if self.state is GenerationState.LOADING:
             self.move_to(GenerationState.DISCARDED)
             self.scope, self.failure = scope, None
@@ -260,21 +280,3 @@ class Generation(Provider):
 def _mentions(sources: Mapping[str, bytes], text: str) -> bool:
     wanted = text.encode("utf-8", "replace")
     return any(wanted in data for data in sources.values())
-
-
-class _SnapshotLoader(SourceFileLoader):
-    """A module's `__loader__`. It gives the source as it was loaded, and resources from disk."""
-
-    def __init__(self, name: str, file: SourceFile) -> None:
-        super().__init__(name, file.path)
-        self._data = file.data
-
-    def get_data(self, path: str) -> bytes:
-        is_ours = path == self.path and not isinstance(self._data, DecryptedSource)
-        return self._data if is_ours else super().get_data(path)
-
-    def get_source(self, fullname: str) -> str | None:
-        return None if isinstance(self._data, DecryptedSource) else super().get_source(fullname)
-
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(self._data, self.path, "exec", dont_inherit=True)

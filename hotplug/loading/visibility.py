@@ -55,6 +55,12 @@ class _ModuleSwitch(ModuleType):
         delattr(_choice_of(self).pick(), name)
 
 
+def _new_switch(name: str, new: Callable[[bool], Any]) -> _ModuleSwitch:
+    switch = _ModuleSwitch(name)
+    object.__setattr__(switch, "_choice", _ModuleChoice(sys.modules.get(name), new))
+    return switch
+
+
 def _choice_of(switch: _ModuleSwitch) -> _ModuleChoice:
     choice: _ModuleChoice = object.__getattribute__(switch, "_choice")
     return choice
@@ -92,6 +98,7 @@ class ModuleVisibility:
     def __init__(self, modules: Mapping[str, ModuleType], sources: Mapping[str, bytes]) -> None:
         self._modules, self._sources = modules, sources
         self._staged: dict[str, ModuleType] = {}
+        self._removed: dict[str, ModuleType] = {}
         self._lines: dict[str, _LinecacheEntry] = {}
 
     def try_lines(self) -> None:
@@ -107,10 +114,23 @@ class ModuleVisibility:
         if old is None or old is self._modules.get(name):
             self._staged[name] = sys.modules[name] = self._modules[name]
         elif old is not self._staged.get(name) or type(old) is not _ModuleSwitch:
-            switch = _ModuleSwitch(name)
-            choice = _ModuleChoice(old, lambda now: load(name) if now else self._modules.get(name))
-            object.__setattr__(switch, "_choice", choice)
+            switch = _new_switch(name, lambda now: load(name) if now else self._modules.get(name))
             self._staged[name] = sys.modules[name] = switch
+
+    def hide_module(self, name: str, load: Callable[[str], ModuleType], remove: bool) -> None:
+        """Make this thread's import of an old module call `load`, or take the module out."""
+        if type(sys.modules.get(name)) is not ModuleType:
+            return  # It is absent, or another generation of this reload has hidden it.
+        if remove:
+            self._removed[name] = sys.modules.pop(name)
+        else:
+            switch = _new_switch(name, lambda now: load(name) if now else None)
+            self._staged[name] = sys.modules[name] = switch
+
+    def _restore_removed(self) -> None:
+        """The old modules stay listed until their own generation retires."""
+        while self._removed:
+            sys.modules.setdefault(*self._removed.popitem())
 
     def undo_module(self, name: str) -> None:
         """Put back the entry that was in `sys.modules` before this module was staged."""
@@ -126,6 +146,7 @@ class ModuleVisibility:
 
     def undo(self) -> None:
         """Put back every entry as it was before the load, which has failed."""
+        self._restore_removed()
         for name in list(self._staged):
             self.undo_module(name)
         for path, entry in self._lines.items():
@@ -138,6 +159,7 @@ class ModuleVisibility:
 
     def publish(self) -> None:
         """Show the generation to every thread."""
+        self._restore_removed()
         for name in self._staged.keys() - self._modules.keys():
             self.undo_module(name)
         for shown in self._staged.values():

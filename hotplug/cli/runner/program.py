@@ -20,6 +20,7 @@ from hotplug.base.errors import HotplugError, UsageError
 from hotplug.cli import options
 from hotplug.cli.main import fail
 from hotplug.cli.runner.targets import Entry, Target
+from hotplug.loading import tracebacks
 
 T = TypeVar("T")
 
@@ -111,6 +112,7 @@ def _import(target: Target, app_dir: str, arguments: list[str]) -> None:
 
 def _hide_our_frames() -> None:
     """Print an uncaught exception as Python would have, had it run the program itself."""
+    tracebacks.install()
     previous = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:

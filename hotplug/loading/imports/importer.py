@@ -16,6 +16,7 @@ from typing import Any
 
 from hotplug.base.origin import MARK
 from hotplug.concurrency import locks
+from hotplug.loading import tracebacks
 from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation, Scope, executing
 from hotplug.loading.imports import resolve
@@ -37,6 +38,7 @@ def attach(scope: Scope) -> str:
         _scopes[prefix] = scope
         if _PluginFinder not in sys.meta_path:
             sys.meta_path.insert(0, _PluginFinder)
+        tracebacks.install()
         # The wrapper is never removed, because retired code may still import, and because
         # another library may have wrapped it in turn.
         if _ordinary is None:
@@ -144,7 +146,11 @@ def _owner(name: str, path: Sequence[str] | None) -> Generation | None:
     loading = executing.generation
     if top in _scopes and rest and "." not in rest:
         scope = loading.scope if loading and loading.scope.prefix == top else _scopes[top]
-        return scope.provide(rest) if rest in scope.units else None
+        if rest in scope.units:
+            return scope.provide(rest)
+        if loading and loading.scope is scope:
+            resolve.note_failed_import(loading, rest)
+        return None
     if loading and not loading.unit.fixed and path is None:
         unit = loading.scope.units.get(package_unit(name))
         owner = loading.scope.provide(unit.name) if unit and not unit.fixed else None

@@ -11,7 +11,7 @@ from types import CodeType
 
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.compiler import imports_in
-from hotplug.loading.generation import Generation
+from hotplug.loading.generation import Generation, executing
 from hotplug.loading.imports import resolve
 
 
@@ -36,11 +36,25 @@ def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
 
     Python answers a repeated look-up from `sys.modules`, so hotplug would not see it happen.
     """
-    if previous and any(b"import_module" in data for data in generation.sources.values()):
+    if previous is None:
+        return
+    _hide_deleted(generation, previous)
+    if generation.mentions("import_module"):
         for unit in (previous.looked_up & generation.scope.units.keys()) - {generation.name}:
             generation.looked_up.add(unit)
             generation.imports[unit] = generation.scope.provide(unit)
             generation.imports[unit].admit()
+
+
+def _hide_deleted(generation: Generation, previous: Generation) -> None:
+    """Make a look-up fail as it would after a fresh start, if the module's source is gone."""
+    deleted = [name for name in list(previous.modules) if not generation.has_module(name)]
+    for unit in previous.looked_up - generation.scope.units.keys():
+        if helper := previous.imports.get(unit):
+            deleted += helper.modules
+    generation.hide(
+        deleted, lambda name: resolve.import_module(executing.generation or generation, name)
+    )
 
 
 def _check_none_is_lost(generation: Generation, old: Generation | None, names: set[str]) -> None:
@@ -115,6 +129,6 @@ def _named_helpers(generation: Generation, code: CodeType) -> Iterator[str]:
             yield from _named_helpers(generation, constant)
         elif isinstance(constant, str) and constant.startswith((".", prefix)):
             unit = constant.removeprefix(prefix).lstrip(".").partition(".")[0]
-            if unit.startswith("_") and unit in generation.scope.units:
+            if unit.startswith("_"):
                 generation.looked_up.add(unit)
                 yield prefix + unit

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from hotplug.hooks.model.provider import GenerationState
+from hotplug.loading import caches
 from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation
+from hotplug.loading.imports import sys_path
 from hotplug.sources.unit import package_unit
 
 OrdinaryImport = Callable[[Sequence[str] | None], ModuleType]
@@ -30,7 +33,7 @@ def run_import(
             _import_children(importer, module, name, statement.names)
         elif tail := statement.name.partition(".")[2]:
             module = import_module(importer, name.removesuffix(f".{tail}"))
-        if _may_cache(importer):
+        if _may_cache(importer, [name]):
             importer.import_cache[*statement, package] = module
         return module
     ours = [child for child in statement.names if unit_of(importer, f"{name}.{child}") is not None]
@@ -38,20 +41,22 @@ def run_import(
         others = tuple(child for child in statement.names if child not in ours)
         with _noting_absence(importer, name):
             module = ordinary(others or (("__name__",) if ours else None))
+        caches.adapt_disk_caches()
         if not ours:
             return module
     children = {child: import_module(importer, f"{name}.{child}") for child in ours}
     view = _view(importer, name)
-    if name == importer.scope.prefix and _may_cache(importer):
+    if name == importer.scope.prefix and _may_cache(importer, [f"{name}.{c}" for c in ours]):
         vars(view).update(children)
         importer.import_cache[*statement, package] = view
     return view
 
 
-def _may_cache(importer: Generation) -> bool:
-    """Whether an import of the host's own modules that has just worked will always do the same."""
+def _may_cache(importer: Generation, modules: list[str]) -> bool:
+    """Whether an import of these modules that has just worked will always give the same."""
+    owners = [importer.imports.get(unit_of(importer, name) or "", importer) for name in modules]
     return importer.state is GenerationState.LIVE and all(
-        each.has_final_modules for each in importer.import_closure()
+        each.has_final_modules for each in (importer, *owners)
     )
 
 
@@ -60,7 +65,7 @@ def absolute_name(importer: Generation, statement: Import, package: str | None) 
         return importlib.util.resolve_name("." * statement.level + statement.name, package)
     if _is_plain_name(importer, statement.name.partition(".")[0]):
         return f"{importer.scope.prefix}.{statement.name}"
-    return statement.name
+    return sys_path.full_name(importer, statement.name)
 
 
 def unit_of(importer: Generation, module: str) -> str | None:
@@ -181,7 +186,9 @@ def exists_elsewhere(top: str, own_paths: set[str]) -> bool:
     except (ImportError, ValueError):
         return False
     # A mere folder of that name on `sys.path` is not a package that anyone installed.
-    return spec is not None and spec.origin is not None and spec.origin not in own_paths
+    if spec is None or spec.origin is None:
+        return False
+    return not own_paths or os.path.realpath(spec.origin) not in map(os.path.realpath, own_paths)
 
 
 @contextlib.contextmanager
