@@ -32,26 +32,50 @@ def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
       hotplug install embeddings --dry-run
     """
     program = remote.choose(host)
+    needs = _ask_needs(program, name)
+    arguments = _arguments(needs, name)
+    command = _installer(needs, arguments) if arguments else []
+    if command and not dry_run:
+        _run_installer(command)
+        if needs["has_pip"] and _direct_references(arguments):
+            _replace_what_pip_kept(program, name)
+        # Unlike `reload`, `enable` waits for the load without forcing a second one.
+        operate.apply(program, "enable", name, as_json)
+    elif as_json:
+        output.print_json({"ok": True, "command": command})
+    else:
+        output.echo(shlex.join(command) or f"{name} needs nothing installed")
+
+
+def _ask_needs(program: remote.Program, name: str) -> Json:
     exchange = remote.ask(client.Program(program.workers[:1]), "needs", {"name": name})
     exchange.check()
     [needs] = exchange.results.values()
+    return dict(needs)
+
+
+def _arguments(needs: Json, name: str) -> list[str]:
+    """What the installer is given. Raises `HotplugError` if it cannot mend the plugin's problem."""
     plugin = needs["plugin"] or {}
     if plugin.get("state") == "disabled":
         raise HotplugError(f"{name} is disabled, so its needs are unknown; enable it first")
     problem = plugin.get("problem")
     if problem and not problem["install"]:
-        headline = f"{name} is not waiting for a package"
+        headline = f"{name} is not waiting for a package that this command can install"
         raise HotplugError(plugin_table.problem_text(headline, problem))
-    command = _installer(needs, problem["install"]) if problem else []
-    if command and not dry_run:
-        _run_installer(command)
-        operate.apply(
-            program, "enable", name, as_json
-        )  # waits for the load, and forces no second one
-    elif as_json:
-        output.print_json({"ok": True, "command": command})
-    else:
-        output.echo(shlex.join(command) or f"{name} needs nothing installed")
+    return list(problem["install"]) if problem else []
+
+
+def _direct_references(arguments: list[str]) -> list[str]:
+    return [argument for argument in arguments if "@ " in argument]
+
+
+def _replace_what_pip_kept(program: remote.Program, name: str) -> None:
+    """Given `name @ URL`, pip keeps a package from elsewhere if its version is the same."""
+    needs = _ask_needs(program, name)
+    problem = (needs["plugin"] or {}).get("problem")
+    if kept := _direct_references(problem["install"] if problem else []):
+        _run_installer(_installer(needs, ["--force-reinstall", "--no-deps", *kept]))
 
 
 def _installer(needs: Json, requirements: list[str]) -> list[str]:

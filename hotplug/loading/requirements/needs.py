@@ -8,19 +8,17 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from hotplug.base.errors import LoadError, Problem
 from hotplug.base.origin import origin_of
 from hotplug.loading.requirements.metadata import Needs
+from hotplug.sources.installed import imported
 from hotplug.sources.installed.distributions import metadata
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement
-
-_in_memory: dict[str, str] = {}
-"""The version of each unsuitable dependency that the process had already imported."""
 
 
 class Unmet(LoadError, ImportError):
@@ -77,17 +75,33 @@ def _problem(needs: Needs) -> Problem | None:
         for name in needs.env
         if name not in os.environ
     ]
-    install = []
-    for requirement in _applicable(needs.dependencies):
+    declared, lacking = _applicable(needs.dependencies), []
+    for requirement in declared:
         if lack := _lack(requirement, set()):
             missing.append(f"needs {requirement} ({lack})")
-            install.append(str(requirement))
-        elif (old := _in_memory.get(_key(requirement))) and not _allows(requirement, old):
-            message = f"needs {requirement}, and the program has imported {old}; restart it"
+            lacking.append(requirement)
+        elif message := _outdated(requirement):
             return needs.unmet(message)._replace(reason="restart-needed")
-    if install:
-        missing.append(f"install with: {shlex.join(install_command(install))}")
-    return needs.unmet("\n".join(missing), tuple(install)) if missing else None
+    advice, install = _how_to_install(needs, lacking, declared) if lacking else ([], [])
+    return needs.unmet("\n".join(missing + advice), tuple(install)) if missing else None
+
+
+def _how_to_install(
+    needs: Needs, lacking: list[Requirement], declared: list[Requirement]
+) -> tuple[list[str], list[str]]:
+    """The lines of advice, and the installer's arguments if `hotplug install` may run it."""
+    from hotplug.loading.requirements import uv_sources
+
+    try:
+        arguments = uv_sources.arguments(needs, lacking, declared)
+    except uv_sources.NeedsUv as refusal:
+        command = ["uv", "pip", "install", "--python", sys.executable, "-r", refusal.file]
+        if refusal.file != needs.file:
+            folder = os.path.dirname(refusal.file)
+            command = ["uv", "add", "--project", folder, *map(str, lacking)]
+        why = f"{refusal}, so installing by name could fetch another package from the public index"
+        return [why, f"install with: {shlex.join(command)}"], []
+    return [f"install with: {shlex.join(install_command(arguments))}"], arguments
 
 
 def _applicable(texts: Iterable[str], extra: str = "") -> list[Requirement]:
@@ -113,12 +127,13 @@ def _lack(requirement: Requirement, seen: set[str]) -> str | None:
     try:
         distribution = metadata().distribution(requirement.name)
         version, requires = distribution.version, distribution.requires or []
+        direct_url = distribution.read_text("direct_url.json")
     except Exception:
         return f"{requirement.name} is not installed"
     if not _allows(requirement, version):
-        if _is_imported(distribution):
-            _in_memory.setdefault(_key(requirement), version)
         return f"{requirement.name} {version} is installed"
+    if not _is_from_its_url(requirement, direct_url):
+        return f"{requirement.name} {version} is from elsewhere; if pip keeps it, uninstall it"
     always = set(map(str, _applicable(requires))) if requirement.extras else set()
     added = (r for extra in sorted(requirement.extras) for r in _applicable(requires, extra))
     return next(filter(None, (_lack(r, seen) for r in added if str(r) not in always)), None)
@@ -132,19 +147,48 @@ def _allows(requirement: Requirement, version: str) -> bool:
         return False
 
 
-def _key(requirement: Requirement) -> str:
+def _is_from_its_url(requirement: Requirement, direct_url: str | bytes | None) -> bool:
+    if not requirement.url:
+        return True
+    from hotplug.loading.requirements.direct_urls import is_from
+
+    return is_from(requirement.url, direct_url)
+
+
+def _project(requirement: Requirement) -> str:
     from packaging.utils import canonicalize_name
 
     return canonicalize_name(requirement.name)
 
 
-def _is_imported(distribution: Any) -> bool:
-    for row in (distribution.read_text("RECORD") or "").splitlines():
-        top = re.match(r"(\w+)(/__init__)?\.py,", row)
-        module = top and sys.modules.get(top[1])
-        if module and origin_of(vars(module)) is None:
-            return True
-    return False
+def _outdated(declared: Requirement) -> str | None:
+    """Why a requirement that is met on disk is not met by the modules in memory, if it is not."""
+    for requirement in _with_dependencies(declared, set()):
+        found = imported.outdated(_project(requirement))
+        if not imported.any_outdated():
+            return None  # That is so in most programs, which are spared the walk.
+        if found is None:
+            continue
+        version, direct_url = found.release
+        if not (_allows(requirement, version) and _is_from_its_url(requirement, direct_url)):
+            through = "" if requirement is declared else f", which needs {requirement}"
+            return f"needs {declared}{through}, and the program has imported {version}; restart it"
+    return None
+
+
+def _with_dependencies(requirement: Requirement, seen: set[str]) -> Iterator[Requirement]:
+    """A requirement, and then those of its distribution, directly or not."""
+    if str(requirement) in seen:
+        return
+    seen.add(str(requirement))
+    yield requirement
+    try:
+        requires = metadata().requires(requirement.name) or []
+    except Exception:
+        return  # It is not installed, or its metadata is broken.
+    for extra in ("", *sorted(requirement.extras)):
+        for dependency in _applicable(requires, extra):
+            yield from _with_dependencies(dependency, seen)
 
 
 def retry_after(error: BaseException) -> Callable[[], bool] | None:

@@ -19,13 +19,15 @@ from hotplug.sources.files import listing as listings
 from hotplug.sources.files.debounce import GRACE, Debouncer, as_modules
 from hotplug.sources.files.listing import NOTHING
 from hotplug.sources.files.reading import Signature
-from hotplug.sources.installed.distributions import Distribution, metadata
+from hotplug.sources.installed import imported
+from hotplug.sources.installed.distributions import Distribution, metadata, site_folders
 from hotplug.sources.installed.environment import Environment
-from hotplug.sources.installed.locate import Location, locate
+from hotplug.sources.installed.locate import Location, locate, siblings
 from hotplug.sources.unit import ScanContext, Unit, digest, package_unit, same
 
 INSTALLING = "/"
 """The name under which an installer at work is listed as unsettled."""
+_METADATA = ("-info", ".egg-link")
 _STEP = 0.05
 _REMOVAL_GRACE = 0.5
 """Seconds before a removal counts. uv upgrades a package by deleting and then installing it."""
@@ -38,6 +40,8 @@ class _EntryPoint(NamedTuple):
     value: str
     distribution: Distribution
     location: Location | None
+    siblings: list[Location]
+    """Other packages that are upgraded with it, because they share its namespace package."""
 
 
 class _InstalledPackage:
@@ -63,6 +67,7 @@ class EntryPoints:
         self._packages: dict[str, _InstalledPackage] = {}
         self._directories: dict[str, bool] = {}
         self._paths: set[str] = set()
+        self._warned: set[Distribution] = set()
         self._hinted = False
         self._removal_at: float | None = None
 
@@ -74,7 +79,7 @@ class EntryPoints:
         relevant = (
             path in self._paths
             or (directory in self._paths and listings.may_be_module(filename))
-            or (directory in self._environment.directories and filename.endswith("-info"))
+            or (directory in self._environment.directories and filename.endswith(_METADATA))
         )
         self._hinted |= relevant
         return relevant
@@ -97,12 +102,29 @@ class EntryPoints:
         names = units.keys() | self.units.keys()
         changed = {name for name in names if not same(units.get(name), self.units.get(name))}
         self.units = units
+        if changed and imported.any_outdated():
+            self._warn_of_old_modules()
         return changed
+
+    def _warn_of_old_modules(self) -> None:
+        """A distribution may have more packages than those that its entry points name."""
+        reloaded = {package.location.module for package in self._packages.values()}
+        for distribution, (_, points) in self._points.items():
+            old = imported.outdated(distribution.project) if points else None
+            if old and old.name not in reloaded and distribution not in self._warned:
+                self._warned.add(distribution)
+                log.warning(
+                    f"{distribution.project} {distribution.version} is installed, but its module "
+                    f"{old.name} is still that of {old.release.version}: only the package that an "
+                    "entry point names is reloaded; restart the program"
+                )
 
     def _read(self, context: ScanContext) -> dict[str, Unit] | None:
         """All the units, or `None` while anything is in the middle of a change."""
         if not self._is_quiet(context):
             return None
+        if context.first:
+            self._warn_of_zip_files()
         installed = self._environment.installed
         self._points = {d: self._points_of(d, signature) for d, signature in installed.items()}
         points = [point for _, found in self._points.values() for point in found]
@@ -139,24 +161,15 @@ class EntryPoints:
         known = self._points.get(distribution)
         if known and known[0] == signature and all(point.location for point in known[1]):
             return known
-        if not self.group or not self._mentions_group(distribution):
+        if not self.group or not self._mentions_group(distribution.read("entry_points.txt")):
             return signature, []
-        if not distribution.is_complete():
+        # A finished install from which files were deleted later, as in a slimmed image, is tried.
+        is_whole = distribution.has("INSTALLER") or distribution.is_complete()
+        if not is_whole or distribution in self._environment.broken:
             log.warning(f"{distribution.path}: the install is incomplete; install it again")
             return signature, known[1] if known else []
         try:
-            import pathlib
-
-            listed = metadata().PathDistribution(pathlib.Path(distribution.path)).entry_points
-            return signature, [
-                _EntryPoint(
-                    point.name,
-                    _target(point.module, point.attr),
-                    distribution,
-                    locate(point.module, distribution),
-                )
-                for point in listed.select(group=self.group)
-            ]
+            return signature, _read_points(distribution, self.group)
         except Exception as error:
             if is_shortage(error):
                 raise
@@ -167,14 +180,23 @@ class EntryPoints:
                 )
             return signature, known[1] if known else []
 
-    def _mentions_group(self, distribution: Distribution) -> bool:
+    def _mentions_group(self, listed: bytes) -> bool:
         """A quick test that spares most programs the import of importlib-metadata."""
         heading = rb"\[\s*" + re.escape((self.group or "").encode()) + rb"\s*\]"
-        return re.search(heading, distribution.read("entry_points.txt")) is not None
+        return re.search(heading, listed) is not None
+
+    def _warn_of_zip_files(self) -> None:
+        for path in site_folders():
+            if self.group and os.path.isfile(path) and self._mentions_group(_zipped_points(path)):
+                log.warning(
+                    f"{path}: plugins in a zip file are not loaded; install the package unzipped"
+                )
 
     def _read_packages(self, points: list[_EntryPoint], context: ScanContext) -> dict[str, Unit]:
         packages = {}
-        for _, _, distribution, location in points:
+        located = [(point.location, point.distribution) for point in points]
+        located += [(other, point.distribution) for point in points for other in point.siblings]
+        for location, distribution in located:
             if location and (name := package_unit(location.module)) not in packages:
                 known = self._packages.get(name)
                 stays = known is not None and known.location == location
@@ -197,7 +219,9 @@ class EntryPoints:
                 package.listing = listings.list_package(os.path.realpath(path), path)
             elif path.endswith(".py"):
                 package.listing = listings.list_file(os.path.realpath(path))
-            if package.listing.compiled or not (is_package or path.endswith(".py")):
+            top = os.path.join(path, "__init__.py") if is_package else path
+            is_bytecode = os.path.exists(f"{top}c") and not os.path.exists(top)
+            if package.listing.compiled or is_bytecode or not top.endswith(".py"):
                 return _fixed(name, package)
             before = package.tree.settled
             due = package.tree.refresh(package.listing, path, context, GRACE)
@@ -228,6 +252,31 @@ class EntryPoints:
             self._directories.update((os.path.dirname(path), True) for path in files)
 
 
+def _read_points(distribution: Distribution, group: str) -> list[_EntryPoint]:
+    import pathlib
+
+    listed = metadata().PathDistribution(pathlib.Path(distribution.path)).entry_points
+    points = []
+    for point in listed.select(group=group):
+        location = locate(point.module, distribution)
+        others = siblings(location, distribution) if location else []
+        target = _target(point.module, point.attr)
+        points.append(_EntryPoint(point.name, target, distribution, location, others))
+    return points
+
+
+def _zipped_points(path: str) -> bytes:
+    """The contents of every `entry_points.txt` in a zip file."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = (name for name in archive.namelist() if name.endswith("/entry_points.txt"))
+            return b"\n".join(map(archive.read, names))
+    except Exception:
+        return b""  # Python cannot import from it either.
+
+
 def _fixed(name: str, package: _InstalledPackage) -> Unit:
     """A package that Python's own importer must load. Its RECORD stands for its contents."""
     module, path, _ = package.location
@@ -238,7 +287,7 @@ def _fixed(name: str, package: _InstalledPackage) -> Unit:
 def _plugins(points: list[_EntryPoint], packages: dict[str, Unit]) -> dict[str, Unit]:
     units: dict[str, Unit] = {}
     owners: dict[str, Distribution] = {}
-    for name, value, distribution, location in points:
+    for name, value, distribution, location, _ in points:
         listed_in = os.path.join(distribution.path, "entry_points.txt")
         problem = None
         if (other := owners.setdefault(name, distribution)) != distribution:

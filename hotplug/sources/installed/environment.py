@@ -11,7 +11,7 @@ import time
 from hotplug.base.exhaustion import is_shortage
 from hotplug.sources.files import reading
 from hotplug.sources.files.reading import Signature
-from hotplug.sources.installed import distributions
+from hotplug.sources.installed import distributions, imported
 from hotplug.sources.installed.distributions import STALL_TIMEOUT, Distribution, SiteListing
 
 
@@ -28,7 +28,8 @@ class Environment:
         self.directories: dict[str, bool] = {}
         self._sites: dict[str, tuple[Signature | None, SiteListing]] = {}
         self._seen: dict[Distribution, Signature] | None = None
-        self._broken: dict[Distribution, Signature] = {}
+        self.broken: dict[Distribution, Signature] = {}
+        """Those that arrived while the host ran, and stalled with some of their code missing."""
 
     def refresh(self) -> None:
         try:
@@ -39,8 +40,9 @@ class Environment:
             self.busy = True
 
     def _refresh(self) -> None:
+        _add_user_site(run_path_files=self._seen is None)
         sites = {path: self._site(path) for path in distributions.site_folders()}
-        listed = sites != self._sites or self._seen is None or self._broken
+        listed = sites != self._sites or self._seen is None or self.broken
         self._sites = sites
         self.directories = {
             path: False for path, (_, s) in sites.items() if distributions.is_site_folder(path, s)
@@ -67,22 +69,45 @@ class Environment:
     def _take(self, found: list[Distribution]) -> None:
         seen = {d: signature for d in found if (signature := _signature(d))}
         new = [] if self._seen is None else [d for d in seen if self._seen.get(d) != seen[d]]
-        new += [d for d in self._broken if d in seen and d not in new]
+        new += [d for d in self.broken if d in seen and d not in new]
         unfinished = [d for d in new if not d.is_finished()]
         self.arriving = any(d.age() < STALL_TIMEOUT for d in unfinished)
         if self.arriving:
             return
-        self._broken = {d: seen[d] for d in unfinished if not d.is_complete()}
+        self.broken = {d: seen[d] for d in unfinished if not d.is_complete()}
         for distribution in new:
-            if distribution not in self._broken:
+            if distribution not in self.broken:
                 _run_path_files(distribution)
         if seen != self._seen:
             importlib.invalidate_caches()
-        self._seen = seen
         first: dict[str, Distribution] = {}
         for distribution in seen:
             first.setdefault(distribution.project, distribution)
-        self.installed = {d: seen[d] for d in first.values()}
+        installed = {d: seen[d] for d in first.values()}
+        if self._seen is None:
+            imported.note_at_start(list(installed))
+        else:
+            for distribution, _ in installed.items() - self.installed.items():
+                imported.note(distribution)
+        self._seen, self.installed = seen, installed
+
+
+def _add_user_site(*, run_path_files: bool) -> None:
+    """Put the folder of `pip install --user` where Python would have, had it existed at start.
+
+    A folder that Python has searched before, and that is not on `sys.path`, stays off it: the
+    program has removed it.
+    """
+    folder = site_module.USER_SITE
+    if not site_module.ENABLE_USER_SITE or not folder:
+        return
+    if folder in sys.path or folder in sys.path_importer_cache or not os.path.isdir(folder):
+        return
+    system = site_module.getsitepackages()
+    after = (index for index, entry in enumerate(sys.path) if entry in system)
+    sys.path.insert(next(after, len(sys.path)), folder)
+    if run_path_files:
+        site_module.addsitedir(folder)
 
 
 def _signature(distribution: Distribution) -> Signature | None:
@@ -94,6 +119,8 @@ def _signature(distribution: Distribution) -> Signature | None:
 
 def _run_path_files(distribution: Distribution) -> None:
     """Do for a new editable install what Python does for it at start."""
+    if distribution.is_in_source_folder and distribution.site not in sys.path:
+        sys.path.append(distribution.site)  # The installer adds this line to `easy-install.pth`.
     recorded = [name for name in distribution.recorded() if "/" not in name]
     for name in recorded:
         if name.startswith("__editable__") and name.endswith(".py"):
