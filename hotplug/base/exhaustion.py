@@ -1,22 +1,28 @@
-"""A process that is out of descriptors or memory: no fault of any file, and it may pass."""
+"""Recognises that the process is out of descriptors or memory, which no file is to blame for."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 
 _CODES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 
 
 def is_shortage(error: BaseException) -> bool:
-    if isinstance(error, ImportError):  # all that a compiled extension gives is the text
-        return any(str(error.msg).endswith(os.strerror(code)) for code in _CODES)
-    return isinstance(error, OSError) and error.errno in _CODES
+    with contextlib.suppress(BaseException):  # A plugin's exception may raise when it is read.
+        if isinstance(error, ImportError):  # A compiled extension gives only the error's text.
+            return any(str(error.msg).endswith(os.strerror(code)) for code in _CODES)
+        return isinstance(error, OSError) and error.errno in _CODES
+    return False
 
 
 class RetryWhenFreed:
-    """A reason to retry a load. Only a few times, since the plugin may itself use them all up."""
+    """Asks for a failed load to be retried once descriptors are free again.
+
+    It asks only a few times for the same source, since the plugin may itself use them all up.
+    """
 
     def __init__(self, source: str, earlier: object) -> None:
         self._source: str = source
@@ -25,7 +31,7 @@ class RetryWhenFreed:
             self._tries += earlier._tries
 
     def __call__(self) -> bool:
-        if self._tries > _MOST_TRIES:
+        if self._tries > _MAX_TRIES:
             return False
         try:
             ends = os.pipe()

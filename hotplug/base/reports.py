@@ -5,16 +5,17 @@ from __future__ import annotations
 import linecache
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from hotplug.base import log
+from hotplug.base import exceptions, log
 from hotplug.base.errors import LoadError, Problem, Reason
 from hotplug.base.origin import Origin, origin_of
 from hotplug.base.paths import is_machinery
 
-_MOST_FRAMES = 24
-_MOST_CAUSES = 4
-_MOST_CHARACTERS = 2000
+_MAX_FRAMES = 24
+_MAX_CAUSES = 4
+_MAX_GROUP_DEPTH = 3
+_MAX_CHARACTERS = 2000
 
 
 class Place(NamedTuple):
@@ -47,9 +48,7 @@ def places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
 
 
 def places_of(error: BaseException) -> list[Place]:
-    import traceback
-
-    return places(traceback.walk_tb(error.__traceback__))
+    return places(exceptions.frames_of(error))
 
 
 def culprit(stack: list[Place]) -> Place | None:
@@ -65,8 +64,8 @@ def from_stack(reason: Reason, message: str, stack: list[Place]) -> Problem:
 
 def from_error(error: BaseException) -> Problem:
     """Describe an exception from plugin code, with its causes."""
-    if isinstance(error, LoadError):
-        return error.problem
+    if exceptions.is_a(error, LoadError):
+        return cast(LoadError, error).problem
     problem = from_stack("exception", summary(error), places_of(error))
     parts = [problem.detail]
     for cause in _causes(error):
@@ -74,15 +73,13 @@ def from_error(error: BaseException) -> Problem:
     return problem._replace(detail="\n".join(filter(None, parts)))
 
 
-def summary(error: BaseException) -> str:
-    """The exception's type and message, whatever its `__str__` does."""
-    try:
-        text = str(error)[:_MOST_CHARACTERS]
-    except Exception:
-        text = "(its message cannot be printed)"
-    if isinstance(error, BaseExceptionGroup):
-        text += "".join(f"\n  {summary(member)}" for member in error.exceptions[:_MOST_CAUSES])
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+def summary(error: BaseException, depth: int = 0) -> str:
+    """The exception's type and message, and those of the first few members of a group."""
+    name, text = exceptions.type_name(error), exceptions.message(error)[:_MAX_CHARACTERS]
+    if depth < _MAX_GROUP_DEPTH:
+        for member in exceptions.members_of(error)[:_MAX_CAUSES]:
+            text += f"\n  {summary(member, depth + 1)}"
+    return f"{name}: {text}" if text else name
 
 
 def render(headline: str, problem: Problem) -> str:
@@ -93,8 +90,8 @@ def render(headline: str, problem: Problem) -> str:
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    for _ in range(_MOST_CAUSES):
-        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    for _ in range(_MAX_CAUSES):
+        cause = exceptions.predecessor_of(error)
         if cause is None:
             return
         yield cause
@@ -102,8 +99,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _show_stack(stack: list[Place]) -> str:
-    if len(stack) <= _MOST_FRAMES:
+    if len(stack) <= _MAX_FRAMES:
         return "\n".join(map(str, stack))
-    half = _MOST_FRAMES // 2
-    gap = f"... {len(stack) - _MOST_FRAMES} more frames ..."
+    half = _MAX_FRAMES // 2
+    gap = f"... {len(stack) - _MAX_FRAMES} more frames ..."
     return "\n".join([*map(str, stack[:half]), gap, *map(str, stack[-half:])])
