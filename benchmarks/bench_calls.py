@@ -1,4 +1,4 @@
-"""A hook call with three arguments, beside pluggy calling the very same functions."""
+"""A hook call with three arguments, beside pluggy and a plain loop over the same functions."""
 
 import sys
 import tempfile
@@ -17,7 +17,23 @@ WRAPPER = PLAIN.replace("@hookimpl", "@hookimpl(wrapper=True)").replace(
 )
 
 
-def measure(plain: int, wrappers: int, target: float) -> None:
+def hand_written(functions: list):
+    """What a program with no plugin system would write."""
+
+    def point(a, b, c):
+        results = []
+        for function in functions:
+            result = function(a, b, c)
+            if result is not None:
+                results.append(result)
+        return results
+
+    return point
+
+
+def measure(plain: int, wrappers: int) -> list[float]:
+    """The seconds that one call takes with hotplug, with pluggy, and with the loop."""
+
     def point(a, b, c): ...
 
     with tempfile.TemporaryDirectory() as folder:
@@ -28,18 +44,31 @@ def measure(plain: int, wrappers: int, target: float) -> None:
             manager, specs = pluggy.PluginManager("hotplug"), types.ModuleType("specs")
             specs.point = pluggy.HookspecMarker("hotplug")(point)
             manager.add_hookspecs(specs)
-            for number in range(len(sources)):
-                manager.register(sys.modules[f"hotplug_plugins.p{number}"])
-            names = {"ours": host.hookpoint(point), "theirs": manager.hook.point}
-            assert names["ours"](1, 2, 3) == names["theirs"](a=1, b=2, c=3) == [1] * plain
-            ours, theirs = best_of(["ours(a=1, b=2, c=3)", "theirs(a=1, b=2, c=3)"], names)
+            modules = [sys.modules[f"hotplug_plugins.p{n}"] for n in range(len(sources))]
+            for module in modules:
+                manager.register(module)
+            calls = {
+                "ours": host.hookpoint(point),
+                "theirs": manager.hook.point,
+                "loop": hand_written([module.point for module in modules[:plain]]),
+            }
+            assert all(call(a=1, b=2, c=3) == [1] * plain for call in calls.values())
+            return best_of([f"{name}(a=1, b=2, c=3)" for name in calls], calls)
+
+
+def compare(plain: int, wrappers: int, target: float) -> None:
+    ours, theirs, loop = measure(plain, wrappers)
     what = f"hook call, {plain} implementation{'s' * (plain > 1)}"
     what += f" and {wrappers} wrappers" * bool(wrappers)
-    ratio = theirs / ours
-    peer = f"pluggy {duration(theirs)}"
-    report(what, duration(ours), peer, f"{ratio:.1f} times faster", f"{target:g}", ratio >= target)
+    ratio, peer = theirs / ours, f"pluggy {duration(theirs)}"
+    goal = f"{target:g}" if target else ""
+    report(what, duration(ours), peer, f"{ratio:.1f} times faster", goal, ratio >= target)
+    if not wrappers:
+        ratio, peer = ours / loop, f"a hand-written loop {duration(loop)}"
+        report(what, duration(ours), peer, f"{ratio:.2f} times", "1.1 times", ratio <= 1.1)
 
 
 if __name__ == "__main__":
-    for case in ((1, 0, 8), (5, 0, 6), (20, 0, 5.5), (3, 3, 2)):
-        measure(*case)
+    for plain, target in {1: 8, 2: 0, 3: 0, 5: 6, 10: 0, 20: 5.5, 40: 0, 100: 0}.items():
+        compare(plain, 0, target)
+    compare(3, 3, 3.5)

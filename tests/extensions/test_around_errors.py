@@ -118,3 +118,28 @@ def test_isolation_lets_an_interruption_pass(host, shop):
     with pytest.raises(KeyboardInterrupt):
         shop.total(1)
     assert shop.ran == []
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "define", "use"),
+    [
+        ("total", "return shop.total(7)", "def", lambda shop: shop.total(7) == 7),
+        ("fetch", "await shop.fetch(2)", "async def", lambda shop: asyncio.run(shop.fetch(2))),
+    ],
+)
+def test_isolated_wrappers_that_call_their_target_by_name(host, shop, target, body, define, use):
+    define += " wrapper(call, *args)"
+    for name in "bcd":
+        source = wrapping(f"shop:{target}", body, options=ISOLATE, define=define)
+        host.write(f"{name}.py", "import shop\n" + source)
+    assert use(shop)
+    assert len(shop.ran) == 1
+    assert [plugin(host, name).errors for name in "bcd"] == [1, 1, 1]
+
+
+def test_a_sound_wrapper_does_not_take_the_place_of_one_that_recurses(host, shop):
+    host.write("a.py", wrapping("shop:total", "return call(*args) + 1", options=ISOLATE))
+    host.write("b.py", "import shop\n" + wrapping("shop:total", "shop.total(7)", options=ISOLATE))
+    assert shop.total(7) == 8
+    assert shop.ran == [7]
+    assert [plugin(host, name).errors for name in "ab"] == [0, 1]

@@ -1,4 +1,4 @@
-"""Whether a wrapper can go round a function: its kind and its parameters."""
+"""Checks that a wrapper's kind and parameters fit the function that it is to wrap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hotplug.patching import layers
 
 
 def mismatch(wrapper: Impl, function: FunctionType) -> str | None:
-    """Why it cannot, if it cannot."""
+    """Say why `wrapper` cannot wrap `function`. Return `None` if it can."""
     return _wrong_kind(wrapper, function) or _wrong_params(wrapper, function)
 
 
@@ -34,7 +34,7 @@ def _wrong_kind(wrapper: Impl, function: FunctionType) -> str | None:
 def _wrong_params(wrapper: Impl, function: FunctionType) -> str | None:
     if not wrapper.params or wrapper.params[0].kind > Kind.STAR:
         return "a wrapper takes the original first: write `def wrapper(call, *args, **kwargs)`"
-    if layers.decorated(function) is not None:  # the decorator may supply some arguments
+    if layers.decorated(function) is not None:  # Its decorator may supply some arguments.
         return None
     theirs, ours = params_of(function), wrapper.params[1:]
     if any(param.kind in (Kind.STAR, Kind.STARS) for param in (*theirs, *wrapper.params)):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Generator
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
-from hotplug.hooks.dispatch import failures
+from hotplug.base import exceptions
+from hotplug.hooks.dispatch import failures, recursion
 from hotplug.hooks.model.impls import Impl
 from hotplug.patching.layers import KINDS
 
@@ -17,65 +18,78 @@ _NOTHING: Any = object()
 
 
 def isolated(impl: Impl, wrapper: Call, inner: Call, kind: int) -> Call:
-    """`wrapper` round `inner`, for a target whose code has the flag `kind`."""
+    """Put `wrapper` round `inner`. `kind` is the target's generator or coroutine flag, or 0."""
     own = getattr(getattr(impl.function, "__code__", None), "co_flags", 0)
-    kind = kind or impl.flags & inspect.CO_COROUTINE or own & KINDS  # under a plain decorator
-    drive, attempt, method = _WAYS[kind]
-    looks = vars(functools.update_wrapper(functools.partial(inner), inner))
+    # A plain decorator hides the target's kind. The wrapper's own kind then tells it.
+    kind = kind or impl.flags & inspect.CO_COROUTINE or own & KINDS
+    drive, attempt, method = _DRIVERS[kind]
+    attributes = vars(functools.update_wrapper(functools.partial(inner), inner))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, this := attempt(impl, inner))
-        call.__dict__ = looks
+        call.__dict__ = attributes
         return drive(this, MethodType(wrapper, call), args, kwargs)
 
     return run
 
 
 class _Attempt:
-    """One call: what the original has done in it so far."""
+    """One call of a wrapper, and what the original has done in it so far."""
 
     def __init__(self, impl: Impl, inner: Call) -> None:
         self.impl, self.inner = impl, inner
         self.result = _NOTHING
         self.error: BaseException | None = None
-        self.held: list[object] = []
-        """What a generator has given to the wrapper since the wrapper last yielded."""
+        self.unyielded: list[object] = []
+        """The items that a generator has given to the wrapper since the wrapper last yielded."""
+        self.is_in_wrapper = True
+        """False while the original runs, since an error from there is not isolated."""
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.error = None
+        self.error, self.is_in_wrapper = None, False
         try:
             self.result = self.inner(*args, **kwargs)
         except BaseException as error:
             self.error = error
             raise
+        finally:
+            self.is_in_wrapper = True
         return self.result
 
     def items(self, /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return _Watched(self.call(*args, **kwargs), self.held.append, self)
+        return _Watched(self.call(*args, **kwargs), self.unyielded.append, self)
 
     async def async_items(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         try:
-            async for item in self.call(*args, **kwargs):
-                self.held.append(item)
+            items = self.call(*args, **kwargs)
+            self.is_in_wrapper = False
+            async for item in items:
+                self.unyielded.append(item)
+                self.is_in_wrapper = True
                 yield item
+                self.is_in_wrapper = False
         except Exception as error:
             self.error = error
             raise
+        finally:
+            self.is_in_wrapper = True
 
-    def forgive(self, error: BaseException) -> None:
-        """Skip the wrapper, unless it only passed on an error."""
+    def skip_wrapper(self, error: BaseException) -> None:
+        """Count and log the wrapper's error. Raise it again if it is really the original's."""
         if error is self.error:
             raise error
         failures.skip(self.impl, error)
+        self.is_in_wrapper = False
 
     def outcome(self, args: Any, kwargs: Any) -> Any:
+        """Return or raise what the original did. Run it now if the wrapper has not."""
         if self.error is not None:
             raise self.error
         return self.inner(*args, **kwargs) if self.result is _NOTHING else self.result
 
 
 class _Watched(Generator[Any, Any, Any]):
-    """Passes on all that a generator does, and tells of each item."""
+    """A proxy for a generator, which shows each item to `seen` before it passes the item on."""
 
     def __init__(self, items: Any, seen: Callable[[Any], None], attempt: _Attempt) -> None:
         self._items, self._seen, self._attempt = items, seen, attempt
@@ -92,11 +106,13 @@ class _Watched(Generator[Any, Any, Any]):
         return self._step(self._items.throw, error)
 
     def close(self) -> None:
-        """The original stays open: a wrapper that fails must not take the rest with it."""
+        """Leave the original open: if the wrapper fails, the caller gets the remaining items."""
         if self._items is not self._attempt.result:
             getattr(self._items, "close", lambda: None)()
 
     def _step(self, step: Call, argument: Any) -> Any:
+        is_original = self._items is self._attempt.result
+        self._attempt.is_in_wrapper = not is_original
         try:
             item = step(argument)
         except StopIteration:
@@ -105,6 +121,8 @@ class _Watched(Generator[Any, Any, Any]):
             if self._items is self._attempt.result:
                 self._attempt.error = error
             raise
+        finally:
+            self._attempt.is_in_wrapper = True
         self._seen(item)
         return item
 
@@ -114,14 +132,18 @@ def _plain(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
         try:
             return wrapper(*args, **kwargs)
         except (Exception, SystemExit) as error:
-            attempt.forgive(error)
+            attempt.skip_wrapper(error)
         return attempt.outcome(args, kwargs)
     finally:
-        attempt.error = None  # this frame is in its traceback
+        attempt.error = None  # This frame is in the error's traceback: avoid a cycle.
 
 
 class _AwaitedAttempt(_Attempt):
-    """The wrapper may have handed the original to a task, which outlives the wrapper's failure."""
+    """One call of an async wrapper.
+
+    The wrapper may hand the original to a task, which outlives the wrapper's failure. If that task
+    has begun, we wait for it. If not, we run the original ourselves, and the task does nothing.
+    """
 
     has_begun = has_ended = is_taken = False
     ending: Any = None
@@ -130,13 +152,14 @@ class _AwaitedAttempt(_Attempt):
         if self.is_taken:
             return None
         self.has_begun, self.has_ended, self.error = True, False, None
+        self.is_in_wrapper = False
         try:
             self.result = await self.inner(*args, **kwargs)
         except BaseException as error:
             self.error = error
             raise
         finally:
-            self.has_ended = True
+            self.has_ended, self.is_in_wrapper = True, not self.is_taken
             if self.ending:
                 self.ending.set()
         return self.result
@@ -158,22 +181,23 @@ async def _coroutine(attempt: _AwaitedAttempt, wrapper: Call, args: Any, kwargs:
         try:
             return await wrapper(*args, **kwargs)
         except (Exception, SystemExit) as error:
-            if attempt.error is not None and not isinstance(attempt.error, Exception | SystemExit):
-                raise  # the wrapper cancelled the original, which so has no outcome
-            attempt.forgive(error)
+            original = attempt.error
+            if original is not None and not exceptions.is_a(original, Exception, SystemExit):
+                raise  # The wrapper cancelled the original, so there is no outcome to return.
+            attempt.skip_wrapper(error)
         return await attempt.awaited_outcome(args, kwargs)
     finally:
-        attempt.error = None
+        attempt.error = original = None
 
 
 def _generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: Any) -> Any:
     try:
         try:
             items = iter(wrapper(*args, **kwargs))
-            return (yield from _Watched(items, lambda _: attempt.held.clear(), attempt))
+            return (yield from _Watched(items, lambda _: attempt.unyielded.clear(), attempt))
         except (Exception, SystemExit) as error:
-            attempt.forgive(error)
-        yield from attempt.held
+            attempt.skip_wrapper(error)
+        yield from attempt.unyielded
         return (yield from attempt.outcome(args, kwargs))
     finally:
         attempt.error = None
@@ -185,7 +209,7 @@ async def _async_generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: 
     try:
         items = aiter(wrapper(*args, **kwargs))
     except (Exception, SystemExit) as error:
-        attempt.forgive(error)
+        attempt.skip_wrapper(error)
         items = None
     try:
         while items is not None:
@@ -194,11 +218,11 @@ async def _async_generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: 
             except StopAsyncIteration:
                 return
             except (Exception, SystemExit) as error:
-                attempt.forgive(error)
+                attempt.skip_wrapper(error)
                 break
-            attempt.held.clear()
+            attempt.unyielded.clear()
             yield item
-        for item in attempt.held:
+        for item in attempt.unyielded:
             yield item
         async for item in (rest := attempt.outcome(args, kwargs)):
             yield item
@@ -209,10 +233,20 @@ async def _async_generator(attempt: _Attempt, wrapper: Call, args: Any, kwargs: 
                 await unfinished.aclose()
 
 
-_WAYS: dict[int, tuple[Call, type[_Attempt], Call]] = {
+_DRIVERS: dict[int, tuple[Call, type[_Attempt], Call]] = {
     0: (_plain, _Attempt, _Attempt.call),
     inspect.CO_COROUTINE: (_coroutine, _AwaitedAttempt, _AwaitedAttempt.awaited),
     inspect.CO_GENERATOR: (_generator, _Attempt, _Attempt.items),
     inspect.CO_ASYNC_GENERATOR: (_async_generator, _Attempt, _Attempt.async_items),
 }
-"""For each kind of function: what runs the wrapper, its record, and the wrapper's `call`."""
+"""For each kind of function: what runs the wrapper, its attempt, and the wrapper's `call`."""
+
+
+def _describe(frame: FrameType) -> recursion.ActiveCall | None:
+    if not any(frame.f_code is drive.__code__ for drive, _, _ in _DRIVERS.values()):
+        return None
+    attempt: _Attempt = frame.f_locals["attempt"]
+    return recursion.ActiveCall(id(attempt.impl), attempt.is_in_wrapper)
+
+
+globals()[recursion.DESCRIBER] = _describe

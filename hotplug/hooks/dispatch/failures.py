@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 
-from hotplug.base import log, reports
+from hotplug.base import exceptions, log, reports
+from hotplug.hooks.dispatch import recursion
 from hotplug.hooks.model.impls import Impl
 
 _REMIND_AFTER = 60.0
-_MOST_KINDS = 32
+_MAX_KINDS = 32
 
 
 def skip(impl: Impl, error: BaseException) -> None:
-    """For `errors="isolate"`: count the error, and log it or summarise its repeats."""
+    """For `errors="isolate"`: count the error, and log it or summarise its repeats.
+
+    The error of a recursion through hook points is raised again, for a call further out to skip.
+    """
+    if recursion.passes_up(error):
+        raise error
     provider = impl.provider
     provider.errors += 1
-    kind = (type(error).__name__, _line(error) if len(impl.failures) < _MOST_KINDS else None)
+    line = _line(error) if len(impl.failures) < _MAX_KINDS else None
+    kind = (exceptions.type_name(error), line)
     count, logged = impl.failures.get(kind, (0, 0.0))
     count, now = count + 1, time.monotonic()
-    due = str(count).rstrip("0") == "1" or now - logged > _REMIND_AFTER
+    is_power_of_ten = str(count).rstrip("0") == "1"
+    due = is_power_of_ten or now - logged > _REMIND_AFTER
     impl.failures[kind] = (count, now if due else logged)
     if not due:
         return
@@ -37,12 +44,10 @@ def annotate(impl: Impl, error: BaseException) -> None:
     place = reports.culprit([p for p in reports.places_of(error) if p.origin]) or impl.place
     where = str(place).replace("\n ", ":")
     note = f"hotplug: raised in plugin {provider.label}, generation {provider.number}, at {where}"
-    with contextlib.suppress(Exception):  # a frozen exception takes no notes
-        if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+    exceptions.add_note(error, note)
 
 
 def _line(error: BaseException) -> int | None:
     """The line in the implementation's own frame."""
-    frames = error.__traceback__
+    frames = exceptions.traceback_of(error)
     return frames.tb_next.tb_lineno if frames and frames.tb_next else None

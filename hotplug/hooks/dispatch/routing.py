@@ -1,7 +1,7 @@
-"""Where a hook point with `workload=` learns which strategy to run.
+"""Tells a hook point with `workload=` which strategy to run.
 
-Each commit asks its registry's planner for a plan, which is therefore a function of that commit's
-implementations.
+Each commit asks the planner for a new plan, so a plan never names an implementation that its
+commit does not have.
 """
 
 from __future__ import annotations
@@ -14,38 +14,43 @@ from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.spec import Spec
 
 Run = Callable[..., Any]
-"""Takes the hook point's arguments by position."""
+"""A function that takes the hook point's arguments by position."""
 
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 
 
 class Plan(NamedTuple):
+    """Which strategy answers for which workload, in one commit."""
+
     winners: Mapping[object, Run]
-    """By the stored form of a workload."""
+    """The keys are workloads as `stored_form` gives them."""
     stored_form: Callable[[object], object] = repr
     watch: Run | None = None
-    """Is shown the arguments of every call, while inputs are being captured."""
+    """While inputs are being captured, this is given the arguments of every call."""
 
 
 Planner = Callable[[Spec, Sequence[Impl]], Plan]
 
 
 class Routes:
-    """The slow half of one commit's routing. Runs on callers' threads, with no lock."""
+    """Finds the strategy for a workload that a call sees for the first time, and remembers it.
+
+    Generated code looks in `known` first. All of this runs on callers' threads, with no lock.
+    """
 
     def __init__(self, hook: str, chosen: Plan, reference: Run) -> None:
         self.known: dict[object, Run] = {}
-        """By workload, as the program's function returns it."""
+        """The keys are workloads as the program's own function returns them."""
         self._hook, self._plan, self._reference = hook, chosen, reference
         self._warned = False
 
     def find(self, workload: object) -> Run:
         winner = self._plan.winners.get(self._plan.stored_form(workload))
-        if len(self.known) < _MOST_REMEMBERED * (2 if winner else 1):
+        if len(self.known) < _MAX_REMEMBERED * (2 if winner else 1):
             self.known[workload] = winner or self._reference
         return winner or self._reference
 
-    def unclassed(self, error: Exception) -> Run:
+    def on_workload_error(self, error: Exception) -> Run:
         if not self._warned:
             self._warned = True
             headline = f"{self._hook}: workload= failed, so the reference answers such calls"

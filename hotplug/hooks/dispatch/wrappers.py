@@ -1,17 +1,21 @@
-"""Drives wrapper generators exactly as pluggy does. Generated code calls into here."""
+"""The rare paths of driving wrapper generators exactly as pluggy does.
+
+Generated code starts and resumes each wrapper itself, and calls these functions for the rest.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import pluggy
 
-from hotplug.hooks.dispatch import failures
+from hotplug.base import exceptions, reports
+from hotplug.hooks.dispatch import failures, recursion
 from hotplug.hooks.model.impls import Impl
 
-Wrapper = Generator[None, Any, Any]
+WrapperGenerator = Generator[None, Any, Any]
 
 
 def misbehaved(wrapper: Any, how: str) -> RuntimeError:
@@ -20,7 +24,7 @@ def misbehaved(wrapper: Any, how: str) -> RuntimeError:
     return RuntimeError(f"wrap_controller at {where} {how}")
 
 
-def old_style(impl: Impl, wrapper: Wrapper) -> Wrapper:
+def old_style(impl: Impl, wrapper: WrapperGenerator) -> WrapperGenerator:
     """Make a `hookwrapper=True` generator behave as a `wrapper=True` one."""
     try:
         next(wrapper)
@@ -30,55 +34,60 @@ def old_style(impl: Impl, wrapper: Wrapper) -> Wrapper:
     try:
         outcome.force_result((yield))
     except BaseException as error:
+        if _has_overflowed_in(wrapper, error):
+            wrapper.close()  # The code after its `yield` would begin the same recursion again.
+            raise
         outcome.force_exception(error)
     try:
         wrapper.send(outcome)
     except StopIteration:
         return outcome.get_result()
     except BaseException as error:
-        text = (
-            f"{impl.provider.label}: the hookwrapper of {impl.hook} raised {error!r} after `yield`"
-        )
-        warnings.warn(pluggy.PluggyTeardownRaisedWarning(text), stacklevel=5)
+        who = f"{impl.provider.label}: the hookwrapper of {impl.hook}"
+        text = f"{who} raised {reports.summary(error)} after `yield`"
+        warnings.warn(pluggy.PluggyTeardownRaisedWarning(text), stacklevel=4)
         raise
     finally:
         wrapper.close()
     raise misbehaved(wrapper, "has second yield")
 
 
-def unwind(
-    started: list[tuple[Wrapper, Impl]], result: Any, error: BaseException | None, isolate: bool
-) -> Any:
-    """Hand the outcome to each started wrapper, innermost first, and return or raise the last."""
-    blame: Callable[[Impl, BaseException], None] = failures.skip if isolate else failures.annotate
-    try:
-        for wrapper, impl in reversed(started):
-            try:
-                if error is None:
-                    wrapper.send(result)
-                else:
-                    wrapper.throw(error)
-                wrapper.close()
-            except StopIteration as stop:
-                result, error = stop.value, None
-            except BaseException as raised:
-                # A generator turns a StopIteration that passes through it into a RuntimeError.
-                converted = isinstance(error, StopIteration) and raised.__cause__ is error
-                if raised is error or (converted and isinstance(raised, RuntimeError)):
-                    continue
-                own_fault = isinstance(raised, Exception | SystemExit)
-                if own_fault:
-                    blame(impl, raised)
-                # Isolation never lets a wrapper's fault hide an outcome, a cancellation included.
-                if not (own_fault and isolate):
-                    error = raised
-            else:
-                fault = misbehaved(wrapper, "has second yield")
-                blame(impl, fault)
-                if not isolate:
-                    raise fault
-        if error is not None:
-            raise error
-        return result
-    finally:
-        error = None  # this frame is in the error's traceback
+def _has_overflowed_in(wrapper: Any, error: BaseException) -> bool:
+    """Whether `error` comes from a recursion that ran through this wrapper's own code."""
+    codes = (frame.f_code for frame, _ in exceptions.frames_of(error))
+    return recursion.is_overflow(error) and any(code is wrapper.gi_code for code in codes)
+
+
+def error_after(
+    impl: Impl, raised: BaseException, given: BaseException | None, isolate: bool
+) -> BaseException | None:
+    """Deal with a wrapper that raised after its `yield`, and return the error that now stands.
+
+    `given` is the error that was thrown into the wrapper, or `None` if it was sent a result.
+    An error that this function raises, as `skip` may, stands too.
+    """
+    # A generator turns a StopIteration that passes through it into a RuntimeError.
+    is_converted = (
+        exceptions.is_a(given, StopIteration)
+        and exceptions.is_a(raised, RuntimeError)
+        and exceptions.cause_of(raised) is given
+    )
+    if raised is given or is_converted:
+        return given
+    if not exceptions.is_a(raised, Exception, SystemExit):
+        return raised
+    if not isolate:
+        failures.annotate(impl, raised)
+        return raised
+    failures.skip(impl, raised)
+    return given  # A skipped wrapper never hides the outcome, even if that is a cancellation.
+
+
+def yielded_again(impl: Impl, wrapper: WrapperGenerator, isolate: bool) -> None:
+    """Deal with a second `yield`. As in pluggy, the error passes the outer wrappers by."""
+    fault = misbehaved(wrapper, "has second yield")
+    if isolate:
+        failures.skip(impl, fault)
+    else:
+        failures.annotate(impl, fault)
+        raise fault

@@ -13,7 +13,7 @@ import pluggy
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.origin import origin_of
 from hotplug.base.reports import Place
-from hotplug.hooks.model.params import Kind, Params, innermost, params_of
+from hotplug.hooks.model.params import Kind, Params, innermost, params_of, shape_of
 from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.model.spec import Spec
 
@@ -48,6 +48,7 @@ class Impl:
         self.awaited = "yes" if _flags(function) & inspect.CO_COROUTINE else "no"
         if self.awaited == "no" and self.flags & inspect.CO_COROUTINE:
             self.awaited = "maybe"  # a plain decorator over an `async def`
+        self.shape = shape_of(self.params, self.awaited, self.hookwrapper)
         self.failures: dict[tuple[str, int | None], tuple[int, float]] = {}
         """For each kind of error: how often it was raised, and when it was last logged."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from enum import IntEnum
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 
 class Kind(IntEnum):
-    """In the order, and with the values, of `inspect.Parameter`'s kinds."""
+    """How a parameter is passed. The order and values are those of `inspect.Parameter`'s kinds."""
 
     POSITIONAL = 0
     EITHER = 1
@@ -20,12 +21,28 @@ class Kind(IntEnum):
 
 
 class Param(NamedTuple):
+    """One parameter of a function. It is optional if it has a default."""
+
     name: str
     kind: Kind
     optional: bool = False
 
 
 Params = tuple[Param, ...]
+
+
+class Shape:
+    """All that generated code has to know in order to call an implementation.
+
+    `shape_of` gives implementations that are called alike the same object. Shapes can thus be
+    compared by identity, which is quick even for thousands of implementations.
+    """
+
+    def __init__(self, params: Params, awaited: str, is_old_style: bool) -> None:
+        self.params, self.awaited, self.is_old_style = params, awaited, is_old_style
+
+
+shape_of = functools.lru_cache(maxsize=4096)(Shape)
 
 
 def innermost(function: Callable[..., Any]) -> Any:
