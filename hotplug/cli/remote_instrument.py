@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from hotplug.cli import remote
 from hotplug.cli.remote import ProcessInfo, Program
-from hotplug.instruments.profile.model import from_wire
+from hotplug.instruments.wire import from_wire
 
 
 class Outcome(NamedTuple):

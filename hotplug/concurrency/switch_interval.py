@@ -2,6 +2,12 @@
 
 A thread that wants the GIL waits a whole interval, 5 ms by default, after each system call. So
 beside busy threads a reload or a sample takes many times longer unless the interval is lowered.
+
+A short interval is dangerous in a program with many threads, because every thread that waits for
+the GIL wakes up once in each interval. When hundreds queue up behind one long C call, those
+wake-ups take all the CPU, and the queue never drains. Restoring the interval at that point is no
+way out: that needs the GIL too. So the interval is never set lower than is safe with all awake
+threads in the queue, and a request for less gets that floor.
 """
 
 from __future__ import annotations
@@ -9,19 +15,33 @@ from __future__ import annotations
 import sys
 
 from hotplug.concurrency import locks
+from hotplug.concurrency.thread_activity import ThreadCounter
+
+_SECONDS_PER_THREAD = 20e-6
+"""What each thread adds to the floor. A wake-up costs 2 to 4 µs, so all take under 20% of a CPU."""
+_HARMLESS_THREADS = 4
+"""So few threads are safe at any interval, since the system's timers are at least 50 µs apart."""
+_DORMANT_WEIGHT = 1 / 8
+"""What a thread that has not run lately counts for. Such threads seldom all wake at once."""
 
 _lock = locks.native_rlock()
+_counter = ThreadCounter()
 _requests: dict[object, float] = {}
-_program = 0.0  # the interval that the program chose
-_applied = 0.0  # the interval that we last set, as the interpreter reports it
+_program = 0.0  # This is the interval that the program chose.
+_applied = 0.0  # This is the interval that we last set, as the interpreter reports it.
 
 
-def lower(owner: object, seconds: float) -> None:
-    """Keep the interval at or below `seconds` until `restore(owner)`."""
+def lower(owner: object, seconds: float) -> float:
+    """Lower the interval towards `seconds` until `restore(owner)`, and return what it is now.
+
+    The floor is worked out anew at each call, so call it again and again during a long request.
+    """
     with _lock:
+        floor = _floor()
         _notice_program()
         _requests[owner] = seconds
-        _apply()
+        _apply(floor)
+        return _applied
 
 
 def restore(owner: object) -> None:
@@ -30,15 +50,24 @@ def restore(owner: object) -> None:
         if owner in _requests:
             _notice_program()
             del _requests[owner]
-            _apply()
+            _apply(_floor() if _requests else 0.0)
 
 
 def after_fork() -> None:
-    """In a forked child: the threads that made the requests have not come along."""
-    global _lock
-    _lock = locks.native_rlock()
-    for owner in list(_requests):
-        restore(owner)
+    """In a forked child, drop the requests: the threads that made them have not come along."""
+    global _lock, _counter
+    _lock, _counter = locks.native_rlock(), ThreadCounter()
+    if _requests:
+        _notice_program()
+        _requests.clear()
+        _apply(0.0)
+
+
+def _floor() -> float:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return 0.0  # Nobody waits for a GIL, and counting the threads would stop them all.
+    awake, dormant = _counter.count()
+    return (awake + dormant * _DORMANT_WEIGHT - _HARMLESS_THREADS) * _SECONDS_PER_THREAD
 
 
 def _notice_program() -> None:
@@ -48,8 +77,9 @@ def _notice_program() -> None:
         _program = current
 
 
-def _apply() -> None:
+def _apply(floor: float) -> None:
     global _applied
-    # The interpreter truncates to microseconds; the nanosecond keeps a round trip exact.
-    sys.setswitchinterval(min([_program, *_requests.values()]) + 1e-9)
+    wanted = min([_program, *(max(seconds, floor) for seconds in _requests.values())])
+    # The interpreter truncates to microseconds. The nanosecond keeps a round trip exact.
+    sys.setswitchinterval(wanted + 1e-9)
     _applied = sys.getswitchinterval()

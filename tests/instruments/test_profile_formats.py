@@ -15,7 +15,8 @@ from hotplug import HotplugError
 from hotplug.instruments.builtin.torch.timelines import TimelineBuilder, TorchEvent
 from hotplug.instruments.profile import formats
 from hotplug.instruments.profile.formats import chrome
-from hotplug.instruments.profile.model import ROOT, Frame, Profile, from_wire, merged
+from hotplug.instruments.profile.model import ROOT, Frame, Profile, merged
+from hotplug.instruments.wire import from_wire
 
 from support.common import run
 from support.profiles import known_profile

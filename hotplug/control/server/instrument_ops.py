@@ -12,8 +12,8 @@ from typing import Any
 from hotplug.control.server.request import Request
 from hotplug.host.engine import Engine
 from hotplug.instruments.attachment import attach
-from hotplug.instruments.profile.model import to_wire
 from hotplug.instruments.trimming import giving_back
+from hotplug.instruments.wire import to_wire
 
 _GLANCE = 0.1
 """How often the handler looks whether its client still wants the instrument."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import threading
@@ -17,9 +18,16 @@ from types import (
 from typing import Any
 
 from hotplug.concurrency import threads
+from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument
 from hotplug.instruments.profile.model import Frame, Profile
-from hotplug.instruments.stack.snapshot import RawFrame, Snapshot, add_callers, read_frames
+from hotplug.instruments.stack.snapshot import (
+    RawFrame,
+    Snapshot,
+    add_callers,
+    read_frames,
+    read_stacks,
+)
 from hotplug.instruments.stack.stop_the_world import atomically, call, find_tops
 from hotplug.instruments.stack.symbolize import MAX_DEPTH, Symbolizer
 
@@ -33,40 +41,51 @@ Json = dict[str, Any]
 
 
 class Stacks(Instrument):
+    """Lists every thread and asyncio task with its stack.
+
+    With many threads that is too much work to do in one go, so it rests in between, and their
+    stacks are then not all from the same moment.
+    """
+
     duration = 0
 
     def result(self) -> Json:
-        profile = Profile()
-        symbolizer, tasks = Symbolizer(profile), _tasks()
-        awaited = _awaiting([task.get_coro() for task in tasks[:MAX_TASKS]])
-        snapshot = Snapshot.now()  # while those frames are held, so that their ids are their own
-        stacks = {ident: snapshot.stack(ident) for ident in snapshot.positions}
-        threads = list(_threads(symbolizer, stacks))
-        running = {raw_frame[0]: stack for stack in stacks.values() for raw_frame in stack}
-        described = [
-            _task(symbolizer, *each, running) for each in zip(tasks, awaited, strict=False)
-        ]
-        described.sort(key=lambda task: (len(task["name"]), task["name"]))
-        for each in (*threads, *described):
-            symbolizer.stack(each["frames"])
-        symbolizer.gather_sources()
-        for each in (*threads, *described):
-            each["frames"] = [_frame(profile, frame) for frame in each["frames"]]
-        return {"threads": threads, "tasks": described, "more_tasks": len(tasks) - len(described)}
+        self._budget, self._symbolizer = CpuBudget(), Symbolizer(profile := Profile())
+        all_tasks = _tasks()
+        tasks = [self._task(*each) for each in _task_stacks(all_tasks[:MAX_TASKS])]
+        tasks.sort(key=lambda task: (len(task["name"]), task["name"]))
+        threads = list(self._threads())
+        self._symbolizer.gather_sources()
+        # Equal frames share one dict, because thousands of threads have mostly the same ones.
+        describe = functools.cache(functools.partial(_frame, profile))
+        for each in (*threads, *tasks):
+            self._budget.pause()
+            each["frames"] = list(map(describe, each["frames"]))
+        return {"threads": threads, "tasks": tasks, "more_tasks": len(all_tasks) - len(tasks)}
 
+    def _threads(self) -> Iterator[Json]:
+        idents, known, main = Snapshot.now().positions, threads.known(), threading.main_thread()
+        main_first = sorted(idents, key=lambda ident: known.get(ident) is not main)
+        for ident, raw_frames in read_stacks(main_first):
+            thread, stack = known.get(ident), self._shown(raw_frames)
+            name = thread.name if thread else f"thread {ident}"
+            yield {
+                "name": name,
+                "id": thread.native_id if thread else None,
+                "daemon": thread.daemon if thread else None,
+                "own": name.startswith("hotplug-") and not any(frame.plugin for frame in stack),
+                "frames": stack,
+            }
 
-def _threads(symbolizer: Symbolizer, stacks: dict[int, list[RawFrame]]) -> Iterator[Json]:
-    known = threads.known()
-    for ident in sorted(stacks, key=lambda each: known.get(each) is not threading.main_thread()):
-        thread, stack = known.get(ident), _shown(symbolizer, stacks[ident])
-        name = thread.name if thread else f"thread {ident}"
-        yield {
-            "name": name,
-            "id": thread.native_id if thread else None,
-            "daemon": thread.daemon if thread else None,
-            "own": name.startswith("hotplug-") and not any(frame.plugin for frame in stack),
-            "frames": stack,
-        }
+    def _task(self, name: str, state: str, raw_frames: list[RawFrame]) -> Json:
+        return {"name": name, "state": state, "frames": self._shown(raw_frames)}
+
+    def _shown(self, raw_frames: list[RawFrame]) -> list[Frame]:
+        self._budget.pause()
+        frames = self._symbolizer.read(raw_frames)[0]
+        frames = [each for each in frames if not each.function.startswith("<around ")]
+        self._symbolizer.stack(frames)  # The profile gathers source only for the stacks it has.
+        return frames
 
 
 def _tasks() -> list[Any]:
@@ -103,17 +122,35 @@ def _running_loops() -> Iterator[object]:
             yield from (holder, getattr(holder, "_loop", None))
 
 
-def _task(
-    symbolizer: Symbolizer, task: Any, frames: list[FrameType], running: dict[int, list[RawFrame]]
-) -> Json:
-    """A task that is running has the top of a thread's stack. `running` has those, by frame."""
-    stack = running.get(id(frames[0])) if frames else None
-    if stack:
-        raw_frames = stack[: [raw_frame[0] for raw_frame in stack].index(id(frames[0])) + 1]
-    else:
-        raw_frames = read_frames(reversed(frames))
-    state = "running" if stack else "waiting"
-    return {"name": task.get_name(), "state": state, "frames": _shown(symbolizer, raw_frames)}
+def _task_stacks(tasks: list[Any]) -> list[tuple[str, str, list[RawFrame]]]:
+    """Return each task's name, state and stack. A running task has the top of a thread's stack."""
+    awaited = _awaiting([task.get_coro() for task in tasks])
+    # The awaited frames are held while the threads are read, so that their ids stay their own.
+    outermost = {id(frames[0]) for frames in awaited if frames}
+    running = {
+        frame[0]: stack[: index + 1]
+        for _, stack in read_stacks(_loop_threads(tasks))
+        for index, frame in enumerate(stack)
+        if frame[0] in outermost
+    }
+    found = []
+    for task, frames in zip(tasks, awaited, strict=True):
+        if frames and id(frames[0]) in running:
+            found.append((task.get_name(), "running", running[id(frames[0])]))
+        else:
+            found.append((task.get_name(), "waiting", read_frames(reversed(frames))))
+    return found
+
+
+def _loop_threads(tasks: list[Any]) -> list[int]:
+    """Return the threads that may be running these tasks.
+
+    asyncio's own loops know their thread. With another kind, such as uvloop's, or under gevent,
+    any thread may be the one.
+    """
+    everyone = Snapshot.now().positions.keys()
+    named = {getattr(task.get_loop(), "_thread_id", -1) for task in tasks} - {None}
+    return list(everyone & named if named <= everyone else everyone)
 
 
 def _awaiting(coroutines: list[object]) -> list[list[FrameType]]:
@@ -148,11 +185,6 @@ def _read(reader: Callable[..., Any], *arguments: Iterable[object]) -> list[Any]
     found: list[Any] = []
     atomically(call(found.extend, map(reader, *arguments)))
     return found
-
-
-def _shown(symbolizer: Symbolizer, raw_frames: list[RawFrame]) -> list[Frame]:
-    frames = symbolizer.read(raw_frames)[0]
-    return [each for each in frames if not each.function.startswith("<around ")]
 
 
 def _frame(profile: Profile, frame: Frame) -> Json:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hotplug.hooks.model.impls import Impl
 from hotplug.instruments.builtin.sampler.sampler import Sampler
+from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_number
 from hotplug.instruments.profile.summary import hottest_lines
@@ -22,7 +23,10 @@ Json = dict[str, Any]
 
 
 class Top(Instrument):
-    """every: seconds from one snapshot to the next. mode: "cpu" or "wall", for the lines."""
+    """Streams the rates and times of hook calls, and the hottest lines.
+
+    `every` is the seconds from one snapshot to the next. `mode` ranks the lines by "cpu" or "wall".
+    """
 
     def __init__(self, every: float = 1.0, mode: str = "cpu") -> None:
         check_number("every", every, 0.05, 3600)
@@ -34,7 +38,7 @@ class Top(Instrument):
         self._began = self._since = 0.0
 
     def start(self, session: Session) -> None:
-        self._session = session
+        self._session, self._budget = session, CpuBudget()
         session.engine.registry.add_interceptor(self._intercept)
         self._began = self._since = time.perf_counter()
         self._sampler.start(session)
@@ -48,7 +52,8 @@ class Top(Instrument):
             done, self._sampler = self._sampler, Sampler(_RATE, self._mode)
             self._emit(done)
             self._sampler.start(self._session)
-        self.interval = self._sampler.interval
+        # Each sampler keeps to a budget of its own, but that leaves out the cost of replacing it.
+        self.interval = max(self._sampler.interval or 0.0, self._budget.rest_needed())
 
     def stop(self) -> None:
         if self._session is not None:
@@ -56,7 +61,7 @@ class Top(Instrument):
         self._sampler.stop()
 
     def result(self) -> None:
-        """The last stretch is sent too, unless it is too short to say anything."""
+        """Send the last, incomplete snapshot too, unless it is too short to say anything."""
         if not self._number or time.perf_counter() - self._since > self._every / 4:
             self._emit(self._sampler)
 
@@ -104,7 +109,7 @@ def _rated(hook: Json, seconds: float) -> Json:
 
 
 def merge(snapshots: Sequence[Json]) -> Json:
-    """One snapshot for several processes, with the busiest rows first."""
+    """Join the snapshots of several processes into one, with the busiest rows first."""
     hooks: dict[object, Json] = {}
     lines: dict[object, Json] = {}
     for snapshot in snapshots:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -222,25 +221,6 @@ class Profile:
 
 
 _PLAIN = ("mode", "started", "duration", "samples", "notes")
-
-
-def to_wire(name: str, value: Any) -> Any:
-    """The items or the result of an instrument, as JSON can carry them."""
-    if isinstance(value, Profile):
-        return value.to_json()
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise HotplugError(
-            f"the instrument {name!r} gave a value that is not JSON ({error}); "
-            "use dicts, lists, strings and numbers"
-        ) from None
-    return value
-
-
-def from_wire(data: Any) -> Any:
-    is_profile = isinstance(data, dict) and data.get("format") == FORMAT
-    return Profile.from_json(data) if is_profile else data
 
 
 def merged(profiles: list[Profile]) -> Profile:

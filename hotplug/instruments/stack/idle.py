@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import time
 from collections.abc import Sequence
 
 from hotplug.base.paths import in_stdlib
@@ -38,22 +36,6 @@ def waits_for_work(frames: Sequence[Frame]) -> bool:
             is_select = place.startswith("selectors.py:") and place.endswith(".select")
             return is_select or place in _FOR_WORK
     return True
-
-
-def cpu_clock(native_id: int | None) -> int | None:
-    """The clock of the CPU seconds that a thread has used, where the system has one.
-
-    `time.pthread_getcpuclockid` may crash on a thread that has just ended. Linux also names this
-    clock after the thread's number, and that way merely fails.
-    """
-    return (~native_id << 3) | 6 if sys.platform == "linux" and native_id is not None else None
-
-
-def cpu_time(native_id: int | None) -> float | None:
-    try:
-        return None if (clock := cpu_clock(native_id)) is None else time.clock_gettime(clock)
-    except OSError:
-        return None
 
 
 def waits_for_cpu(native_id: int | None) -> bool:

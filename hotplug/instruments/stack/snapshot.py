@@ -7,8 +7,8 @@ file that the program has dropped would stay open, to be closed later on our thr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Set
-from itertools import compress, repeat
+from collections.abc import Iterable, Iterator, Sequence, Set
+from itertools import compress, islice, repeat
 from operator import attrgetter, not_
 from types import CodeType, FrameType
 from typing import Any
@@ -18,53 +18,65 @@ from hotplug.instruments.stack import spans
 from hotplug.instruments.stack.stop_the_world import Step, atomically, call, find_tops
 
 RawFrame = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
-"""Of one frame: its `id`, code, globals, instruction and open spans."""
+"""What is read from one frame: its `id`, code, globals, instruction and open spans."""
 Position = tuple[int, int, int]
-"""What stays the same while a thread does not move: its number, top frame and instruction."""
+"""What stays the same while a thread does not move: its id, top frame and instruction."""
+
+MAX_STACKS_AT_ONCE = 64
+"""How many stacks one snapshot reads. No other thread runs meanwhile, so this bounds the pause."""
 
 _caller, _instruction = attrgetter("f_back"), attrgetter("f_lasti")
 _code, _globals = attrgetter("f_code"), attrgetter("f_globals")
 
 
 class Snapshot:
-    """Of the other threads. It holds their code and globals, so do not keep it."""
+    """The positions of all other threads at one moment, and the stacks of some of them.
+
+    It holds their code and globals, so do not keep it.
+    """
 
     def __init__(self) -> None:
         self.positions: dict[int, Position] = {}
-        """Of each thread, by its number."""
+        """Each thread's position, by its id."""
         self._links: dict[int, tuple[RawFrame, int]] = {}
+        """By the id of each frame: what was read from it, and the id of its caller."""
 
     @classmethod
-    def now(cls) -> Snapshot:
+    def now(cls, wanted: Sequence[int] = ()) -> Snapshot:
+        """Take a snapshot with the stacks of the `wanted` threads."""
         snapshot = cls()
-        atomically(*snapshot.steps(set()))
+        atomically(*snapshot.steps(wanted, set(), max_moved=0))
         return snapshot
 
-    def steps(self, resting: Set[Position]) -> list[Step]:
-        """They fill it. A thread that is still at one of the `resting` positions is not walked."""
+    def steps(self, wanted: Sequence[int], unmoved: Set[Position], max_moved: int) -> list[Step]:
+        """Return the steps that fill this snapshot.
+
+        They read the stacks of the `wanted` threads, and of up to `max_moved` others that are at
+        none of the `unmoved` positions.
+        """
         found: dict[int, FrameType] = {}
         idents: list[int] = []
         tops: list[FrameType] = []
         frames: list[FrameType] = []
-        positions: list[Position] = []
+        positions = zip(idents, map(id, tops), map(_instruction, tops), strict=False)
+        have_moved = map(not_, map(unmoved.__contains__, map(self.positions.get, idents)))
+        moved = map(found.pop, compress(idents, have_moved), repeat(None))
         links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
         return [
             find_tops(found),
             call(found.pop, threads.thread_id(), None),
             call(idents.extend, found),
             call(tops.extend, found.values()),
-            call(
-                positions.extend, zip(idents, map(id, tops), map(_instruction, tops), strict=False)
-            ),
             call(self.positions.update, zip(idents, positions, strict=False)),
-            call(frames.extend, compress(tops, map(not_, map(resting.__contains__, positions)))),
+            call(frames.extend, filter(None, map(found.pop, wanted, repeat(None)))),
+            call(frames.extend, islice(filter(None, moved), max_moved)),
             add_callers(frames),
             call(self._links.update, zip(map(id, frames), links, strict=False)),
             *(call(held.clear) for held in (found, tops, frames)),
         ]
 
     def stack(self, ident: int) -> list[RawFrame]:
-        """A thread's levels, from the innermost."""
+        """Return a thread's frames, innermost first, or none if its stack was not read."""
         found, link = [], self._links.get(self.positions[ident][1])
         while link:
             found.append(link[0])
@@ -72,20 +84,27 @@ class Snapshot:
         return found
 
 
+def read_stacks(idents: Sequence[int]) -> Iterator[tuple[int, list[RawFrame]]]:
+    """Yield the stack of each of these threads that still runs. They are read a few at a time."""
+    for start in range(0, len(idents), MAX_STACKS_AT_ONCE):
+        snapshot = Snapshot.now(batch := idents[start : start + MAX_STACKS_AT_ONCE])
+        yield from ((each, snapshot.stack(each)) for each in batch if each in snapshot.positions)
+
+
 def read_frames(frames: Iterable[FrameType]) -> list[RawFrame]:
-    """The same for frames that stand still, such as a suspended coroutine's."""
+    """Read frames that stand still, such as those of a suspended coroutine."""
     return list(_read(list(frames)))
 
 
 def read_own_stack(top: FrameType | None) -> list[RawFrame]:
-    """A frame of this thread, and all its callers."""
+    """Read a frame of the calling thread, and all its callers."""
     frames = [top] if top else []
     frames.extend(filter(None, map(_caller, frames)))
     return list(_read(frames))
 
 
 def read_running_stack(top: FrameType | None) -> list[RawFrame]:
-    """The same for a frame of a thread that runs on."""
+    """Read a frame and all its callers, in a thread that goes on running."""
     frames = [top] if top else []
     found: list[RawFrame] = []
     atomically(add_callers(frames), call(found.extend, _read(frames)))
@@ -93,8 +112,11 @@ def read_running_stack(top: FrameType | None) -> list[RawFrame]:
 
 
 def add_callers(frames: list[FrameType]) -> Step:
-    """A step that adds to a list all the frames under those in it."""
-    return call(frames.extend, filter(None, map(_caller, frames)))  # it reads what it adds
+    """Return a step that adds to a list all the callers of the frames in it.
+
+    `extend` also reads the frames that it has added, and so goes on to the bottom of each stack.
+    """
+    return call(frames.extend, filter(None, map(_caller, frames)))
 
 
 def _read(frames: list[FrameType]) -> Iterator[RawFrame]:

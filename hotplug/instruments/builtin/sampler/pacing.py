@@ -6,14 +6,15 @@ land on a system call or in numpy. With 10 µs it gets it where the program real
 
 Such an interval costs nothing while one thread is busy, as nobody else is asking. Several busy
 threads would pass the GIL round all the time, so then it is 100 µs, and holds only just before each
-sample. They also keep the sampler waiting its turn, which lowers the rate.
+sample. They also keep the sampler waiting its turn, which lowers the rate. With many threads,
+`switch_interval` allows neither value, and the profile says that it is less exact.
 
-At that interval the sampler would lose the GIL again within a few lines of Python, and miss the end
-of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
+At a short interval the sampler would lose the GIL again within a few lines of Python, and miss the
+end of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
 
 Python code that runs a hundred times a second finds the processor's caches cold each time. So while
-only one thread is awake, several snapshots are taken in a row with no bytecode between them, and
-are then read together.
+only one thread is awake, a series of snapshots is taken with no bytecode between them, and they are
+then read together.
 """
 
 from __future__ import annotations
@@ -26,17 +27,19 @@ import sys
 import time
 
 from hotplug.concurrency import locks, switch_interval
+from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.stack.stop_the_world import Step, call
 
-_PROMPT = 10e-6
-_SHARED = 100e-6
-_RELAXED = 2e-3
-_REMEMBERED = 5
-"""Samples for which contention counts. Between two, one thread may well have kept the GIL."""
-_MAX_IN_A_ROW = 16
-_LATE = 300e-6
+_PROMPT, _SHARED, _RELAXED = 10e-6, 100e-6, 2e-3
+"""The switch intervals beside one busy thread, beside several, and between two samples."""
+_COARSE = 500e-6
+"""With a longer switch interval than this, a sample is likely to land on a system call."""
+_CONTENTION_MEMORY = 5
+"""For how many samples contention counts. Between two, one thread may well have kept the GIL."""
+_MAX_SERIES = 16
+_WAKING_TIME = 300e-6
 _LONGEST_WAIT = 0.2
-"""Of the snapshots in a row. The rest before that is the attachment's, which can be ended."""
+"""How long a series may block. The attachment does any rest before that, as it can be ended."""
 _PR_SET_TIMERSLACK = 29
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")
@@ -45,17 +48,21 @@ _SLICE_NS = 100_000
 
 
 class Pacer:
-    """Made and used on the sampling thread."""
+    """Chooses the moments of the samples. Make it and use it on the sampling thread."""
 
     def __init__(self, rate: float) -> None:
+        self.coarse_samples = 0
+        """How many samples were taken at a switch interval too long to be exact."""
         self._period = 1 / rate
-        self._random = random.Random()  # the program's own sequence is not ours to advance
+        self._budget = CpuBudget()
+        self._random = random.Random()  # The program's own random sequence must not advance.
         self._contended = 0
-        self._in_a_row = 1
-        """The most samples to take together. It doubles for as long as rows are not cut short."""
+        self._is_coarse = False
+        self._series_length = 1
+        """How many samples to take together. It doubles for as long as no series is cut short."""
         self._moment = time.perf_counter()
         self._later: list[float] = []
-        """The moments of a row, after its first."""
+        """The moments of a series, after its first."""
         self._held = locks.native_lock()
         self._held.acquire()
         _wake_promptly()
@@ -63,22 +70,23 @@ class Pacer:
     def pause(self) -> float:
         """Choose the next moment, and return how long to rest before `until_samples`.
 
-        The moments vary, so as not to keep step with a loop in the program.
+        The moments vary, so as not to keep step with a loop in the program. They come further
+        apart than was asked if the sampler would otherwise exceed its budget.
         """
-        now, step = time.perf_counter(), self._step()
-        self._moment = max(self._moment + step, now + step / 4)
-        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), 0)
+        rest, now, step = self._budget.rest_needed(), time.perf_counter(), self._step()
+        self._moment = max(self._moment + step, now + rest + step / 4)
+        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), rest)
 
     def until_samples(self, within: float) -> list[Step]:
-        """The wait for the chosen moment, and for some later ones in the next `within` seconds."""
+        """Return a wait for the chosen moment, and for later ones in the next `within` seconds."""
         self._later = []
+        granted = switch_interval.lower(self, _SHARED if self._contended else _PROMPT)
+        self._is_coarse = granted > _COARSE
         if self._contended:
-            switch_interval.lower(self, _SHARED)
-            return [self.sleep(self._random.uniform(0, _LATE))]
-        switch_interval.lower(self, _PROMPT)
+            return [self.sleep(self._random.uniform(0, _WAKING_TIME))]
         moment, waits = self._moment, [self._until(self._moment, least=0)]
         end = time.perf_counter() + min(within, _LONGEST_WAIT) - 1.5 * self._period
-        while within > 0 and len(waits) < self._in_a_row and moment < end:
+        while within > 0 and len(waits) < self._series_length and moment < end:
             moment += (step := self._step())
             self._later.append(moment)
             waits.append(self._until(moment, least=step / 4))
@@ -95,20 +103,21 @@ class Pacer:
         return call(self._held.acquire, True, seconds)
 
     def lateness(self, now: float) -> float:
-        """Seconds since the chosen moment, if that is more than waking takes."""
+        """Return the seconds since the chosen moment, or 0 if waking up explains them."""
         late = now - self._moment
-        return late if late > _LATE else 0.0
+        return late if late > _WAKING_TIME else 0.0
 
     def after_snapshot(self) -> None:
         """Let this thread finish its work without passing the GIL back and forth."""
         switch_interval.lower(self, _RELAXED)
 
     def after_samples(self, count: int, contended: bool) -> None:
-        """`count` is how many were taken, which is fewer than planned if a row was cut short."""
+        """Note that `count` were taken, which is fewer than planned if a series was cut short."""
         if count > 1:
             self._moment = self._later[count - 2]
-        self._contended = _REMEMBERED if contended else max(self._contended - 1, 0)
-        self._in_a_row = min(2 * count, _MAX_IN_A_ROW)
+        self._contended = _CONTENTION_MEMORY if contended else max(self._contended - 1, 0)
+        self._series_length = min(2 * count, _MAX_SERIES)
+        self.coarse_samples += count * self._is_coarse
 
     def close(self) -> None:
         switch_interval.restore(self)

@@ -13,13 +13,19 @@ from operator import and_, attrgetter
 from hotplug.base.errors import UsageError
 from hotplug.base.text import counted, some
 from hotplug.concurrency import locks, threads
+from hotplug.concurrency.thread_activity import cpu_time
 from hotplug.instruments.builtin.sampler.pacing import Pacer
-from hotplug.instruments.builtin.sampler.sample import Sample, ThreadState, while_quiet
+from hotplug.instruments.builtin.sampler.sample import (
+    Sample,
+    ThreadState,
+    plan_reading,
+    while_quiet,
+)
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
 from hotplug.instruments.profile.model import MAX_STACKS, ROOT, Profile
-from hotplug.instruments.stack.idle import cpu_time, waits_for_cpu, waits_for_work
-from hotplug.instruments.stack.snapshot import Snapshot
+from hotplug.instruments.stack.idle import waits_for_cpu, waits_for_work
+from hotplug.instruments.stack.snapshot import MAX_STACKS_AT_ONCE, Snapshot
 from hotplug.instruments.stack.stop_the_world import Step, in_turn, native_ids
 from hotplug.instruments.stack.symbolize import Symbolizer
 
@@ -29,15 +35,17 @@ _PROBE = 100e-6
 _LONG_CALL = 0.005
 """Lateness beyond this may be the wait of a busy system for a CPU, and so is not counted."""
 _BUSY = 0.1
-"""The least share of a CPU, and of that outside the busiest thread, that is contention."""
+"""Threads contend if they use this share of a CPU, and all but the busiest this share of that."""
 _DOZING = 0.03
 """A sleeping thread is idle if it wakes between fewer than this share of the samples."""
-_RESTING = 20
-"""A thread that has not moved in this many samples is not walked again until it does."""
 
 
 class Sampler(Instrument):
-    """rate: samples a second. mode: "wall" or "cpu". idle: keep threads with nothing to do."""
+    """Samples the stacks of all threads into a `Profile`.
+
+    `rate` is in samples a second, `mode` is "wall" or "cpu", and `idle` keeps the threads that
+    have nothing to do.
+    """
 
     def __init__(self, rate: float = 100, mode: str = "wall", idle: bool = False) -> None:
         check_number("rate", rate, 1, MAX_RATE)
@@ -70,10 +78,9 @@ class Sampler(Instrument):
             samples, running = self._catch(pacer)
         else:
             awake = sum(t.used != 0 for t in self._threads.values() if not t.is_skipped)
-            samples, running = (
-                self._take_samples(pacer.until_samples(within if awake < 2 else 0)),
-                set(),
-            )
+            allows_series = awake < 2 and len(self._threads) <= MAX_STACKS_AT_ONCE
+            waits = pacer.until_samples(within if allows_series else 0)
+            samples, running = self._take_samples(waits), set()
         pacer.after_snapshot()
         for sample in samples:
             self._record(sample, running, is_latest=sample is samples[-1])
@@ -91,11 +98,12 @@ class Sampler(Instrument):
                 continue
             if is_latest:
                 thread.read_clock()
-            self._observe(thread, ident, sample.snapshot)
+            self._observe(thread, sample.snapshot)
             if self._profile.mode == "cpu" and thread.used is not None:
-                self._charge_cpu(thread, thread.used, thread in running, elapsed)
-            elif not thread.is_waiting or self._shows_waiting(thread):
-                self._charge(thread, thread.stack, elapsed, elapsed)
+                is_running = thread in running and thread.read_in == self._profile.samples
+                self._charge_cpu(thread, thread.used, is_running, elapsed)
+            else:
+                self._charge_wall(thread, elapsed)
         self._last = sample.time
         self._profile.samples += 1
 
@@ -113,6 +121,7 @@ class Sampler(Instrument):
             self._drop_idle_threads()
         if profile.mode == "cpu" and cpu_time(threading.get_native_id()) is None:
             profile.note("this system has no CPU clock for other threads: sleeps count as work")
+        self._note_crowding()
         profile.tracks = [track for track in profile.tracks if track.totals]
         return profile
 
@@ -125,7 +134,7 @@ class Sampler(Instrument):
             if is_replaced or ident not in idents:
                 self._settle(self._threads.pop(ident))
             elif thread:
-                known.name = thread.name
+                known.rename(thread.name)
         new = {ident: active.get(ident) for ident in idents - self._threads.keys()}
         unlisted = {} if all(new.values()) else native_ids()
         for ident, thread in new.items():
@@ -146,47 +155,58 @@ class Sampler(Instrument):
         return samples, _still_running({thread: clocks[thread] for thread in running})
 
     def _take_samples(self, waits: list[Step]) -> list[Sample]:
-        """One after each wait, until the session ends or what the threads do has changed."""
+        """Take a sample after each wait, until the session ends or a thread wakes or starts."""
         known = self._threads.values()
-        resting = {t.position for t in known if t.is_skipped or t.still > _RESTING}
-        watched = [t for t in known if t.clock is not None and self._profile.mode == "cpu"]
-        samples = [Sample(watched) for _ in waits]
-        moments = zip(waits, (sample.steps(resting) for sample in samples), strict=True)
+        plan = plan_reading(known)
+        clocked = [t for t in known if t.clock is not None and self._profile.mode == "cpu"]
+        samples = [Sample(clocked) for _ in waits]
+        moments = zip(waits, (sample.steps(plan) for sample in samples), strict=True)
         sleepers = [t for t in known if t.used == 0 and not t.is_skipped] if waits[1:] else []
         is_active = map(attrgetter("active"), repeat(self._session))
-        with contextlib.suppress(OSError):  # from the clock of a thread that has ended
+        with contextlib.suppress(OSError):  # The clock of a thread that has ended raises this.
             in_turn(moments, map(and_, while_quiet(sleepers, samples, len(known)), is_active))
         return list(filter(None, samples))
 
-    def _observe(self, thread: ThreadState, ident: int, snapshot: Snapshot) -> None:
-        """Bring a thread's stack up to date."""
-        position = snapshot.positions[ident]
-        if thread.needs_walk(position) and (raw_frames := snapshot.stack(ident)):
-            frames, thread.is_purposeful = self._symbolizer.read(raw_frames)
-            thread.is_ours = any(code is threads.FIRST_CODE for _, code, *_ in raw_frames[-4:])
-            if thread.is_ours and not any(each.plugin for each in frames):
-                frames = []
-            thread.position, thread.stack = position, self._symbolizer.stack(frames)
-            if thread.stack not in self._waits and len(self._waits) <= MAX_STACKS:
-                self._waits[thread.stack] = waits_for_work(frames)
-            is_in_event = raw_frames[0][1] is locks.Flag.wait.__code__  # as a job's `stop.wait()`
-            thread.is_waiting = is_in_event or self._waits.get(thread.stack, False)
+    def _observe(self, thread: ThreadState, snapshot: Snapshot) -> None:
+        """Bring a thread's stack up to date. One that the snapshot did not read keeps its last."""
+        thread.count_sample(position := snapshot.positions[thread.ident])
+        thread.position = position
+        if not thread.is_stale or not (raw_frames := snapshot.stack(thread.ident)):
+            return
+        thread.is_stale, thread.read_in = False, self._profile.samples
+        frames, thread.is_purposeful = self._symbolizer.read(raw_frames)
+        thread.is_ours = any(code is threads.FIRST_CODE for _, code, *_ in raw_frames[-4:])
+        if thread.is_ours and not any(each.plugin for each in frames):
+            frames = []
+        thread.stack = self._symbolizer.stack(frames)
+        if thread.stack not in self._waits and len(self._waits) <= MAX_STACKS:
+            self._waits[thread.stack] = waits_for_work(frames)
+        is_in_flag = raw_frames[0][1] is locks.Flag.wait.__code__  # A job's `stop.wait()` is there.
+        thread.is_waiting = is_in_flag or self._waits.get(thread.stack, False)
 
-    def _shows_waiting(self, thread: ThreadState) -> bool:
-        return self._profile.mode == "wall" and (self._keeps_idle or thread.is_purposeful)
+    def _charge_wall(self, thread: ThreadState, elapsed: float) -> None:
+        """Charge elapsed time to a thread's stack, or keep it until there is a stack."""
+        thread.unread_seconds += elapsed
+        if thread.read_in >= 0:
+            seconds, thread.unread_seconds = thread.unread_seconds, 0.0
+            shows_waits = self._profile.mode == "wall" and (
+                self._keeps_idle or thread.is_purposeful
+            )
+            if shows_waits or not thread.is_waiting:
+                self._charge(thread, thread.stack, seconds, elapsed)
 
     def _charge_cpu(
         self, thread: ThreadState, used: float, is_running: bool, elapsed: float
     ) -> None:
-        """CPU time waits for a sample that finds the thread running, and not asleep after it."""
-        thread.owed += used
+        """Keep CPU time until a sample finds the thread running, or a sleep would get it."""
+        thread.uncharged_cpu += used
         if is_running:
-            self._charge(thread, thread.stack, thread.owed, elapsed)
-            thread.owed, thread.last_running = 0.0, thread.stack
+            self._charge(thread, thread.stack, thread.uncharged_cpu, elapsed)
+            thread.uncharged_cpu, thread.last_running = 0.0, thread.stack
 
     def _settle(self, thread: ThreadState) -> None:
         if self._profile.mode == "cpu" and thread.track:
-            self._profile.count(thread.track, thread.last_running, thread.owed)
+            self._profile.count(thread.track, thread.last_running, thread.uncharged_cpu)
 
     def _charge(self, thread: ThreadState, stack: int, seconds: float, elapsed: float) -> None:
         if stack != ROOT:
@@ -194,12 +214,25 @@ class Sampler(Instrument):
             self._profile.count(thread.track, stack, seconds)
             self._profile.place(thread.track, stack, self._last - self._began, elapsed)
 
+    def _note_crowding(self) -> None:
+        """Say in what ways a large number of threads has made the profile less exact."""
+        profile = self._profile
+        if self._pacer and self._pacer.coarse_samples > profile.samples / 2:
+            profile.note(
+                "with this many threads, samples tend to land where the program releases the GIL: "
+                "system calls may get the time of the Python code before them"
+            )
+        unread = sum(t.read_in < 0 and not t.is_skipped for t in self._threads.values())
+        if unread and profile.samples and profile.mode == "wall":
+            count = counted(unread, "thread")
+            profile.note(f"the time ran out before {count} had been read; profile for longer")
+
     def _drop_idle_threads(self) -> None:
-        """Unless that would leave nothing: then where they wait is the answer."""
+        """Leave out idle threads, unless all are idle: then where they wait is the answer."""
         profile = self._profile
         idle = [t.track for t in self._threads.values() if t.track and self._is_idle(t)]
         working = [track for track in profile.tracks if all(track is not each for each in idle)]
-        programs = [t for t in self._threads.values() if not (t.is_ours or t.is_skipped)]
+        programs = [t for t in self._threads.values() if t.read_in >= 0 and not t.is_ours]
         waiting = [thread.name for thread in programs if not thread.track]
         if working:
             profile.tracks = working
@@ -223,10 +256,10 @@ def _is_contended(uses: list[float], elapsed: float) -> bool:
 
 
 def _still_running(clocks: dict[ThreadState, float]) -> set[ThreadState]:
-    """Not those that had just fallen asleep, which is when a busy system lets the sampler run."""
+    """Leave out threads that had just fallen asleep: a busy system runs the sampler just then."""
     if clocks:
         threads.sleep(_PROBE)
-    # In this order, so that a thread cannot run and fall asleep between the two questions.
+    # The state is read before the clock, so that a thread cannot run and fall asleep unseen.
     return {
         t for t in clocks if waits_for_cpu(t.native_id) or (cpu_time(t.native_id) or 0) > clocks[t]
     }

@@ -31,6 +31,7 @@ from hotplug.instruments.stack.snapshot import (
     Snapshot,
     read_own_stack,
     read_running_stack,
+    read_stacks,
 )
 from hotplug.instruments.stack.symbolize import Symbolizer
 from hotplug.instruments.trimming import roughly_resident
@@ -224,14 +225,11 @@ class Operators(Instrument):
         return tuple(frames)
 
     def _stacks_now(self) -> dict[int, Stack]:
-        """Of each thread, as far as its innermost line of the user's own."""
+        """Return each thread's stack, as far as its innermost line of the user's own code."""
         assert self._lines is not None
-        snapshot, is_own = Snapshot.now(), self._lines.is_own
-        stacks = {}
-        for ident in snapshot.positions:
-            raw_frames = dropwhile(
-                lambda raw_frame: not is_own(raw_frame[1], raw_frame[2]), snapshot.stack(ident)
-            )
+        is_own, stacks = self._lines.is_own, {}
+        for ident, stack in read_stacks(list(Snapshot.now().positions)):
+            raw_frames = dropwhile(lambda frame: not is_own(frame[1], frame[2]), stack)
             stacks[ident] = tuple(self._symbolizer.read(raw_frames)[0])
         return stacks
 
