@@ -27,7 +27,7 @@ _END = object()
 _STOP_TIMEOUT = 10.0
 _lock = locks.native_rlock()
 _attached: list[Attachment] = []
-"""Those of every host, because claims are on the process."""
+"""The attachments of every host, because a claim is on the whole process."""
 
 
 def attach(engine: Engine, name: str, /, **options: Any) -> Attachment:
@@ -106,7 +106,7 @@ class Attachment:
         return self._result
 
     def take(self, timeout: float | None = 0, most: int | None = None) -> list[Any]:
-        """The items that have come. While attached, waits up to `timeout` for the first."""
+        """Return the items that have come. While attached, wait up to `timeout` for the first."""
         if most is not None and most < 1:
             return []
         queue, items = self._session.items, []
@@ -132,7 +132,7 @@ class Attachment:
     def _begin(self) -> None:
         try:
             threads.spawn(f"instrument-{self.name}", self._run)
-        except RuntimeError as error:  # no more threads
+        except RuntimeError as error:  # The process cannot have another thread.
             self._session.fail(error)
             self._close("fault")
         try:
@@ -188,7 +188,7 @@ class Attachment:
         self._started.set()
 
     def _abandon(self) -> None:
-        """In a forked child, where its thread does not exist."""
+        """End the attachment in a forked child, where its thread does not exist."""
         self._session.active = False
         if self._instrument is not None:
             with self._containing():
@@ -198,7 +198,7 @@ class Attachment:
 
 
 class Attachments:
-    """The attachments of one host."""
+    """The host's service that lists its attachments, and ends them when the host stops."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -245,7 +245,10 @@ class Attachments:
 
 
 def _tokens_of(instrument: Instrument) -> list[object]:
-    """An attachment is like a call under way: its plugin's clean-ups wait for it."""
+    """Return the tokens of the generations that define an instrument.
+
+    An attachment holds them as a call under way does, so that those plugins' clean-ups wait for it.
+    """
     methods = (value for kind in type(instrument).__mro__ for value in vars(kind).values())
     owners = {owner_of(method) for method in methods if isinstance(method, FunctionType)}
     return [owner.token for owner in owners if owner]

@@ -63,10 +63,10 @@ class Instrument:
         """Put back all that `start` changed. Runs once, also if `start` or `tick` raised."""
 
     def result(self) -> Any:
-        """What was measured. Runs after `stop`, unless there was a fault."""
+        """Return what was measured. It runs after `stop`, unless there was a fault."""
 
     def after_fork(self) -> None:
-        """In a forked child, on its only thread, in place of `stop` and `result`.
+        """Clean up in a forked child, on its only thread, in place of `stop` and `result`.
 
         The attachment belongs to the parent. Another of its threads may have held a lock.
         """
@@ -92,7 +92,7 @@ class Session:
         """When the time is up, by `time.monotonic`. Set once `start` has returned."""
         self.count = count
         """The limit on items, or `None`."""
-        self._numbers = iter(range(1, 2**62))  # `next` on it is one atomic step
+        self._numbers = iter(range(1, 2**62))  # `next` on this is one atomic step.
 
     def emit(self, item: Any) -> None:
         """Send an item to the reader now. The last one that `count` allows ends the session."""
@@ -135,7 +135,7 @@ class Session:
 
 
 def explain(name: str, error: BaseException) -> HotplugError:
-    """An instrument's error as one that holds no traceback, and so no generation."""
+    """Return an instrument's error as one that holds no traceback, and so no generation."""
     if isinstance(error, HotplugError):
         return (UsageError if isinstance(error, UsageError) else HotplugError)(str(error))
     headline = f"the instrument {name!r} failed and was detached; the program carries on"

@@ -24,7 +24,7 @@ BUILT_IN = {
 
 
 def find(engine: Engine, name: str) -> type[Instrument]:
-    """A built-in instrument, or else the one that a plugin offers under this name."""
+    """Return a built-in instrument, or else the one that a plugin offers under this name."""
     if name in BUILT_IN:
         module, _, attribute = BUILT_IN[name].partition(":")
         found = [getattr(importlib.import_module(f"{__package__}.builtin.{module}"), attribute)]

@@ -36,7 +36,10 @@ def _ask_ps() -> int | None:
 
 
 def roughly_resident() -> int:
-    """Cheap enough to poll: where the figure needs `ps`, the most that the process has held."""
+    """Return the resident bytes, cheaply enough to poll.
+
+    Where the exact figure needs `ps`, this is the most that the process has ever held.
+    """
     if sys.platform == "linux":
         return resident_bytes() or 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -76,7 +79,10 @@ def trim() -> dict[str, Any]:
 
 
 def _trim_allocator() -> bool:
-    """glibc and macOS can be asked to. musl gives memory back by itself."""
+    """Ask the allocator to give free pages back, and return whether it could be asked.
+
+    glibc and macOS can be. musl gives memory back by itself.
+    """
     try:
         import ctypes
     except ImportError:
@@ -92,7 +98,7 @@ def _trim_allocator() -> bool:
 
 
 def _empty_torch_cache() -> int | None:
-    """The bytes of device memory given back, or `None` without torch. Wakes no device."""
+    """Return the device bytes given back, or `None` without torch. No unused device is started."""
     torch = sys.modules.get("torch")
     if not hasattr(torch, "cuda"):
         return None

@@ -1,4 +1,4 @@
-"""Counts and times the calls of implementations, through stand-ins that a tap puts in a commit.
+"""Counts and times the calls of implementations, through proxies in a commit.
 
 Each thread only adds to counters of its own, and the reader takes differences, so neither locks.
 """
@@ -22,7 +22,7 @@ _STEPS = 16
 
 
 class Meter:
-    """One plugin's answers to one hook point, in all its generations."""
+    """The counts and times of one plugin's calls for one hook point, in all its generations."""
 
     def __init__(self) -> None:
         self.generation = 0
@@ -36,13 +36,13 @@ class Meter:
         tally[int(math.log2(nanoseconds or 1) * _STEPS)] += 1
 
     def count_error(self, error: BaseException) -> None:
-        """Count an error as the host does, and take the stand-in's frame out of its traceback."""
+        """Count an error as the host does, and take the proxy's frame out of its traceback."""
         self._own()["errors"] += isinstance(error, Exception | SystemExit)
         if error.__traceback__ is not None:
             BaseException.with_traceback(error, error.__traceback__.tb_next)
 
     def read(self) -> dict[str, Any]:
-        """What has happened since the last reading."""
+        """Return the counts since the last reading."""
         total: Counter[int | str] = Counter()
         for tally in self._tallies.copy().values():
             total.update(dict.copy(tally))
@@ -60,7 +60,7 @@ class Meter:
 
 
 def percentile(histogram: Mapping[str, int], share: float) -> float | None:
-    """The time in milliseconds within which this share of the calls returned."""
+    """Return the time in milliseconds within which this share of the calls returned."""
     left = math.ceil(sum(histogram.values()) * share)
     for bucket in sorted(histogram, key=int):
         if (left := left - histogram[bucket]) <= 0:
@@ -69,7 +69,7 @@ def percentile(histogram: Mapping[str, int], share: float) -> float | None:
 
 
 def metered(impl: Impl, meter: Meter) -> Impl:
-    """A copy of an implementation that reports each call to `meter`."""
+    """Return a copy of an implementation that reports each call to `meter`."""
     kinds = {"yes": _awaited, "maybe": _perhaps_awaited, "no": _plain}
     make = _stepped if impl.wraps else kinds[impl.awaited]
     metered_impl = copy.copy(impl)
@@ -107,7 +107,7 @@ def _awaited(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
 
 
 def _perhaps_awaited(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
-    """A plain decorator over an `async def`. Its caller gets an awaitable only if it gave one."""
+    """Meter a plain decorator over an `async def`, which may or may not return an awaitable."""
     finish = _awaited(lambda result: result, meter)
 
     def measured(*args: Any, **kwargs: Any) -> Any:
@@ -130,7 +130,7 @@ def _stepped(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
 
 
 class _MeteredGenerator:
-    """A wrapper's generator. Only its own time counts, and only the errors that begin in it."""
+    """A proxy for a wrapper's generator. It counts only that generator's own time and errors."""
 
     def __init__(self, generator: Any, meter: Meter) -> None:
         self._generator, self._meter = generator, meter
@@ -162,6 +162,6 @@ class _MeteredGenerator:
                 self._meter.count_error(error)
             raise
         finally:
-            given = None  # this frame is in the error's traceback
+            given = None  # This frame is in the error's traceback, so it must not hold the error.
         self._spent += perf_counter_ns() - began
         return result

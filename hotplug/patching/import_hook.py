@@ -14,11 +14,11 @@ from typing import Any
 from hotplug.base import log
 
 _SCRIPT_TIMEOUT = 10.0
-"""How long a script is followed line by line. After that, the host's own looks must do."""
+"""How long a script is followed line by line. After that, the host polls for its functions."""
 
 
 class Imports:
-    """A finder that finds nothing itself, and calls `tell` when one of some modules has run."""
+    """A finder that finds nothing itself, and calls `notify` when an expected module has run."""
 
     def __init__(self, notify: Callable[[], None]) -> None:
         self._notify = notify
@@ -27,7 +27,8 @@ class Imports:
     def expect(self, modules: Collection[str]) -> None:
         self._modules = modules
         if self in sys.meta_path and (not modules or sys.meta_path[0] is not self):
-            # A new list: an import that is going through the old one would skip a finder.
+            # This makes a new list, or an import that is going through the old one would skip a
+            # finder.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         if modules and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
@@ -47,7 +48,7 @@ class Imports:
 
 
 class _NotifyingLoader:
-    """Stands in for a loader until the module runs, which then sees only the real one."""
+    """A proxy for a module's loader. It puts the real one back before the module runs."""
 
     def __init__(self, spec: ModuleSpec, notify: Callable[[], None]) -> None:
         self._spec, self._notify = spec, notify
@@ -66,7 +67,7 @@ class _NotifyingLoader:
 def follow_script(has_arrived: Callable[[], bool], notify: Callable[[], bool]) -> None:
     """Watch the top-level lines of `__main__`, which never finishes as an import does.
 
-    `tell` is called whenever `has_arrived` is true, and says whether more is to come. Only the
+    `notify` is called whenever `has_arrived` is true, and says whether more is to come. Only the
     main thread can do this, and it leaves a debugger's or coverage's trace function alone.
     """
     if threading.current_thread() is not threading.main_thread() or sys.gettrace():

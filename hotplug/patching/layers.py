@@ -40,23 +40,24 @@ _PREFIX = "<around "
 _LAYER = "the layer goes here"
 _ENTRY = f"{_LAYER!r}.cell.cell_contents[0][{_LAYER!r}]"
 _ARGUMENTS = "*_hotplug_args, **_hotplug_kwargs"
-# A call holds its entry, as a hook point's front does. A generator is not waited for.
-_HELD = f"""\
+# A call holds its entry, as a hook point's caller does, so that a retired generation's clean-ups
+# wait for it. A generator holds none, and is not waited for.
+_HOLDING_BODY = f"""\
 _hotplug_entry = {_ENTRY}
 try: return AWAIT _hotplug_entry[0]({_ARGUMENTS})
 except:
     {_LAYER!r}.raised(_hotplug_entry)
     raise
 finally: del _hotplug_entry"""
-_LOOSE = f"""\
+_GENERATOR_BODY = f"""\
 try: {{}}
 except Exception:
     {_LAYER!r}.raised({_ENTRY})
     raise"""
 _BODIES = {
-    0: _HELD.replace("AWAIT", ""),
-    inspect.CO_COROUTINE: _HELD.replace("AWAIT", "await"),
-    inspect.CO_GENERATOR: _LOOSE.format(f"return (yield from {_ENTRY}[0]({_ARGUMENTS}))"),
+    0: _HOLDING_BODY.replace("AWAIT", ""),
+    inspect.CO_COROUTINE: _HOLDING_BODY.replace("AWAIT", "await"),
+    inspect.CO_GENERATOR: _GENERATOR_BODY.format(f"return (yield from {_ENTRY}[0]({_ARGUMENTS}))"),
     inspect.CO_ASYNC_GENERATOR: f"""\
 _hotplug_items = {_ENTRY}[0]({_ARGUMENTS}).__aiter__()
 _hotplug_step = _hotplug_items.__anext__()
@@ -105,16 +106,16 @@ class Layer:
             table.add(self)
 
     def remove(self) -> None:
-        """Take it off, if it is on."""
+        """Detach the layer, if it is attached."""
         with _locks[os.getpid()]:
             if table := _tables.get(self.function):
                 table.remove(self)
 
     def raised(self, entry: Any) -> None:
-        """Called while an exception leaves a call. A generator gives the latest entry."""
+        """Override this to see an exception leave a call. A generator passes the latest entry."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is pickled by value, as cloudpickle does, travels without its layers."""
+        """Pickle as a layer that does nothing, for functions that cloudpickle sends by value."""
         return _passing_layer, (_copy(self.function),)
 
 
@@ -128,14 +129,14 @@ def add_layer(
 
 
 def original_code(function: FunctionType) -> CodeType:
-    """The function's own code, whether or not it has layers."""
+    """Return the function's own code, whether or not it has layers."""
     with _locks[os.getpid()]:
         table = _tables.get(function)
         return table.original if table else function.__code__
 
 
 def decorated(function: FunctionType) -> Any:
-    """What the program itself has put in the function's `__wrapped__`, or `None`."""
+    """Return what the program itself has put in the function's `__wrapped__`, or `None`."""
     inside = vars(function).get("__wrapped__")
     return None if type(inside) is FunctionType and inside in _signature_copies else inside
 
@@ -143,7 +144,8 @@ def decorated(function: FunctionType) -> Any:
 def set_code(function: FunctionType, code: CodeType) -> None:
     """Give a function other code of its own, beneath any layers."""
     with _locks[os.getpid()], contextlib.ExitStack() as stack:
-        if (code.co_flags ^ function.__code__.co_flags) & KINDS:  # Python 3.13 warns of this
+        # Python 3.13 warns when the kind of a function's code changes.
+        if (code.co_flags ^ function.__code__.co_flags) & KINDS:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
         if table := _tables.get(function):
             table.rebase(code)
@@ -154,7 +156,9 @@ def set_code(function: FunctionType, code: CodeType) -> None:
 def share_defaults(function: FunctionType) -> None:
     """Let the code beneath any layers see a change to the function's defaults."""
     with _locks[os.getpid()]:
-        for layer in _tables[function].layers if function in _tables else ():
+        if function not in _tables:
+            return
+        for layer in _tables[function].layers:
             layer.inner.__defaults__ = function.__defaults__
             layer.inner.__kwdefaults__ = function.__kwdefaults__
 
@@ -164,12 +168,12 @@ def is_trampoline(code: CodeType) -> bool:
 
 
 class _LayerTable:
-    """The layers of one function. Each one's `inner` has the code that enters the next."""
+    """The layers of one function. Each layer's `inner` has the code that enters the next."""
 
     def __init__(self, function: FunctionType) -> None:
         self.function, self.original = function, function.__code__
         self.layers: dict[Layer, CodeType] = {}
-        """Innermost first, each with its trampoline."""
+        """The layers from the innermost, each with its trampoline."""
         self.signature_copy = _add_signature_copy(function)
         _tables[function] = self
 
@@ -198,7 +202,7 @@ class _LayerTable:
         self._link()
 
     def _link(self) -> None:
-        """From the inside out, so that a layer is complete before any call can reach it."""
+        """Link from the inside out, so that a layer is complete before any call can reach it."""
         code = self.original
         for layer, trampoline in self.layers.items():
             layer.inner.__code__, code = code, trampoline
@@ -222,13 +226,17 @@ def _copy(function: FunctionType) -> FunctionType:
     functools.update_wrapper(copy, function)
     del vars(copy)["__wrapped__"]
     vars(copy).update(vars(function))
-    if getattr(function, "__annotate__", None) is None:  # `update_wrapper` skips these since 3.14
+    # Since Python 3.14, `update_wrapper` does not copy `__annotations__`.
+    if getattr(function, "__annotate__", None) is None:
         copy.__annotations__ = function.__annotations__
     return copy
 
 
 def _add_signature_copy(function: FunctionType) -> FunctionType | None:
-    """A `__signature__` would not do: pluggy ignores it, and `inspect` then ignores `eval_str`."""
+    """Give a function a copy of itself as `__wrapped__`, from which its signature can be read.
+
+    A `__signature__` would not do: pluggy ignores it, and `inspect` then ignores `eval_str`.
+    """
     if "__wrapped__" in vars(function):
         return None
     _signature_copies.add(signature_copy := _copy(function))
@@ -251,7 +259,7 @@ def _trampoline(original: CodeType, layer: Layer) -> CodeType:
 
 @functools.cache
 def _template(kind: int, free: int) -> CodeType:
-    """Code that is all on one line, with as many free variables as the function's closure has."""
+    """Compile a trampoline that is all on one line, and has `free` free variables."""
     names = ", ".join(f"free{index}" for index in range(free))
     is_async = kind in (inspect.CO_COROUTINE, inspect.CO_ASYNC_GENERATOR)
     source = [

@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import linecache
 import symtable
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from hotplug.base.errors import closest
-from hotplug.patching import layers
+from hotplug.patching.attributes import ABSENT, attribute, is_a, outer_function, walk
 
-_ABSENT: Any = object()
-_HOLDERS: dict[type, str] = {
-    staticmethod: "__func__",
-    classmethod: "__func__",
-    MethodType: "__func__",
-    property: "fget",
-    functools.cached_property: "func",
-}
 _TYPO_SIMILARITY = 0.85
 """How alike an existing module's name must be for an absent one to count as misspelt."""
 
 
 class Found(NamedTuple):
-    """One of the first three is set."""
+    """The result of looking for a target: its function, what it waits for, or what is wrong."""
 
     function: Any = None
     waiting: str = ""
@@ -43,36 +34,39 @@ def find(target: str) -> Found:
     if sys.modules.get(name) is None:
         return Found(waiting=f"{name} is not imported yet")
     values, steps = _walk(target), path.split(".")
-    if values[1] is _ABSENT and _may_yet_define(values[0], steps[0]):
+    if values[1] is ABSENT and _may_yet_define(values[0], steps[0]):
         return Found(waiting=f"{name} has not defined {path} yet")
-    if values[-1] is _ABSENT:
-        return Found(fault=_no_such(target, [value for value in values if value is not _ABSENT]))
-    if function := _function_in(values[-1]):
+    if values[-1] is ABSENT:
+        return Found(fault=_no_such(target, [value for value in values if value is not ABSENT]))
+    if function := outer_function(values[-1]):
         return Found(function, is_meant=_receivers(values, steps))
     return Found(fault=_not_a_function(target, values[-1]))
 
 
 def state(target: str) -> object:
-    """A value that changes when `find` would find something else. It is quick, and inert."""
+    """Return a value that changes when `find` would find something else.
+
+    It is quick, and has no side effects, so it can be polled.
+    """
     values = _walk(target)
-    function = _function_in(values[-1])
+    function = outer_function(values[-1])
     path = [*values[:-1], function] if function else values[:1]
-    return _is_running(values[0]), values[-1] is _ABSENT, *map(id, path)
+    return _is_running(values[0]), values[-1] is ABSENT, *map(id, path)
 
 
 def missing_module(target: str) -> str | None:
-    """The target's module, or a package above it, if that is nowhere to be found."""
+    """Return the target's module, or a package above it, if that is nowhere to be found."""
     return _search(target)[0]
 
 
 def misspelling(target: str) -> str | None:
-    """What to say if the module is nowhere to be found, and it is plain what was meant."""
+    """Return advice if the module is nowhere to be found, and it is plain what was meant."""
     missing, folders = _search(target)
     if missing is None:
         return None
     parent, dot, last = missing.rpartition(".")
     rest = target.removeprefix(missing)
-    if _function_in(_walk(inside := f"{parent}:{last}{rest.replace(':', '.')}")[-1]):
+    if outer_function(_walk(inside := f"{parent}:{last}{rest.replace(':', '.')}")[-1]):
         return f"{missing} is not a module; did you mean {inside!r}?"
     if near := _similar_module(last, folders):
         return f"there is no module {missing!r}; did you mean '{parent}{dot}{near}{rest}'?"
@@ -80,52 +74,28 @@ def misspelling(target: str) -> str | None:
 
 
 def _walk(target: str) -> list[Any]:
-    """The module, and the value of each name after it."""
+    """Return the target's module, and the value of each name after it."""
     name, _, path = target.partition(":")
-    values = [sys.modules.get(name, _ABSENT)]
-    for step in path.split("."):
-        values.append(_attribute(values[-1], step))
-    return values
-
-
-def _attribute(value: object, name: str) -> Any:
-    if _is(value, ModuleType):
-        return vars(value).get(name, _ABSENT)
-    if _is(value, property) and name in ("fget", "fset", "fdel"):
-        return getattr(value, name)
-    if type(value) is functools.partial and name == "func":
-        return value.func
-    if type(value) is FunctionType and name == "__wrapped__":
-        return _ABSENT if (inside := layers.decorated(value)) is None else inside
-    return _ABSENT if value is _ABSENT else inspect.getattr_static(value, name, _ABSENT)
-
-
-def _is(value: object, kind: type) -> bool:
-    """Unlike `isinstance`, this wakes no proxy."""
-    return issubclass(type(value), kind)
-
-
-def _function_in(value: object) -> FunctionType | None:
-    if type(value) is FunctionType:
-        return value
-    held = next((name for kind, name in _HOLDERS.items() if _is(value, kind)), None)
-    return _function_in(getattr(value, held)) if held else None
+    return walk(sys.modules.get(name, ABSENT), path)
 
 
 def _receivers(values: list[Any], steps: list[str]) -> Callable[[object], bool] | None:
-    """An inherited method is the target only for the class or the object that was named."""
-    if _is(values[-2], property):
+    """Return a test of a call's `self` or `cls`, if the method is shared with others.
+
+    An inherited method is the target only for the class or the object that was named.
+    """
+    if is_a(values[-2], property):
         values, steps = values[:-1], steps[:-1]
     (owner, value), name = values[-2:], steps[-1]
     if type(value) is MethodType:
         return lambda first: first is value.__self__
-    kind = owner if _is(owner, type) else type(owner)
+    kind = owner if is_a(owner, type) else type(owner)
     is_shared = any(vars(base).get(name) is value for base in kind.__mro__)
-    if _is(value, staticmethod) or not is_shared or (owner is kind and name in vars(kind)):
+    if is_a(value, staticmethod) or not is_shared or (owner is kind and name in vars(kind)):
         return None
-    if _is(value, classmethod):
+    if is_a(value, classmethod):
         return lambda first: isinstance(first, type) and issubclass(first, kind)
-    return (lambda first: _is(first, kind)) if owner is kind else (lambda first: first is owner)
+    return (lambda first: is_a(first, kind)) if owner is kind else (lambda first: first is owner)
 
 
 def _is_running(module: object) -> bool:
@@ -146,7 +116,7 @@ def _names_to_come(module: object) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=8)
 def _names_in(source: str) -> frozenset[str]:
-    """The globals that a source binds, and each `Class.method`. "*" stands for any name."""
+    """Return the globals that a source binds, and each `Class.method`. "*" means any name."""
     try:
         table = symtable.symtable(source, "<target>", "exec")
     except (SyntaxError, ValueError):
@@ -159,19 +129,20 @@ def _names_in(source: str) -> frozenset[str]:
 
 
 def _no_such(target: str, values: list[Any]) -> str:
-    """`values` are those of the names that do exist."""
+    """Say which name of the target does not exist. `values` are those of the names that do."""
     name, _, path = target.partition(":")
     steps, parent = path.split("."), values[-1]
     walked, (step, *rest) = steps[: len(values) - 1], steps[len(values) - 1 :]
-    known = [*(type.__dir__(parent) if _is(parent, type) else object.__dir__(parent))]
+    known = [*(type.__dir__(parent) if is_a(parent, type) else object.__dir__(parent))]
     if not walked:
-        known += _names_to_come(parent) if _is_running(parent) else ()
-        classes = ((key, kind) for key, kind in list(vars(parent).items()) if _is(kind, type))
+        if _is_running(parent):
+            known += _names_to_come(parent)
+        classes = ((key, kind) for key, kind in list(vars(parent).items()) if is_a(kind, type))
         known += (f"{key}.{step}" for key, kind in classes if step in vars(kind))
     near = min((each for each in known if each.endswith(f".{step}")), default=None)
     if near := near or closest(step, set(known) - {step}):
         advice = f"did you mean '{name}:{'.'.join([*walked, near, *rest])}'?"
-    elif _attribute(parent, "__getattr__") is not _ABSENT:
+    elif attribute(parent, "__getattr__") is not ABSENT:
         advice = "if it is looked up on demand, name the module or class that defines it"
     else:
         advice = "check the target's name"
@@ -180,19 +151,19 @@ def _no_such(target: str, values: list[Any]) -> str:
 
 def _not_a_function(target: str, value: object) -> str:
     what, ways_in = f"a value of type {type(value).__name__}", ["__wrapped__", "callback", "func"]
-    if _is(value, type):
+    if is_a(value, type):
         what, ways_in = "a class", ["__init__"]
-    elif callable(value) and _function_in(_attribute(value, "__call__")):
+    elif callable(value) and outer_function(attribute(value, "__call__")):
         ways_in.append("__call__")
     elif callable(value):
         what = "a C callable"
-    inside = next((name for name in ways_in if _function_in(_attribute(value, name))), None)
+    inside = next((name for name in ways_in if outer_function(attribute(value, name))), None)
     advice = f"did you mean '{target}.{inside}'?" if inside else "wrap a function that uses it"
     return f"{target} is {what}, and only Python functions can be wrapped; {advice}"
 
 
 def _search(target: str) -> tuple[str | None, list[str] | None]:
-    """The first part of the module's name that is nowhere to be found, and where it would be."""
+    """Return the first part of the module's name that is not found, and the folders searched."""
     name = target.partition(":")[0]
     parts, folders = name.split("."), None
     for index in range(len(parts) if name not in sys.modules else 0):
@@ -207,7 +178,8 @@ def _search(target: str) -> tuple[str | None, list[str] | None]:
 
 
 def _spec(name: str, folders: list[str] | None) -> ModuleSpec | None:
-    if folders is not None:  # by its last part, or a namespace package would look for its parent
+    # Only the last part is asked for, or a namespace package would look for its parent.
+    if folders is not None:
         return PathFinder.find_spec(name.rpartition(".")[2], folders)
     try:
         return find_spec(name)

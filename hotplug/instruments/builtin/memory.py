@@ -22,14 +22,18 @@ from hotplug.instruments.options import check_flags, check_number
 
 MAX_LINES = 50
 MAX_BOOKKEEPING = 128 * 2**20
-"""Bytes of tracemalloc's own at which the watch ends early."""
+"""The watch ends early once tracemalloc itself uses this many bytes."""
 _RAW_DOMAIN = 0
 
 Json = dict[str, Any]
 
 
 class Memory(Instrument):
-    """growth: watch allocations. trim: then give memory back. frames: how far to look upwards."""
+    """Reports which lines and plugins memory has grown at.
+
+    `growth` watches allocations, `trim` gives free memory back afterwards, and `frames` is how many
+    callers are recorded for each allocation.
+    """
 
     duration = 5.0
     interval = 0.1
@@ -76,7 +80,7 @@ class Memory(Instrument):
                 if not tracemalloc.is_tracing():
                     raise HotplugError("the program stopped tracemalloc meanwhile; try again")
                 if gc.isenabled():
-                    gc.collect()  # garbage is no growth
+                    gc.collect()  # Garbage must not count as growth.
                 self._after = tracemalloc.take_snapshot()
         finally:
             self.after_fork()
@@ -136,8 +140,11 @@ class Memory(Instrument):
     def _blame(
         self, inner_first: list[tracemalloc.Frame]
     ) -> tuple[CodeLocation, str | None] | None:
-        """The innermost line that the user wrote, or else that of an installed package, and the
-        innermost plugin. What hotplug allocates for itself counts for none."""
+        """Return the line and the plugin that an allocation counts for.
+
+        The line is the innermost that the user wrote, or else that of an installed package. The
+        plugin is the innermost on the stack. What hotplug allocates for itself counts for none.
+        """
         files = self._files
         stack = list(itertools.takewhile(lambda f: not f.filename.startswith(COMMAND), inner_first))
         plugin = next((files[f.filename].plugin for f in stack if f.filename in files), None)
@@ -164,12 +171,12 @@ def _is_users(file: str) -> bool:
 
 
 def _is_plumbing(file: str) -> bool:
-    """The standard library, and generated code such as a dataclass's `__init__`."""
+    """Whether a file is the standard library's, or generated, as a dataclass's `__init__` is."""
     return file.startswith("<") or bool(in_stdlib(file))
 
 
 def _start_tracemalloc(frames: int) -> None:
-    """Start it, but not for the allocator that threads use without the GIL.
+    """Start tracemalloc, but not for the allocator that threads use without the GIL.
 
     Before 3.13.2, a thread that waits for the GIL inside that allocator's hook crashes the
     process if tracemalloc stops meanwhile. zlib, lzma and every new thread allocate there.

@@ -89,20 +89,26 @@ class Stacks(Instrument):
 
 
 def _tasks() -> list[Any]:
-    """The unfinished tasks of every loop. A program without asyncio has none."""
+    """Return the unfinished tasks of every loop. A program without asyncio has none."""
     module = sys.modules.get("asyncio.tasks")
     if module is None or not hasattr(module, "all_tasks"):
         return []
-    if sys.version_info >= (3, 14):  # tasks are listed by thread, where only their loop finds them
+    # Since 3.14 tasks are listed by thread, and can only be found through their loop.
+    if sys.version_info >= (3, 14):
         return [task for loop in _loops() for task in module.all_tasks(loop)]
     listed: Any = vars(module).get("_scheduled_tasks", vars(module).get("_all_tasks"))
-    found = [reference() for reference in listed.data.copy()]  # one step, while loops run on
+    # The set is copied in one step, because the loops go on changing it.
+    found = [reference() for reference in listed.data.copy()]
     found += vars(module).get("_eager_tasks", set()).copy()
     return [task for task in found if task is not None and not task.done()]
 
 
 def _loops() -> Iterable[object]:
-    """The collector knows them all, except after `gc.freeze`. Then the running ones are found."""
+    """Return all event loops.
+
+    The collector knows them all, except after `gc.freeze`. Then the running ones are found on the
+    threads' stacks.
+    """
     kinds = [sys.modules["asyncio.events"].AbstractEventLoop]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
@@ -154,7 +160,7 @@ def _loop_threads(tasks: list[Any]) -> list[int]:
 
 
 def _awaiting(coroutines: list[object]) -> list[list[FrameType]]:
-    """For each coroutine, its frame and those of all that it awaits, outermost first."""
+    """Return each coroutine's frame, followed by those of all that it awaits."""
     chains: list[list[FrameType]] = [[] for _ in coroutines]
     pending = list(zip(chains, coroutines, strict=True))
     for _ in range(MAX_DEPTH):
@@ -169,8 +175,11 @@ def _awaiting(coroutines: list[object]) -> list[list[FrameType]]:
 
 
 def _resumable(step: object) -> tuple[object, str, str] | None:
-    """The coroutine or generator that `step` is, or wraps as what `__await__` returns does, with
-    the names of its frame and of what it waits for."""
+    """Return the coroutine or generator in `step`, and the names of two of its attributes.
+
+    Those hold its frame and what it waits for. `step` may be a wrapper round it, as the result of
+    `__await__` is.
+    """
     kind = type(step)
     for link in _LINKS:
         if all(type(getattr(kind, name, None)) in _IN_C for name in link):
@@ -181,7 +190,7 @@ def _resumable(step: object) -> tuple[object, str, str] | None:
 
 
 def _read(reader: Callable[..., Any], *arguments: Iterable[object]) -> list[Any]:
-    """`map`, over frames that other threads may be running. Without a GIL those have to stop."""
+    """Do as `map` over frames that other threads may be running, and stop those meanwhile."""
     found: list[Any] = []
     atomically(call(found.extend, map(reader, *arguments)))
     return found

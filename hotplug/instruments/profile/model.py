@@ -45,7 +45,7 @@ class Frame(NamedTuple):
         return f"{self.plugin} generation {self.generation}" if self.plugin else ""
 
     def whole(self) -> Frame:
-        """The same function, whichever of its lines runs."""
+        """Return a frame that stands for the whole function, whichever of its lines runs."""
         return self._replace(line=self.first_line)
 
 
@@ -63,7 +63,10 @@ class Track:
 
 
 class Profile:
-    """Stacks are numbers: `nodes[stack]` is the caller's stack and the index of the last frame."""
+    """The time that each thread spent in each stack.
+
+    A stack is a number: `nodes[stack]` has the caller's stack and the index of the last frame.
+    """
 
     def __init__(self, mode: str = "wall") -> None:
         self.mode = mode
@@ -101,7 +104,7 @@ class Profile:
         self.duration = max(self.duration, end + seconds)
 
     def stacks(self) -> Iterator[tuple[Track, tuple[Frame, ...], float]]:
-        """Each thread's stacks, outermost frame first, with their seconds."""
+        """Yield each thread's stacks, outermost frame first, with their seconds."""
         for track in self.tracks:
             for stack, seconds in track.totals.items():
                 yield track, self.frames_of(stack), seconds
@@ -115,7 +118,7 @@ class Profile:
         return write(self, folder, formats)
 
     def text(self, frame: Frame) -> str:
-        """A frame's line of source, as its generation loaded it."""
+        """Return a frame's line of source, as its generation loaded it."""
         return self.sources.get(frame.source, {}).get(frame.line, "").strip()
 
     def note(self, text: str) -> None:
@@ -130,7 +133,7 @@ class Profile:
         return self.tracks[-1]
 
     def push(self, caller: int, frame: Frame, bounded: bool = True) -> int:
-        """The stack that has `frame` on top of `caller`; past the limit, `caller` itself."""
+        """Return the stack with `frame` on top of `caller`, or past the limit `caller` itself."""
         stack = self._node_numbers.get((caller, self._frame_numbers.get(frame, -1)))
         if stack is not None:
             return stack
@@ -155,7 +158,7 @@ class Profile:
         if track.slices:
             before, length, last = track.slices[-1]
             gap = start - before - length
-            if gap < -_TOUCHING:  # threads that share a track
+            if gap < -_TOUCHING:  # Pooled threads share a track, and may overlap.
                 return
             if last == stack and gap < _TOUCHING:
                 track.slices[-1] = (before, length + seconds, stack)

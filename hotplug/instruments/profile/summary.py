@@ -12,6 +12,8 @@ K = TypeVar("K")
 
 
 class HotLine(NamedTuple):
+    """A line of source, with the time spent on it."""
+
     frame: Frame
     seconds: float
     """Spent on this line itself, and in the libraries that it called."""
@@ -19,7 +21,7 @@ class HotLine(NamedTuple):
 
 
 def by_plugin(profile: Profile) -> dict[tuple[str, int], float]:
-    """Seconds by the innermost plugin and generation on the stack; ("", 0) is the program."""
+    """Return seconds by the innermost plugin and generation. ("", 0) is the program itself."""
     found: dict[tuple[str, int], float] = defaultdict(float)
     for _, frames, seconds in profile.stacks():
         owners = ((f.plugin, f.generation) for f in reversed(frames) if f.plugin)
@@ -28,7 +30,7 @@ def by_plugin(profile: Profile) -> dict[tuple[str, int], float]:
 
 
 def by_name(profile: Profile, kind: str) -> dict[str, float]:
-    """Seconds inside each span; or in each operator itself, without those that it called."""
+    """Return the seconds inside each span, or in each operator without those that it called."""
     found: dict[str, float] = defaultdict(float)
     for _, frames, seconds in profile.stacks():
         counted = frames if kind == "span" else frames[-1:]
@@ -38,7 +40,7 @@ def by_name(profile: Profile, kind: str) -> dict[str, float]:
 
 
 def hottest_lines(profile: Profile) -> list[HotLine]:
-    """Seconds by the innermost line that the user wrote, or else by the innermost line."""
+    """Return seconds by the innermost line that the user wrote, or else by the innermost line."""
     found: dict[Frame, float] = defaultdict(float)
     for _, frames, seconds in profile.stacks():
         lines = [frame for frame in reversed(frames) if frame.file]
@@ -50,7 +52,10 @@ def hottest_lines(profile: Profile) -> list[HotLine]:
 
 
 def _line_of(inner_first: list[Frame], own: Frame | None) -> Frame:
-    """A script that only launches an installed program explains none of that program's time."""
+    """Return the user's line, unless that is in a script that only launches an installed program.
+
+    Such a line explains none of that program's time, so the innermost line is returned instead.
+    """
     is_launcher = own is inner_first[-1] and own.function == "<module>" and len(inner_first) > 8
     return inner_first[0] if own is None or is_launcher else own
 

@@ -39,7 +39,7 @@ def waits_for_work(frames: Sequence[Frame]) -> bool:
 
 
 def waits_for_cpu(native_id: int | None) -> bool:
-    """Whether Linux has a thread down as able to run, and so not asleep."""
+    """Whether Linux lists a thread as runnable, and so not asleep."""
     try:
         with open(f"/proc/self/task/{native_id}/stat", "rb", buffering=0) as stream:
             return stream.read(128).rpartition(b") ")[2].startswith(b"R")

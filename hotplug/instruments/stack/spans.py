@@ -19,7 +19,7 @@ from hotplug.base.errors import UsageError
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPEN: dict[FrameType, tuple[span, ...]] = {}
-"""Outermost first. Only the thread that runs a frame changes that frame's entry."""
+"""Each frame's open spans, outermost first. Only the frame's own thread changes its entry."""
 
 _CONTEXTLIB = vars(contextlib)
 
@@ -43,7 +43,7 @@ class span:
     def __exit__(self, *_: object) -> None:
         frame = sys._getframe(1)
         if frame not in self._frames and (frame := _user_of(frame)) not in self._frames:
-            frame = self._frames[-1]  # entered in one function and left in another
+            frame = self._frames[-1]  # The span was entered in one function and left in another.
         self._frames.remove(frame)
         others = list(OPEN.pop(frame, (self,)))
         others.remove(self)
@@ -61,7 +61,7 @@ class span:
 
 
 def _user_of(frame: FrameType) -> FrameType:
-    """The frame that stays on the stack: past `ExitStack`, `@contextmanager` and `__enter__`."""
+    """Return the frame that owns a span, skipping context managers, whose frames do not last."""
     while (caller := frame.f_back) and (
         frame.f_globals is _CONTEXTLIB
         or frame.f_code.co_name in _MANAGING

@@ -27,7 +27,7 @@ _STATE_WORDS = 32
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
-    """One call, as a step."""
+    """Return a step that makes one call."""
     return starmap(function, [arguments])
 
 
@@ -37,7 +37,7 @@ def atomically(*steps: Step) -> None:
 
 
 def in_turn(moments: Iterable[tuple[Step, Iterable[Step]]], go_on: Iterable[object]) -> None:
-    """For each moment, if the next of `go_on` is true: a wait, then some steps as by `at_once`.
+    """Run each moment's wait, and then its steps atomically, if the next of `go_on` is true.
 
     The wait may block, and the steps follow on the GIL that its end has won. The collector is off
     for the steps. A finalizer would be bytecode, and before Python 3.11.8 one that runs inside
@@ -58,22 +58,26 @@ def in_turn(moments: Iterable[tuple[Step, Iterable[Step]]], go_on: Iterable[obje
         deque(chain.from_iterable(compress(wholes, go_on)), maxlen=0)
     finally:
         for was_on, ending in endings:
-            if was_on:  # it has begun
+            if was_on:  # This moment's steps have begun, so they must be ended.
                 deque(ending, maxlen=0)
 
 
 def list_states(states: list[int]) -> Step:
-    """A step that puts the address of every thread's state into an empty list."""
+    """Return a step that puts the address of every thread's state into an empty list."""
     first = api("PyInterpreterState_ThreadHead", "p", "p")
     following = api("PyThreadState_Next", "p", "p")
     return chain(
         map(states.append, call(first, _interpreter())),
-        map(states.append, takewhile(bool, map(following, states))),  # it reads what it adds
+        # This step reads what it adds, and so follows the linked list to its end.
+        map(states.append, takewhile(bool, map(following, states))),
     )
 
 
 def find_tops(tops: dict[int, FrameType]) -> Step:
-    """A step that does as `tops.update(sys._current_frames())`, which a stopped world forbids."""
+    """Return a step that fills `tops` as from `sys._current_frames`.
+
+    Without a GIL, that function cannot be called while the world is stopped.
+    """
     if _has_gil():
         return map(tops.update, call(sys._current_frames))
     import ctypes
@@ -91,7 +95,7 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
 
 
 def native_ids() -> dict[int, int]:
-    """The system's number for each thread, also for those that `threading` does not list."""
+    """Return the system's id for each thread, also for those that `threading` does not list."""
     states: list[int] = []
     found: dict[int, int] = {}
     with contextlib.suppress(ImportError, ValueError, HotplugError):
@@ -107,7 +111,7 @@ def own_state() -> int:
 
 
 def own_words() -> list[int | None]:
-    """This thread's state as pointers, in which a field can be found by its value."""
+    """Return this thread's state as pointers, among which a field can be found by its value."""
     import ctypes
 
     return list((ctypes.c_void_p * _STATE_WORDS).from_address(own_state()))
@@ -115,7 +119,10 @@ def own_words() -> list[int | None]:
 
 @functools.cache
 def api(name: str, *types: Any) -> Any:
-    """A function of Python's C interface: its result's type, then its arguments'. "p" points."""
+    """Return a function of Python's C interface.
+
+    `types` are those of its result and then of its arguments. "p" stands for a pointer.
+    """
     import ctypes
 
     kind = ctypes.PYFUNCTYPE(*(ctypes.c_void_p if each == "p" else each for each in types))
@@ -129,7 +136,7 @@ def api(name: str, *types: Any) -> Any:
 
 
 def _field(states: Iterable[int], own_value: int) -> Iterator[int]:
-    """Of each state, the field that has this value in this thread's."""
+    """Yield one field of each state: the field that has `own_value` in this thread's state."""
     import ctypes
 
     offset = own_words().index(own_value) * ctypes.sizeof(ctypes.c_void_p)

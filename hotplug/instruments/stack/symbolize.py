@@ -1,4 +1,4 @@
-"""Turns the levels of live stacks into a profile's frames, keeping no code or generation alive."""
+"""Turns the raw frames of live stacks into a profile's, and keeps no code or generation alive."""
 
 from __future__ import annotations
 
@@ -37,15 +37,20 @@ Role = Literal["shown", "hidden", "hook", "bottom"]
 
 
 class _Symbol(NamedTuple):
+    """What is known of one code object: its frame, whether it is shown, and its lines."""
+
     code: weakref.ref[CodeType]
-    """Tells this code object from a later one at the same address, or an equal one."""
+    """This tells the code object from a later one at the same address, or from an equal one."""
     frame: Frame
     role: Role
     lines: dict[int, Frame]
 
 
 class Symbolizer:
-    """Any thread may call `read`. The other methods change the profile, and are for one thread."""
+    """Gives raw frames their names, lines and plugins, and adds them to a profile.
+
+    Any thread may call `read`. The other methods change the profile, and are for one thread.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
@@ -53,7 +58,7 @@ class Symbolizer:
         self._loaded: dict[SourceKey, bytes] = {}
 
     def read(self, raw_frames: Iterable[RawFrame]) -> tuple[list[Frame], bool]:
-        """A stack's frames, outermost first, and whether it is inside a hook call or a span."""
+        """Return a stack's frames, outermost first, and whether it is in a hook call or a span."""
         found, purposeful, functions = [], False, self._functions
         for _, code, names, at, opened in raw_frames:
             known = functions.get(id(code))
@@ -110,7 +115,7 @@ class Symbolizer:
 
 
 def _line_at(code: CodeType, instruction: int) -> int:
-    """Some jumps have no line of their own: they count for the line before."""
+    """Return an instruction's line. A jump that has none counts for the line before it."""
     found = code.co_firstlineno
     for start, _, line in code.co_lines():
         if start > instruction:

@@ -20,16 +20,17 @@ from hotplug.base.paths import is_library
 from hotplug.concurrency import threads
 from hotplug.instruments.stack import stop_the_world
 from hotplug.instruments.stack.snapshot import add_callers
+from hotplug.instruments.tool_ids import take_tool_id
 
 _GENERATED = ("<hotplug", "<string>")
-_TOOLS = (3, 4, 2)
-"""`sys.monitoring`'s ids. cProfile insists on 2, so that comes last."""
 
 OnLine = Callable[[FrameType | None], object]
-"""Gets the user's frame that runs from now on, or `None` if the thread has left the last."""
+"""A callback that gets the user's frame that now runs, or `None` once the last has ended."""
 
 
 class _BaseFollower:
+    """What both ways of following lines share: telling the user's own code from the rest."""
+
     def __init__(self, on_line: OnLine) -> None:
         self._on_line = on_line
         self._own_files: dict[str, bool] = {}
@@ -50,16 +51,14 @@ class _BaseFollower:
 
 if sys.version_info >= (3, 12):
 
-    class LineFollower(_BaseFollower):
+    class _MonitoringFollower(_BaseFollower):
+        """Follows lines through `sys.monitoring`."""
+
         _tool: int | None = None
 
         def start(self) -> None:
             monitoring, events = sys.monitoring, sys.monitoring.events
-            free = [tool for tool in _TOOLS if monitoring.get_tool(tool) is None]
-            if not free:
-                raise HotplugError("other tools use all of sys.monitoring's slots; stop one")
-            monitoring.use_tool_id(tool := free[0], "hotplug lines")
-            self._tool = tool
+            tool = self._tool = take_tool_id("hotplug lines")
             self._callbacks = {
                 events.LINE: self._arrive,
                 events.PY_RESUME: self._arrive,
@@ -80,7 +79,8 @@ if sys.version_info >= (3, 12):
                 sys.monitoring.free_tool_id(self._tool)
                 self._tool, self._callbacks = None, {}
 
-        # Neither returns DISABLE, which would outlast this tool and blind the slot's next user.
+        # Neither callback returns DISABLE. That would outlast this tool, and hide events from the
+        # next one to take its id.
         def _arrive(self, code: CodeType, where: int) -> None:
             with contextlib.suppress(RecursionError):
                 if self.is_own(code, (frame := sys._getframe(1)).f_globals):
@@ -91,9 +91,13 @@ if sys.version_info >= (3, 12):
                 if self.is_own(code, (frame := sys._getframe(1)).f_globals):
                     self._on_line(self.nearest(frame.f_back))
 
+    LineFollower = _MonitoringFollower
+
 else:
 
-    class LineFollower(_BaseFollower):
+    class _SettraceFollower(_BaseFollower):
+        """Follows lines through a trace function that it sets on every thread."""
+
         _tracer: Any = None
 
         def start(self) -> None:
@@ -113,7 +117,8 @@ else:
         def stop(self) -> None:
             tracer, self._tracer = self._tracer, None
             if tracer is not None:
-                self._on_line = lambda frame: None  # a suspended generator keeps its `f_trace`
+                # A suspended generator keeps its `f_trace`, so the tracer may still be called.
+                self._on_line = lambda frame: None
                 threading.settrace(None)
                 _trace_all_threads(None)
                 for frame in _running_frames():
@@ -122,7 +127,7 @@ else:
 
         def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
             try:
-                if self._tracer is None:  # a thread that was starting as the tracing stopped
+                if self._tracer is None:  # This thread was starting as the tracing stopped.
                     sys.settrace(None)
                 elif self.is_own(frame.f_code, frame.f_globals):
                     self._on_line(self.nearest(frame.f_back) if event == "return" else frame)
@@ -131,9 +136,11 @@ else:
                 pass
             return None
 
+    LineFollower = _SettraceFollower
+
 
 def _running_frames() -> list[FrameType]:
-    """Those of the other threads."""
+    """Return all the frames of the other threads."""
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
     stop_the_world.atomically(
@@ -146,21 +153,22 @@ def _running_frames() -> list[FrameType]:
 
 
 def _trace_all_threads(tracer: object) -> None:
-    """Python 3.11's missing `threading.settrace_all_threads`, for every thread but this one."""
+    """Set the trace function of all other threads. 3.11 lacks `settrace_all_threads`."""
     import ctypes
 
     set_trace = stop_the_world.api("_PyEval_SetTrace", ctypes.c_int, "p", "p", "p")
     caller, argument = (_trace_caller(tracer), id(tracer)) if tracer else (None, None)
     states: list[int] = []
     others = filter(stop_the_world.own_state().__ne__, states)
-    stop_the_world.atomically(  # so that no thread can end while its state is in the list
+    # This is atomic so that no thread can end while its state is in the list.
+    stop_the_world.atomically(
         stop_the_world.list_states(states),
         map(set_trace, others, itertools.repeat(caller), itertools.repeat(argument)),
     )
 
 
 def _trace_caller(tracer: Any) -> int | None:
-    """The C function through which `sys.settrace` calls Python, read from this thread's state.
+    """Return the C function through which `sys.settrace` calls Python, from this thread's state.
 
     In `PyThreadState`, `c_tracefunc` lies two pointers before `c_traceobj`.
     """

@@ -48,7 +48,7 @@ Stack = tuple[Frame, ...]
 
 
 class _MarkedThread:
-    """Changed only by the thread that it stands for."""
+    """The line that a thread is on, and its marks. Only that thread changes this."""
 
     def __init__(self) -> None:
         self.name = threading.current_thread().name
@@ -59,7 +59,7 @@ class _MarkedThread:
 
 
 class Operators(Instrument):
-    """load: import torch if the program has not yet."""
+    """Records torch's operators into a `Profile`. `load` imports torch if the program has not."""
 
     duration = 5.0
     interval = 0.1
@@ -75,7 +75,7 @@ class Operators(Instrument):
         self._marks_of: dict[int, list[TorchEvent]] = defaultdict(list)
         self._first: dict[int, Stack] = {}
         self._last: dict[int, Stack] = {}
-        """Where each thread was at the two ends. A line that was under way then has no mark."""
+        """Each thread's stack at the start and at the end. A line under way then has no mark."""
         self._profiler: Any = None
         self._lines: LineFollower | None = None
 
@@ -87,7 +87,8 @@ class Operators(Instrument):
         """A line that takes less time has called no operator: torch records both alike."""
         self._lines = LineFollower(self._on_line)
         self._lines.start()
-        self._first = self._stacks_now()  # only now: a thread that moves on from here says so
+        # The stacks are read only now, because from here on a thread that moves leaves a mark.
+        self._first = self._stacks_now()
         self._mark_edge()
 
     def tick(self) -> None:
@@ -112,7 +113,7 @@ class Operators(Instrument):
             self._stop_profiler()
 
     def after_fork(self) -> None:
-        """The thread that could stop torch's profiler did not come along, so it only pauses."""
+        """Pause torch's profiler. Only its own thread could stop it, and that is in the parent."""
         if self._lines:
             self._lines.stop()
         if self._profiler is not None:
@@ -174,7 +175,7 @@ class Operators(Instrument):
         if self._profiler is not None:
             self._profile.duration = time.time() - self._profile.started
             kinds = self._torch.profiler.ProfilerActivity
-            # All three, because torch warns when some go on without the others.
+            # All three are paused, because torch warns when some go on without the others.
             self._profiler.toggle_collection_dynamic(False, [kinds.CPU, kinds.CUDA, kinds.XPU])
             threads.sleep(_QUIET)
             self._profiler.__exit__(None, None, None)
@@ -186,16 +187,20 @@ class Operators(Instrument):
         return time.perf_counter() - began
 
     def _mark_edge(self) -> None:
-        """Only between the two edges are lines followed, and so operators counted."""
+        """Mark the start or the end of the stretch in which lines are followed and counted."""
         with self._mark(_EDGE):
             pass
 
     def _on_line(self, frame: FrameType | None) -> None:
-        """On the program's threads. Not through `guard`, which would go quiet before the edge."""
+        """Mark the line that has just ended. This runs on the program's threads.
+
+        It does not go through `Session.guard`, which would stop calling it before the closing edge
+        is marked.
+        """
         try:
             self._end_line(frame)
         except RecursionError:
-            pass  # the program's own, a moment early
+            pass  # The program is about to meet its own recursion limit.
         except Exception as error:
             self._session.fail(error)
 
@@ -216,7 +221,7 @@ class Operators(Instrument):
         thread.since = time.perf_counter()
 
     def _stack_at(self, raw_frames: list[RawFrame], line: int) -> Stack:
-        """A stack as it was on this line, from which its innermost frame may have moved on."""
+        """Return a stack as it was on this line, though its innermost frame may have moved on."""
         frames = self._symbolizer.read(raw_frames)[0]
         for index in reversed(range(len(frames))):
             if frames[index].kind == "python":
@@ -234,7 +239,11 @@ class Operators(Instrument):
         return stacks
 
     def _line_of(self, event: TorchEvent) -> int:
-        """A thread that runs no Python, as a device's backward pass, works for the forward one."""
+        """Return the stack of the user's line that called an operator.
+
+        A thread that runs no Python, such as a device's backward pass, counts for the line of the
+        forward pass.
+        """
         own = self._marks_of[event.thread] or self._marks_of[event.forward_thread]
         if not own:
             return ROOT

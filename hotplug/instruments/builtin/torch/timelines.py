@@ -10,28 +10,30 @@ from hotplug.instruments.profile.model import ROOT, Frame, Profile, Track
 
 
 class TorchEvent(NamedTuple):
+    """One operator, device kernel or mark in torch's record, with its times in seconds."""
+
     start: float
     end: float
     name: str
     thread: int
     """torch's own number for a thread, or a device's for a stream."""
     device: str = ""
-    """Empty for the CPU."""
+    """The device's name, which is empty for the CPU."""
     id: int = 0
-    """Of an operator; for work on a device, that of the operator which launched it."""
+    """The operator's id. For work on a device, it is that of the operator that launched it."""
     forward_thread: int = 0
 
 
 def read(results: Any, started: float, duration: float) -> list[TorchEvent]:
-    """Those of the CPU first, then in order of time, with each before those inside it."""
+    """Return the CPU's events and then the devices', by time, each before those inside it."""
     origin, found = round(started * 1e9), []
     for raw in results.events():
         start, end = (raw.start_ns() - origin) / 1e9, (raw.end_ns() - origin) / 1e9
         if not start <= end <= duration:
-            continue  # it was still under way at the end
+            continue  # The event was still under way at the end.
         if raw.device_type().name == "CPU":
             where = raw.start_thread_id(), "", raw.correlation_id(), raw.fwd_thread_id()
-            if raw.linked_correlation_id() == 0:  # else it is a call of a device's driver
+            if raw.linked_correlation_id() == 0:  # Any other is a call of a device's driver.
                 found.append(TorchEvent(start, end, raw.name(), *where))
         elif not raw.is_user_annotation():
             device = f"GPU {raw.device_index()}"
@@ -41,7 +43,7 @@ def read(results: Any, started: float, duration: float) -> list[TorchEvent]:
 
 
 class TimelineBuilder:
-    """Gives each event the time that it spent outside the events nested in it."""
+    """Adds events to a profile. Each gets the time that it spent outside those nested in it."""
 
     def __init__(self, profile: Profile, line_of: Callable[[TorchEvent], int]) -> None:
         self._profile, self._line_of = profile, line_of
@@ -50,7 +52,7 @@ class TimelineBuilder:
         self._at = 0.0
 
     def add(self, track: Track, events: list[TorchEvent]) -> None:
-        """One thread's or stream's events. A device's come after those that launched them."""
+        """Add the events of one thread or stream. Add a device's after those that launched them."""
         profile, opened, last_caller = self._profile, self._opened, ROOT
         self._at = 0.0
         for event in events:
@@ -85,7 +87,7 @@ class TimelineBuilder:
 
 
 def _shared(profile: Profile, one: int, other: int) -> int:
-    """The part that two stacks begin with. A stack's number is above that of its caller."""
+    """Return the stack that two stacks begin with. A stack's number is above its caller's."""
     while one != other:
         one, other = profile.nodes[max(one, other)][0], min(one, other)
     return one

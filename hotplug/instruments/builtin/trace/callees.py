@@ -12,7 +12,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from hotplug.instruments.builtin.trace.frames import is_library
-from hotplug.instruments.builtin.trace.targets import wrapped_by
+from hotplug.patching.attributes import wrapped_by
 from hotplug.patching.layers import original_code
 
 _MAX_REMEMBERED = 2000
@@ -27,7 +27,10 @@ _IMPLICIT = frozenset(
 
 
 class CalleePredictor:
-    """It remembers only code objects, which keep no generation alive."""
+    """Predicts the code that a frame may run without a CALL event.
+
+    It remembers only code objects, which keep no generation alive.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[CodeType, list[CodeType]]] = {}
@@ -44,7 +47,10 @@ class CalleePredictor:
 
 
 def codes_of(callee: object) -> Iterator[CodeType]:
-    """Its own and those of what it wraps: before 3.12.3, `f(*args)` gives no CALL event."""
+    """Yield a callable's own code, and that of all it wraps.
+
+    Before Python 3.12.3 a decorator's `f(*args)` gives no CALL event, so `f` would be missed.
+    """
     for _ in range(_MAX_WRAPPINGS):
         if type(callee) is FunctionType:
             yield callee.__code__
@@ -55,11 +61,12 @@ def codes_of(callee: object) -> Iterator[CodeType]:
 
 
 def _named_in(frame: FrameType) -> Iterator[CodeType]:
-    """Lambdas, functions that it passes on, and properties of the classes in its module."""
+    """Yield a frame's lambdas, the functions it passes on, and its module's classes' properties."""
     code, namespace = frame.f_code, frame.f_globals
     yield from (const for const in code.co_consts if type(const) is CodeType)
     for opcode, argument in zip(code.co_code[::2], code.co_code[1::2], strict=True):
-        if opcode == _LOAD_GLOBAL and not argument & 1:  # the low bit marks a callee
+        # The argument's low bit marks a global that is called, and so has a CALL event.
+        if opcode == _LOAD_GLOBAL and not argument & 1:
             value = namespace.get(code.co_names[argument >> 1])
             if type(value) is FunctionType:
                 yield from codes_of(value)
@@ -71,7 +78,7 @@ def _named_in(frame: FrameType) -> Iterator[CodeType]:
 
 
 def _through_arguments(frame: FrameType) -> Iterator[CodeType]:
-    """Functions that it is given, and the properties and operators of its other arguments."""
+    """Yield the functions that a frame was given, and its arguments' properties and operators."""
     code, values = frame.f_code, frame.f_locals
     given = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
     for value in given:

@@ -39,23 +39,27 @@ _MAX_IN_LIBRARY = 8
 
 
 class TraceOptions(NamedTuple):
+    """What the user has asked a trace to record."""
+
     max_calls: int | None = None
     args: bool = False
     lines: bool = False
     slower_than: float = 0.0
-    """In seconds."""
+    """This is in seconds, unlike the option of the same name."""
     depth: int = 8
     libraries: bool = False
 
 
 class CallTracker:
+    """Follows the frames of traced calls, from the events of either back end."""
+
     def __init__(self, options: TraceOptions) -> None:
         self.options = options
         self.targets: dict[int, tuple[str, CodeType]] = {}
         """Each target's name, by the id of its code, which is held so that the id stays its own."""
         self.running: dict[int, FrameState] = {}
         self.busy: set[int] = set()
-        """Threads that are showing values. What they call meanwhile is not the program's doing."""
+        """The threads that are formatting values. What they call meanwhile is not traced."""
         self.finished: deque[CallRecord] = deque()
         self.seen = self.dropped = 0
         self.is_over = False
@@ -64,7 +68,11 @@ class CallTracker:
         self._numbers = itertools.count(1)
 
     def fail(self, error: Exception) -> None:
-        """A fault of the tracer's ends the trace. The program's recursion or signal is not one."""
+        """End the trace because of an error in it, unless the error is the program's own.
+
+        A `RecursionError` is dropped, as the program is about to meet it too. What a signal handler
+        has raised is passed on.
+        """
         if isinstance(error, RecursionError):
             return
         if came_from_handler(error):
@@ -72,7 +80,7 @@ class CallTracker:
         self.fault, self.is_over = self.fault or reports.summary(error), True
 
     def start(self, frame: FrameType) -> FrameState | None:
-        """A function has begun. Returns `None` if it is no part of a traced call.
+        """Note that a function has begun. Return `None` if it is no part of a traced call.
 
         The caller starts the clock, so that its own preparations are not counted.
         """
@@ -91,7 +99,7 @@ class CallTracker:
         return running
 
     def pause(self, running: FrameState) -> None:
-        """A generator's clock stops while it is suspended. A coroutine's runs on."""
+        """Stop a generator's clock while it is suspended. A coroutine's clock runs on."""
         if running.code.co_flags & inspect.CO_GENERATOR and running.code.co_name != "__await__":
             running.stop_clock(perf_counter())
 
@@ -100,7 +108,7 @@ class CallTracker:
             running.start_clock()
 
     def end(self, frame: FrameType, running: FrameState, failed: bool) -> None:
-        """A frame has returned or raised. If it is a root, `finish` has to follow."""
+        """Note that a frame has returned or raised. For a root, the caller must then `finish`."""
         running.stop_clock(perf_counter())
         while running.spans:
             running.close_span()
@@ -137,7 +145,7 @@ class CallTracker:
             running.c_node = None
 
     def finish(self, call: CallRecord, outcome: str, value: object = None) -> None:
-        """Hand over a call. `value` is its result, or its exception if it "raised"."""
+        """Queue a call for the reader. `value` is its result, or its exception if it "raised"."""
         if call.is_done:
             return
         call.is_done, now = True, perf_counter()
@@ -159,7 +167,7 @@ class CallTracker:
             self.is_over = True
 
     def close(self) -> None:
-        """Once no more events come: a call that is still under way may be the one that hangs."""
+        """Report the calls still under way when the trace ends: one may be the call that hangs."""
         for running in self.running.copy().values():
             if running.is_root:
                 self.finish(running.call, "unfinished")
@@ -167,7 +175,7 @@ class CallTracker:
         self.running.clear()
 
     def _abandon(self, key: int, stale: FrameState) -> None:
-        """A generator can be dropped without any event. Its frame's id has now been used again."""
+        """Forget a frame whose id is in use again. A generator can be dropped without any event."""
         self.running.pop(key, None)
         stale.call.open.discard(key)
         if stale.is_root:
@@ -234,7 +242,7 @@ class CallTracker:
         return running
 
     def _is_foreign(self, frame: FrameType, call: CallRecord) -> bool:
-        """A library has a row where it is entered, and then one for what it calls back."""
+        """Whether a frame is in a library, which has rows only where it is entered or left."""
         is_library = not self.options.libraries and frames.is_library(frame)
         return is_library and frames.package_of(frame) != call.package
 

@@ -8,11 +8,14 @@ from types import CodeType
 from hotplug.instruments.builtin.trace.records import CallNode, CallRecord, CodeLocation
 
 _MAX_ROWS = (400, 300, 200)
-"""The size of a tree at which each level stops growing, so that one branch cannot take it all."""
+"""At each level, the size at which a tree stops growing, so that no branch takes all the rows."""
 
 
 class FrameState:
-    """One frame of a traced call. A hidden frame has no node, and lends its callees `parent`."""
+    """The state of one frame of a traced call.
+
+    A hidden frame has no node. Its callees go under the `parent` that it took from its caller.
+    """
 
     __slots__ = (
         *("at", "c_began", "c_node", "call", "callee", "code", "depth", "in_library", "is_claimed"),
@@ -22,13 +25,13 @@ class FrameState:
     def __init__(self, call: CallRecord, code: CodeType, node: CallNode | None, depth: int) -> None:
         self.call, self.code, self.node, self.depth = call, code, node, depth
         self.parent = node
-        """Where its callees go; `None` if they are left out."""
+        """The node that its callees go under, or `None` if they are left out."""
         self.is_root = node is call.root
         self.is_claimed = False
         self.in_library = 0
         """How many frames of libraries lead here without a break."""
         self.callee: CodeType | None = None
-        """What it is about to call, or called last."""
+        """The code that it is about to call, or called last."""
         self.at: int | None = None
         self.lines: dict[int, list[float]] | None = None
         self.line: list[float] | None = None

@@ -25,7 +25,7 @@ _is_library = functools.lru_cache(maxsize=1024)(paths.is_library)
 
 
 def is_hidden(frame: FrameType) -> bool:
-    """Whether a frame is hotplug's own. A hook point's stands for the hook point."""
+    """Whether a frame is hotplug's own, and so not shown. A hook point's frame is shown."""
     code = frame.f_code
     if is_trampoline(code):
         return True
@@ -33,7 +33,7 @@ def is_hidden(frame: FrameType) -> bool:
 
 
 def ends_tree(frame: FrameType) -> bool:
-    """Whether it is machinery that leads to no code of the user's that belongs in a tree."""
+    """Whether a frame is machinery whose callees never belong in a call tree."""
     return frame.f_code.co_filename.startswith(_LEAF_MACHINERY)
 
 
@@ -55,7 +55,7 @@ def callers_of(frame: FrameType) -> list[CodeLocation]:
 
 
 def _above(frame: FrameType) -> Iterator[FrameType]:
-    """Its callers, as far as the command that runs the program, or its thread's or task's start."""
+    """Yield a frame's callers, down to hotplug's command or the start of the thread or task."""
     while frame.f_back is not None and frame.f_code.co_qualname != _TASK_START:
         frame = frame.f_back
         code = frame.f_code

@@ -1,11 +1,11 @@
 """Watches targets through `sys.monitoring`, on Python 3.12 and later.
 
-Events are local to the code of the targets and of what they call. A callee is followed from the
-CALL event before it starts. It is let go once it keeps running for others while no traced call
-needs it, so that code which is shared with the rest of the program does not stay slow.
+Events are switched on only for the code of the targets and of what they call. A callee is followed
+from the CALL event that comes before its start. It is unfollowed once it keeps running for others
+while no traced call needs it, so that code shared with the rest of the program does not stay slow.
 
-A thread marks code as needed before it looks whether that is followed, and `_let_go` takes the
-code off the list before it looks for marks. So whichever comes first, no start is missed.
+A thread marks code as needed before it checks whether that code is followed. `_unfollow` takes the
+code off the list before it checks for such marks. So whichever comes first, no start is missed.
 """
 
 from __future__ import annotations
@@ -23,23 +23,24 @@ from types import (
 )
 from typing import Any
 
-from hotplug.base.errors import HotplugError
 from hotplug.concurrency import locks
 from hotplug.instruments.builtin.trace.callees import CalleePredictor, codes_of
 from hotplug.instruments.builtin.trace.calls import CallTracker
 from hotplug.instruments.builtin.trace.frame_state import FrameState
-from hotplug.instruments.builtin.trace.targets import TraceTarget, class_attribute
+from hotplug.instruments.builtin.trace.targets import TraceTarget
+from hotplug.instruments.tool_ids import take_tool_id
+from hotplug.patching.attributes import class_attribute
 from hotplug.patching.layers import KINDS
 
 _MAX_FOLLOWED = 5000
 _MAX_UNRELATED_EVENTS = 16
-"""How many events that belong to no traced call it takes for code to be let go."""
-_TOOLS = (4, 3, 2)
-"""The two ids that Python reserves for nobody, and then the one for profilers."""
+"""Code is unfollowed after this many events that belong to no traced call."""
 monitoring: Any = getattr(sys, "monitoring", None)
 
 
 class _MonitoredCode:
+    """A code object that has events switched on, and how many came from outside traced calls."""
+
     __slots__ = ("code", "events", "unrelated_events")
 
     def __init__(self, code: CodeType, events: int) -> None:
@@ -47,6 +48,8 @@ class _MonitoredCode:
 
 
 class MonitoringBackend:
+    """Feeds a `CallTracker` from the events of `sys.monitoring`."""
+
     def __init__(self, calls: CallTracker) -> None:
         self._calls = calls
         self._followed: dict[int, _MonitoredCode] = {}
@@ -67,7 +70,7 @@ class MonitoringBackend:
             events.C_RAISE: self._inside(lambda f, running, *_: calls.leave_c(running, True)),
             events.LINE: self._inside(lambda frame, running, line: calls.line(running, line)),
         }
-        self._tool = _take_tool()
+        self._tool = take_tool_id("hotplug trace")
         for event, handler in self._handlers.items():
             monitoring.register_callback(self._tool, event, handler)
         if sys.version_info >= (3, 15):
@@ -114,12 +117,12 @@ class MonitoringBackend:
             known.unrelated_events += 1
             if known.unrelated_events > _MAX_UNRELATED_EVENTS + len(
                 self._calls.running
-            ):  # what it costs to look
+            ):  # `_unfollow` goes through all running frames, so it is tried less often with many.
                 known.unrelated_events = 0
                 self._unfollow([id(code)])
 
     def _unfollow(self, keys: list[int]) -> None:
-        """Stop following those of these that no traced call needs."""
+        """Switch off the events of each of these code objects, unless a traced call needs it."""
         with self._locks[os.getpid()]:
             taken = {key: self._followed.pop(key) for key in keys if key in self._followed}
             try:
@@ -134,7 +137,7 @@ class MonitoringBackend:
                 self._followed.update(taken)
 
     def _inside(self, handle: Callable[..., None]) -> Callable[..., None]:
-        """A callback for an event that matters only in a frame of a traced call."""
+        """Return a callback for an event that matters only in a frame of a traced call."""
         frames = self._calls.running
 
         def callback(code: CodeType, *details: object) -> None:
@@ -188,7 +191,10 @@ class MonitoringBackend:
             self._calls.fail(fault)
 
     def _listen_for_errors(self) -> None:
-        """Before 3.15 PY_UNWIND is for all code, so it has a callback only while that is needed."""
+        """Keep a callback for PY_UNWIND only while a traced call runs.
+
+        Before Python 3.15 that event cannot be limited to some code, so it slows every exception.
+        """
         with self._locks[os.getpid()]:
             if not self._is_closed:
                 callback = self._on_unwind if self._calls.running else None
@@ -200,7 +206,8 @@ class MonitoringBackend:
         if running.parent is None:
             return
         if type(first) is FunctionType or type(first) is MethodType:
-            self._expect(running, codes_of(first))  # as in map(f, ...)
+            # The callee may call a function that it is given, as `map(f, items)` does.
+            self._expect(running, codes_of(first))
         kind = type(callee)
         if kind is BuiltinFunctionType or kind is MethodDescriptorType:
             self._calls.enter_c(frame, running, callee)
@@ -210,19 +217,9 @@ class MonitoringBackend:
         else:
             lines = self._calls.options.lines and running.calls_plugins
             codes = list(codes_of(callee))
-            if len(codes) == 1 and not codes[0].co_flags & KINDS:  # it starts at once
+            # The code starts at once, unlike that of a generator or a coroutine.
+            if len(codes) == 1 and not codes[0].co_flags & KINDS:
                 running.callee = codes[0]
                 self._follow(codes[0], lines)
             else:
                 self._expect(running, codes, lines)
-
-
-def _take_tool() -> int:
-    for tool in _TOOLS:
-        try:
-            monitoring.use_tool_id(tool, "hotplug trace")
-        except ValueError:
-            continue
-        return tool
-    holders = ", ".join(repr(monitoring.get_tool(tool)) for tool in _TOOLS)
-    raise HotplugError(f"sys.monitoring has no free tool id ({holders}); end one of those first")

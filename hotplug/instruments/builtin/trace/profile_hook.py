@@ -18,7 +18,7 @@ _START = bytes([dis.opmap["RESUME"], 0])
 
 
 class CallClaim:
-    """A layer's wish to finish a call itself, because only it sees the exception."""
+    """Tells the hook that a layer will finish a call, as only the layer sees its exception."""
 
     __slots__ = ("call", "code")
 
@@ -28,7 +28,11 @@ class CallClaim:
 
 
 class ProfileHook:
-    """One for each thread. Greenlets share it, so steps may end in any order."""
+    """One thread's profile function.
+
+    A step is one stretch of a traced call, up to its return or next `yield`. Greenlets share the
+    hook, so steps may end in any order.
+    """
 
     def __init__(self, calls: CallTracker) -> None:
         self._calls = calls
@@ -63,7 +67,7 @@ class ProfileHook:
             self._withdraw()
 
     def _withdraw(self) -> None:
-        """Put back what the thread had, unless the program has set its own meanwhile."""
+        """Put back the thread's earlier hooks, unless the program has set its own meanwhile."""
         if sys.getprofile() in (self._on_event, None):
             sys.setprofile(self._profile)
         if self._calls.options.lines and sys.gettrace() in (self._on_frame, None):
@@ -73,7 +77,7 @@ class ProfileHook:
         calls = self._calls
         try:
             if calls.is_over:
-                self._withdraw()  # the call may go on for ever, and must not stay slow
+                self._withdraw()  # The call may go on for ever, and must not stay slow.
             elif event == "call" and _instruction(frame) == _START:
                 if self._start(frame) and calls.options.args:
                     # Python writes the `f_locals` that were read back to the frame, which would
@@ -92,7 +96,7 @@ class ProfileHook:
             calls.fail(error)
 
     def _start(self, frame: FrameType) -> bool:
-        """Whether a traced call begins here."""
+        """Note that a function has begun, and return whether it is the root of a traced call."""
         running, claim = self._calls.start(frame), self._claim
         if running is None:
             return False
@@ -114,7 +118,7 @@ class ProfileHook:
             self._calls.finish(running.call, outcome, value)
 
     def _on_frame(self, frame: FrameType, event: str, arg: object) -> None:
-        """The thread needs a trace function for any frame's `f_trace` to be called."""
+        """Do nothing. Python calls a frame's `f_trace` only if the thread has a trace function."""
 
     def _on_line(self, frame: FrameType, event: str, arg: object) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hotplug.base.origin import origin_of, source_lines
 
 _MIN_C_SECONDS = 0.0001
-"""Seconds below which a C function is left out of a tree."""
+"""A C function that took fewer seconds than this is left out of a tree."""
 
 
 class CodeLocation(NamedTuple):
@@ -48,7 +48,7 @@ def location_of(frame: FrameType, line: int | None) -> CodeLocation:
 
 
 class CallNode:
-    """All the calls that one function made of another from one line."""
+    """A row of a call tree: all the calls that one function made of another from one line."""
 
     __slots__ = ("at", "children", "count", "errors", "kind", "location", "seconds")
 
@@ -74,7 +74,7 @@ class CallNode:
 
 
 class CallRecord:
-    """One call of a target, from outside any other."""
+    """One outermost call of a target, with its tree of callees."""
 
     def __init__(
         self, target: str, root: CallNode, callers: list[CodeLocation], thread: str, time: float
@@ -94,9 +94,9 @@ class CallRecord:
         """The ids of its frames that have not ended."""
         self.predicted: set[int] = set()
         self.expected: set[int] = set()
-        """The ids of the code that has been looked through, and of what that may start."""
+        """The ids of the code whose callees have been predicted, and the ids of those callees."""
         self.rows = [0, 0]
-        """The size of its tree: Python's rows, and those of C functions."""
+        """How many rows its tree has for Python functions, and how many for C functions."""
         self.is_cut = False
         self.is_done = False
 

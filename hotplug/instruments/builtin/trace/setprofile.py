@@ -29,6 +29,8 @@ _MAX_NESTED = 16
 
 
 class SetprofileBackend:
+    """Feeds a `CallTracker` by putting a layer on each target, which calls `sys.setprofile`."""
+
     def __init__(self, calls: CallTracker) -> None:
         self.calls = calls
         self._layers: dict[FunctionType, Layer] = {}
@@ -37,7 +39,7 @@ class SetprofileBackend:
         self._is_closed = False
 
     def add(self, target: TraceTarget) -> None:
-        """A nested function is seen while its definer runs, and in the closures that exist."""
+        """Watch a target. A nested one is seen while its definer runs, and in existing closures."""
         self._add_layer(target.function)
         if target.is_nested:
             for holder in gc.get_referrers(target.code):
@@ -101,7 +103,7 @@ class SetprofileBackend:
 
 
 class _LayeredCall:
-    """One call of a function that has a layer."""
+    """One call of a function that has the tracer's layer."""
 
     def __init__(self, backend: SetprofileBackend, layer: Layer) -> None:
         self._backend, self._layer, self._claim = backend, layer, CallClaim(layer.inner.__code__)
@@ -109,7 +111,7 @@ class _LayeredCall:
     def run(
         self, step: Callable[..., Any], args: Any = (), kwargs: Any = None, normal: Any = ()
     ) -> Any:
-        """Run `step` with this thread listened to. `normal` exceptions are no failure."""
+        """Run `step` with the profile hook set. The `normal` exceptions are no failure."""
         hook, layer = ProfileHook.of_thread(self._backend.calls), self._layer
         if hook is None:
             return step(*args, **kwargs or {})
@@ -141,7 +143,7 @@ class _LayeredCall:
 
 
 class _Steps:
-    """A generator or awaitable, watched during each step. `last` is the exception that ends it."""
+    """A proxy that traces each step of a generator or awaitable, until it raises `last`."""
 
     __slots__ = ("_call", "_last", "_steps")
 
@@ -175,6 +177,8 @@ class _Steps:
 
 
 class _AsyncSteps:
+    """A proxy that traces each step of an async generator."""
+
     def __init__(self, call: _LayeredCall, items: Any) -> None:
         self._call, self._items = call, items
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.origin import origin_of
@@ -19,16 +18,18 @@ from hotplug.hooks.dispatch import callers
 from hotplug.hooks.model.provider import Provider
 from hotplug.host.engine import Engine
 from hotplug.loading.generation import Generation
-from hotplug.patching.layers import decorated, original_code
+from hotplug.patching.attributes import ABSENT, is_a, namespace_of, walk, wrapped_by
+from hotplug.patching.layers import original_code
 
 MAX_TARGETS = 100
 _MAX_WRAPPINGS = 20
 _LOCALS = ".<locals>."
-_MISSING = object()
 
 
 @dataclass(eq=False)
 class TraceTarget:
+    """One code object that a trace watches, with the name under which its calls are shown."""
+
     name: str
     code: CodeType
     function: FunctionType
@@ -37,6 +38,8 @@ class TraceTarget:
 
 
 class TargetPattern:
+    """The user's `module:qualname` or hook point name, either of which may have globs."""
+
     def __init__(self, text: str, engine: Engine) -> None:
         self.text, self._engine = text, engine
         self._module, colon, self._qualname = text.partition(":")
@@ -48,7 +51,7 @@ class TargetPattern:
             )
 
     def require(self) -> list[TraceTarget]:
-        """What matches now, or an error that says why that will not do."""
+        """Return what matches now. Raise an error that says why, if that is nothing or too much."""
         found = self.find()
         if len(found) > MAX_TARGETS:
             some = ", ".join(target.name for target in found[:3])
@@ -61,7 +64,7 @@ class TargetPattern:
         return found
 
     def find(self, modules: Mapping[str, object] | None = None) -> list[TraceTarget]:
-        """Matches among `modules`, or all that are loaded. Stops once there are too many."""
+        """Return the matches in `modules`, or in all loaded ones. Stop once there are too many."""
         found: dict[int, TraceTarget] = {}
         for target in self._hooks() if self.is_hook else self._functions(modules):
             found.setdefault(id(target.code), target)
@@ -70,7 +73,7 @@ class TargetPattern:
         return list(found.values())
 
     def find_in(self, generation: Generation) -> list[TraceTarget]:
-        """Matches in one that is about to go live, and in those that it imports."""
+        """Return the matches in a generation that is about to go live, and in those it imports."""
         if self.is_hook:
             return list(self._adopted(generation))
         return [
@@ -93,20 +96,21 @@ class TargetPattern:
             yield from self._adopted(provider)
 
     def _adopted(self, provider: Provider) -> Iterator[TraceTarget]:
-        """An adopted hook has no function of its own, so its implementations stand for it."""
+        """Yield the implementations of adopted hooks, which have no function of their own."""
         for name, impls in self._engine.registry.extension_impls(provider).items():
-            for impl in impls if fnmatchcase(name, self.text) else ():
+            if not fnmatchcase(name, self.text):
+                continue
+            for impl in impls:
                 for function in functions_in(impl.function, name):
                     yield TraceTarget(name, original_code(function), function)
 
     def _functions(self, modules: Mapping[str, object] | None) -> Iterator[TraceTarget]:
         outer, is_nested, _ = self._qualname.partition(_LOCALS)
-        for name, namespace in self._modules(self._loaded() if modules is None else modules):
+        for name, module in self._modules(self._loaded() if modules is None else modules):
             if _is_glob(outer):
-                providers = _definitions(namespace, namespace.get("__name__"))
-                chosen = [(path, value) for path, value in providers if fnmatchcase(path, outer)]
+                chosen = [each for each in _defined_in(module) if fnmatchcase(each[0], outer)]
             else:
-                chosen = [(outer, _look_up(namespace, outer))]
+                chosen = [(outer, walk(module, outer)[-1])]
             for path, value in chosen:
                 for function in functions_in(value, path.rpartition(".")[2]):
                     target = TraceTarget(f"{name}:{path}", original_code(function), function)
@@ -123,29 +127,32 @@ class TargetPattern:
                 yield from self._nested(module, inner)
 
     def _loaded(self) -> dict[str, object]:
-        """While a plugin reloads, `sys.modules` has only a stand-in for the live generation."""
+        """Return all modules by name, with the live generations' own.
+
+        While a plugin reloads, `sys.modules` has only a proxy for its live generation.
+        """
         modules: dict[str, object] = dict(sys.modules)
         for generation in self._engine.live_generations():
             modules.update(generation.modules)
         return modules
 
-    def _modules(self, modules: Mapping[str, object]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _modules(self, modules: Mapping[str, object]) -> Iterator[tuple[str, object]]:
         for name, module in list(modules.items()):
-            if issubclass(type(module), ModuleType):
-                namespace = _namespace(module)
+            if is_a(module, ModuleType):
+                namespace = namespace_of(module)
                 names = [n for n in self._names(name, namespace) if fnmatchcase(n, self._module)]
                 if names:
-                    yield names[0], namespace
+                    yield names[0], module
 
     def _names(self, name: str, namespace: dict[str, Any]) -> list[str]:
-        """A plugin also goes by its own name, and the main script by that of its file."""
+        """Return a module's names. A plugin also has its short one, and a script its file's."""
         if name == "__main__" and isinstance(file := namespace.get("__file__"), str):
             stem = os.path.splitext(os.path.basename(file))[0]
             return [getattr(namespace.get("__spec__"), "name", stem), name]
         return [name.removeprefix(f"{self._engine.prefix}."), name]
 
     def _as_module(self) -> str:
-        """Advice for a module's name alone, or a dot in place of the colon."""
+        """Return advice for a target that is a bare module, or has a dot in place of the colon."""
         known = {each for name in self._loaded() for each in self._names(name, {})}
         parts = self.text.split(".")
         for length in range(len(parts), 0, -1):
@@ -160,31 +167,29 @@ class TargetPattern:
             advice = self._as_module() or did_you_mean(self.text, known)
             advice = advice or f"{listing}; write a function as module:name"
             return f"no hook point matches {self.text!r}{advice}"
-        namespaces = [namespace for _, namespace in self._modules(self._loaded())]
-        if not namespaces:
+        modules = [module for _, module in self._modules(self._loaded())]
+        if not modules:
             known = [self._names(name, {})[0] for name in list(sys.modules)]
             stem = os.path.basename(self._module).removesuffix(".py")
             advice = did_you_mean(stem, known) or "; trace it once it has been imported"
             return f"the program has imported no module that matches {self._module!r}{advice}"
-        value = _look_up(namespaces[0], self._qualname)
-        if issubclass(type(value), type):
+        value = walk(modules[0], self._qualname)[-1]
+        if is_a(value, type):
             return f"{self.text} is a class; name a method, or all of them: '{self.text}.*'"
         if functions_in(value):
             return f"{self.text} is part of hotplug, which does not trace itself"
-        if value is not _MISSING:
+        if value is not ABSENT:
             kind = "written in C" if callable(value) else f"of type {type(value).__name__}"
             return f"{self.text} is {kind}, not a Python function; trace a function that uses it"
-        known = [
-            path for each in namespaces for path, _ in _definitions(each, each.get("__name__"))
-        ]
+        known = [path for module in modules for path, _ in _defined_in(module)]
         advice = did_you_mean(self._qualname, known) or f"; '{self._module}:*' matches them all"
         return f"no function in {self._module} matches {self._qualname!r}{advice}"
 
 
 def functions_in(value: Any, name: str = "") -> list[FunctionType]:
-    """The functions that the user wrote, under descriptors and decorators."""
+    """Return the functions that the user wrote, from inside descriptors and decorators."""
     for _ in range(_MAX_WRAPPINGS):
-        if issubclass(type(value), property):
+        if is_a(value, property):
             return [f for part in (value.fget, value.fset, value.fdel) for f in functions_in(part)]
         if type(value) is FunctionType and is_hook_point(original_code(value)):
             break
@@ -195,41 +200,22 @@ def functions_in(value: Any, name: str = "") -> list[FunctionType]:
     return [value] if type(value) is FunctionType else []
 
 
-def wrapped_by(value: Any) -> Any:
-    """What a callable hands its calls to, if that can be told from outside."""
-    kind = type(value)
-    if kind is FunctionType:
-        return decorated(value)
-    if kind in (MethodType, staticmethod, classmethod):
-        return value.__func__
-    if kind in (functools.partial, functools.partialmethod, functools.cached_property):
-        return value.func
-    if issubclass(kind, type) or not callable(value):
-        return None
-    inner = _namespace(value).get("__wrapped__")
-    call = class_attribute(kind, "__call__")
-    return inner if inner is not None else call if type(call) is FunctionType else None
-
-
-def class_attribute(kind: type, name: str, default: object = None) -> Any:
-    """Unlike `inspect.getattr_static`, which on 3.12 keeps the class, and so its generation."""
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), default)
-
-
 def is_hook_point(code: CodeType) -> bool:
     """Whether this is the code of a hook point."""
     return code.co_filename == callers.FILENAME
 
 
 def _enclosed(value: object, name: str) -> FunctionType | None:
-    """The function inside a decorator that does not use `functools.wraps`."""
+    """Return the function inside a decorator that does not use `functools.wraps`."""
     held = []
     if type(value) is FunctionType:
-        for cell in value.__closure__ or () if value.__name__ != name else ():
-            with contextlib.suppress(ValueError):  # an empty cell
+        if value.__name__ == name:
+            return None
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # An empty cell raises this.
                 held.append(cell.cell_contents)
     elif callable(value):
-        held += _namespace(value).copy().values()
+        held += namespace_of(value).copy().values()
     return next((f for f in held if type(f) is FunctionType and f.__name__ == name), None)
 
 
@@ -243,31 +229,18 @@ def _is_glob(text: str) -> bool:
     return any(character in text for character in "*?[")
 
 
-def _namespace(value: object) -> dict[str, Any]:
-    """Its `__dict__`, without waking a lazy module or a proxy."""
-    try:
-        namespace = object.__getattribute__(value, "__dict__")
-    except Exception:
-        return {}
-    return namespace if type(namespace) is dict else {}
-
-
-def _look_up(namespace: dict[str, Any], qualname: str) -> object:
-    first, *rest = qualname.split(".")
-    value = namespace.get(first, _MISSING)
-    for part in rest:
-        kind = cast(type, value if issubclass(type(value), type) else type(value))
-        value = _namespace(value).get(part, class_attribute(kind, part, _MISSING))
-    return value
+def _defined_in(module: object) -> Iterator[tuple[str, object]]:
+    """Yield the functions and methods that a module defines, leaving out what it imports."""
+    namespace = namespace_of(module)
+    return _definitions(namespace, namespace.get("__name__"))
 
 
 def _definitions(
     namespace: Mapping[str, Any], module: object, prefix: str = ""
 ) -> Iterator[tuple[str, object]]:
-    """The functions and methods that a module defines, leaving out what it imports."""
     for name, value in list(namespace.items()):
         path = f"{prefix}{name}"
-        if issubclass(type(value), type):
+        if is_a(value, type):
             if vars(value).get("__module__") == module and value.__qualname__ == path:
                 yield from _definitions(vars(value), module, f"{path}.")
         elif any(function.__module__ == module for function in functions_in(value, str(name))):

@@ -32,7 +32,11 @@ _SEARCH_SHARE = 0.002
 
 
 class Tracer(Instrument):
-    """target: `module:qualname` or a hook point; globs are allowed. slower_than: milliseconds."""
+    """Streams one record for each call of its targets.
+
+    `target` is a `module:qualname` or a hook point, and may have globs. `slower_than` is in
+    milliseconds.
+    """
 
     duration = 60.0
     count = 100
@@ -61,7 +65,7 @@ class Tracer(Instrument):
         self._names: dict[str, None] = {}
         self._intercepted: weakref.WeakSet[Provider] = weakref.WeakSet()
         self._locks = locks.rlocks_by_pid()
-        """Guards `_live`, which the thread of a commit also adds to."""
+        """This lock guards `_live`, which the thread of a commit also adds to."""
         self._next_search = 0.0
 
     def start(self, session: Session) -> None:
@@ -83,7 +87,8 @@ class Tracer(Instrument):
         if time.monotonic() >= self._next_search:
             began = time.thread_time()
             found = self._pattern.find()
-            if self._pattern.is_hook:  # one that is declared again has other code
+            # A hook point that was declared again has new code, so the old code is dropped.
+            if self._pattern.is_hook:
                 hook_points = {
                     key for key, (t, _) in self._live.copy().items() if is_hook_point(t.code)
                 }
@@ -121,7 +126,10 @@ class Tracer(Instrument):
             self._session.emit(finished.popleft().as_json())
 
     def _intercept(self, impl: Impl) -> Impl:
-        """A commit shows each generation here first, so not even its first call is missed."""
+        """Add the targets in an implementation's generation, and return it unchanged.
+
+        A commit calls this before the generation goes live, so not even its first call is missed.
+        """
         provider = impl.provider
         try:
             if isinstance(provider, Generation) and provider not in self._intercepted:
@@ -145,14 +153,14 @@ class Tracer(Instrument):
                     self._backend.add(target)
 
     def _token_of(self, target: TraceTarget) -> object:
-        """What lives for as long as a target can be called; nothing before its commit."""
+        """Return what lives while the target can be called, or `None` before its commit."""
         origin = origin_of(target.function.__globals__)
         if isinstance(origin, Provider):
             return origin.token if origin.has_been_live else None
         return self
 
     def _drop_drained(self) -> None:
-        """A retired generation is traced until its last call has returned, and then let go."""
+        """Stop tracing each retired generation whose last call has returned."""
         self._drop([key for key, (_, token) in self._live.copy().items() if token() is None])
 
     def _drop(self, keys: Iterable[int]) -> None:

@@ -27,7 +27,10 @@ _BRACKETS: dict[Any, Sequence[str]] = {
 
 
 class ValueFormatter:
-    """Runs on the program's threads. A type whose `repr` was slow once is not asked again."""
+    """Formats arguments and results, on the program's threads.
+
+    A type whose `repr` was slow once is not asked again.
+    """
 
     def __init__(self) -> None:
         self._slow: set[str] = set()
@@ -36,7 +39,7 @@ class ValueFormatter:
         return _cut(self._guarded(value, _MAX_LEVELS))
 
     def error(self, error: BaseException) -> str:
-        """The exception as the call that would make it: `KeyError('eur')`."""
+        """Format an exception as the call that would make it: `KeyError('eur')`."""
         given = vars(BaseException)["args"].__get__(error)
         return _cut(f"{type(error).__name__}({self._items(given, len(given), _MAX_LEVELS)})")
 
@@ -64,7 +67,7 @@ class ValueFormatter:
         return self._container(value, base, levels)
 
     def _container(self, value: Any, base: Any, levels: int) -> str:
-        """Reads through the built-in base, so that no method of a subclass runs."""
+        """Format a container through its built-in base, so that no method of a subclass runs."""
         size = base.__len__(value)
         items = dict.items(value) if base is dict else base.__iter__(value)
         inside = self._items(items, size, levels, base is dict) if levels or not size else "..."

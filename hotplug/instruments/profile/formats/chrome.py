@@ -37,7 +37,10 @@ def render(profile: Profile) -> bytes:
 
 
 def _bars(profile: Profile, track: Track) -> Iterator[tuple[int, int, int, Frame]]:
-    """Begin, end, depth and frame. Whole microseconds, so that rounding cannot upset nesting."""
+    """Yield the begin, end, depth and frame of each bar.
+
+    Times are whole microseconds, so that rounding cannot upset the nesting.
+    """
     frames_of = functools.cache(profile.frames_of)
     by_line = profile.mode == "operator"
     opened: list[tuple[Frame, int]] = []

@@ -12,7 +12,7 @@ _SEPARATORS = str.maketrans({";": ",", "\n": " ", "\t": " ", "\u2028": " ", "\u2
 
 
 def render(profile: Profile) -> bytes:
-    """The weight is in microseconds, because samples stand for unequal times."""
+    """Write weights in microseconds, because samples stand for unequal times."""
     name = function_names(profile)
 
     def label(frame: Frame) -> str:

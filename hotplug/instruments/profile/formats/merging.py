@@ -19,6 +19,8 @@ _LINKED = frozenset("stfbneSTpF")
 
 
 class ChromeTrace(NamedTuple):
+    """The events of one trace file, with the timestamp of its first event."""
+
     path: Path
     events: list[TraceEvent]
     base: int | None
@@ -67,7 +69,7 @@ def read(path: Path) -> ChromeTrace:
 
 
 def join(traces: list[ChromeTrace]) -> bytes:
-    """Traces that know their time are placed by it. The others begin with the earliest."""
+    """Merge traces by the times that they state. Those that state none begin with the earliest."""
     origin = min((t.base + math.floor(t.first) for t in traces if t.base is not None), default=0)
     merged: list[TraceEvent] = []
     taken: set[int] = set()
@@ -97,7 +99,7 @@ def join(traces: list[ChromeTrace]) -> bytes:
 
 
 def _own_pids(trace: ChromeTrace, taken: set[int]) -> dict[str, int]:
-    """Each file's processes keep their numbers, unless an earlier file has used them."""
+    """Give a file's processes pids of their own. Each keeps its number unless that is taken."""
     pids = {}
     for pid in dict.fromkeys(str(event.get("pid", 0)) for event in trace.events):
         number = int(pid) if pid.isdecimal() else 1
@@ -116,7 +118,8 @@ def _load(path: Path) -> Any:
     try:
         data = path.read_bytes()
         data = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).strip()
-        if data.startswith(b"[") and not data.endswith(b"]"):  # the format allows an open end
+        # The format allows a list that is never closed.
+        if data.startswith(b"[") and not data.endswith(b"]"):
             data = data.rstrip(b",") + b"]"
         return json.loads(data.decode("utf-8-sig", "replace"), strict=False)
     except OSError as error:

@@ -13,7 +13,7 @@ from hotplug.instruments.profile.model import Frame, Profile, Track
 def _working_folder() -> str:
     try:
         return os.getcwd()
-    except OSError:  # it has been deleted
+    except OSError:  # The folder has been deleted.
         return os.sep
 
 
@@ -28,7 +28,7 @@ def shown_path(file: str) -> str:
 
 
 def function_names(profile: Profile) -> Callable[[Frame], str]:
-    """A function's own name; with its generation, if the profile has several of its plugin."""
+    """Return a namer of functions. It adds the generation if a plugin has several here."""
     generations = defaultdict(set)
     for frame in profile.frames:
         generations[frame.plugin].add(frame.generation)
@@ -41,6 +41,6 @@ def function_names(profile: Profile) -> Callable[[Frame], str]:
 
 
 def track_names(profile: Profile) -> Callable[[Track], str]:
-    """A thread's own name; with its process, if the profile has several."""
+    """Return a namer of threads. It adds the process if the profile has several."""
     has_workers = len({track.pid for track in profile.tracks}) > 1
     return lambda track: f"{track.name} (pid {track.pid})" if has_workers else track.name

@@ -15,6 +15,8 @@ _NOTHING = {("~", 0, "<no samples>"): (1, 1, 0.0, 0.0, dict[Key, object]())}
 
 
 class _FunctionTimes:
+    """The count, own time and total time of a function, or of its calls from one caller."""
+
     def __init__(self) -> None:
         self.count, self.own, self.total = 0, 0.0, 0.0
 
@@ -34,7 +36,7 @@ def render(profile: Profile) -> bytes:
     callers: dict[Key, dict[Key, _FunctionTimes]] = defaultdict(lambda: defaultdict(_FunctionTimes))
     for _, frames, seconds in profile.stacks():
         stack = [keys[frame] for frame in frames]
-        for key in set(stack):  # recursion counts once
+        for key in set(stack):  # Recursion counts once.
             times[key].add(seconds, key == stack[-1])
         for caller, key in set(itertools.pairwise(stack)):
             callers[key][caller].add(seconds, [caller, key] == stack[-2:])

@@ -48,7 +48,7 @@ def render(profile: Profile) -> bytes:
 
 
 def _weights(track: Track) -> list[tuple[int, float]]:
-    """In order of time, where the timeline adds up to the totals."""
+    """Return stacks with their seconds, in order of time if the timeline adds up to the totals."""
     timeline = [(stack, length) for _, length, stack in track.slices]
     is_whole = math.isclose(sum(s for _, s in timeline), sum(track.totals.values()), rel_tol=1e-6)
     return timeline if is_whole else list(track.totals.items())
