@@ -27,7 +27,7 @@ class UsageError(HotplugError, ValueError):
 
 
 class Problem(NamedTuple):
-    """Why a plugin is not as its source says. Holds text only, so it keeps no generation alive."""
+    """Why a plugin's source is not live. It holds only text, so it keeps no generation alive."""
 
     reason: Reason
     message: str
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
 
 
 class LoadError(HotplugError):
-    """Ends a load with a ready-made problem.
+    """An error that ends a load, and already has the `Problem` to report.
 
     `retry` tells when another try is worthwhile although no file has changed. The loader thread
     polls it, so it must be quick and must not refer to the generation.

@@ -1,30 +1,43 @@
-"""Writing files that no reader ever sees half done, under names that are safe."""
+"""Writes files so that no reader sees one half done, and makes safe file names."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import stat
 from collections.abc import Iterable
 
-_LONGEST_NAME = 100
+_MAX_NAME_LENGTH = 100
 
 
-def replace(path: str, data: bytes, temporary: str | None = None) -> None:
-    """Write a file in one step. It keeps its permissions, if it exists."""
+def replace(
+    path: str,
+    data: bytes,
+    temporary: str | None = None,
+    *,
+    mode: int | None = None,
+    durable: bool = True,
+) -> None:
+    """Write a file in one step, by writing `temporary` and renaming that.
+
+    With a `mode`, the file never has wider permissions. Without one, an existing file keeps its
+    own. Pass `durable=False` if the file need not outlast a power cut: waiting for a disk is slow.
+    """
     folder, name = os.path.split(path)
     temporary = temporary or os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
     with contextlib.suppress(FileNotFoundError):
         os.unlink(temporary)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(OSError):  # it is new, or the mount has no modes
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
+        with open(os.open(temporary, flags, 0o666 if mode is None else mode), "wb") as file:
+            if mode is None:
+                with contextlib.suppress(OSError):  # The file is new, or its mount has no modes.
+                    os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -33,10 +46,12 @@ def replace(path: str, data: bytes, temporary: str | None = None) -> None:
 
 
 def safe_names(names: Iterable[str], reserved: Iterable[str]) -> dict[str, str]:
-    """A file name for each, distinct even where the file system ignores case."""
+    """Map each name to a safe file name. They differ even where the file system ignores case."""
+    import hashlib  # It is slow to import, and `hotplug status` needs only `replace`.
+
     taken, found = set(reserved), {}
     for name in sorted(names):
-        safe = re.sub(r"^[.-]|[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME]
+        safe = re.sub(r"^[.-]|[^A-Za-z0-9_.-]", "_", name)[:_MAX_NAME_LENGTH]
         if safe != name or not safe or safe.lower() in taken:
             safe += "_" + hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
         while safe.lower() in taken:

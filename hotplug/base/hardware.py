@@ -1,4 +1,4 @@
-"""What the process has to compute with, found without importing a GPU library."""
+"""Counts the process's CPUs and GPUs, without importing a GPU library."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def cpus() -> int:
 
 
 def gpus() -> int:
-    """NVIDIA and AMD devices that this process can see."""
+    """Count the NVIDIA and AMD devices that this process can see."""
     nvidia = len(glob.glob(f"{_DEVICES}/nvidia[0-9]*"))
     amd = sum(map(_is_gpu_node, glob.glob(f"{_AMD_NODES}/*/gpu_id")))
     return _visible(nvidia, "CUDA") + min(_visible(amd, "ROCR"), _visible(amd, "HIP"))
@@ -31,7 +31,7 @@ def _is_gpu_node(path: str) -> bool:
 
 
 def _visible(present: int, runtime: str) -> int:
-    """The runtime's list of devices ends at the first entry that names none."""
+    """Apply `*_VISIBLE_DEVICES`. A runtime reads that up to the first entry that is no device."""
     listed = os.environ.get(f"{runtime}_VISIBLE_DEVICES")
     if listed is None:
         return present

@@ -1,4 +1,4 @@
-"""From a frame or function back to the plugin, generation and source that it came from."""
+"""Leads from a frame or function back to its plugin, generation and source."""
 
 from __future__ import annotations
 

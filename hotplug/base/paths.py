@@ -38,6 +38,7 @@ def is_library(file: str) -> bool:
 
 @functools.cache
 def _stdlib() -> str:
-    import sysconfig  # here, so that `import hotplug` does not pay for it
+    # It is imported late, so that `import hotplug` does not pay for it.
+    import sysconfig
 
     return os.path.join(sysconfig.get_path("stdlib"), "")

@@ -40,6 +40,8 @@ COMMANDS = {
 
 
 class _Commands(click.Group):
+    """The group of commands. It imports each on demand, and reports a `HotplugError`."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -102,14 +104,15 @@ def commands() -> None:
 
 
 def main() -> None:
-    """A command may return a function: it is then run outside click."""
+    """Run the command line. If a command returns a function, run that outside click."""
     if is_brief := sys.argv[1:2] in (["status"], ["ps"]):
-        gc.disable()  # health checks run these often, and collecting is a tenth of their time
+        # Health checks run these often, and garbage collection is a tenth of their time.
+        gc.disable()
     try:
         commands(prog_name="hotplug")
     except _Handoff as handoff:
         run = handoff.run
     finally:
         if is_brief:
-            gc.freeze()  # which spares the collection at exit
+            gc.freeze()  # This spares the collection at exit.
     run()

@@ -15,7 +15,7 @@ from hotplug.control.client import Program, ask, choose
 from hotplug.control.discovery import ProcessInfo
 
 __all__ = [
-    "Exchange",
+    "InterruptibleExchange",
     "ProcessInfo",
     "Program",
     "ask",
@@ -64,8 +64,8 @@ host_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-class Exchange(client.Exchange):
-    """The first Ctrl-C asks the hosts to finish, and reading goes on. The second aborts."""
+class InterruptibleExchange(client.Exchange):
+    """An exchange in which the first Ctrl-C asks the hosts to finish, and the second aborts."""
 
     _previous: Any = None
 

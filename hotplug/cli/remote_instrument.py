@@ -1,6 +1,6 @@
 """A command's end of an instrument that is attached to every process of a program.
 
-with Attached(asking.choose(host), "trace", {"count": 5}) as attached:
+with Attached(remote.choose(host), "trace", {"count": 5}) as attached:
     for worker, item in attached:      # or `attached.items(0.1)` until `attached.is_over`
         ...                            # `attached.end()` or Ctrl-C: detach, and finish reading
 attached.outcomes                      # {worker: Outcome}
@@ -18,19 +18,23 @@ from hotplug.instruments.wire import from_wire
 
 
 class Outcome(NamedTuple):
+    """What an instrument gave in one process, and why it ended."""
+
     result: Any
     ending: str
     dropped: int
     """How many items were lost because they came faster than they were read."""
 
 
-class Attached(remote.Exchange):
+class Attached(remote.InterruptibleExchange):
+    """An instrument that is attached to every process of a program, as a command sees it."""
+
     def __init__(self, program: Program, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(program, "instrument", {"name": name, "options": dict(options)})
         self.started: set[ProcessInfo] = set()
         """The processes in which the instrument has begun to measure."""
         self.duration: float | None = None
-        """Its limit in seconds, once it has begun."""
+        """The instrument's limit in seconds. It is known once the instrument has begun."""
 
     def __iter__(self) -> Iterator[tuple[ProcessInfo, Any]]:
         while not self.is_over:

@@ -21,19 +21,21 @@ _CHUNK = 64 * 1024
 _PAUSE = 0.001
 
 
-class Answer(NamedTuple):
+class CommandResult(NamedTuple):
+    """How a command ended, and what it printed."""
+
     failed: bool
-    """False also if the exit code is lost, as in a program that reaps or ignores its children."""
+    """This is False also if the exit code is lost: a program may reap or ignore its children."""
     stdout: bytes
     stderr: bytes
 
 
-def run(command: Sequence[str], inputs: Mapping[int, bytes], timeout: float) -> Answer:
-    """`inputs` has what the command reads, by descriptor. Raises `OSError` or `TimeoutError`."""
+def run(command: Sequence[str], inputs: Mapping[int, bytes], timeout: float) -> CommandResult:
+    """Run a command, giving it `inputs` by descriptor. Raises `OSError` or `TimeoutError`."""
     ends: list[int] = []
     try:
         ours, actions = {}, []
-        # In this order no pipe is overwritten before its turn, even if stdin is closed.
+        # In rising order, no `dup2` overwrites a pipe that is still needed, even with no stdin.
         for number in sorted({1, 2, *inputs}):
             ends += posix.pipe()
             theirs, ours[number] = ends[-2:] if number in inputs else ends[:-3:-1]
@@ -47,7 +49,7 @@ def run(command: Sequence[str], inputs: Mapping[int, bytes], timeout: float) -> 
             stdout += _drain(ours[1])
             stderr += _drain(ours[2])
             if status is not None:
-                return Answer(status != 0, bytes(stdout), bytes(stderr))
+                return CommandResult(status != 0, bytes(stdout), bytes(stderr))
             if time.monotonic() > deadline:
                 posix.kill(pid, signal.SIGKILL)
                 _status(pid, 0)
@@ -62,7 +64,7 @@ def run(command: Sequence[str], inputs: Mapping[int, bytes], timeout: float) -> 
 
 
 def _status(pid: int, options: int) -> int | None:
-    """`None` while it runs."""
+    """Return the command's wait status, or `None` while it still runs."""
     try:
         ended, status = posix.waitpid(pid, options)
     except ChildProcessError:
@@ -79,7 +81,7 @@ def _drain(end: int) -> bytes:
 
 
 def _feed(unsent: dict[int, memoryview]) -> list[int]:
-    """Write what fits, and return the ends that are done with."""
+    """Write what fits, and return the pipes that have had all of their input."""
     for end, data in unsent.items():
         with contextlib.suppress(BlockingIOError):
             unsent[end] = data[posix.write(end, data) :]

@@ -15,13 +15,15 @@ from hotplug.concurrency import threads
 from hotplug.control import discovery, protocol, sockets
 from hotplug.control.discovery import ProcessInfo
 
-FIRST_WORD = 5.0
+ACCEPT_TIMEOUT = 5.0
 """Seconds after which a host that has not taken up a request counts as frozen."""
-SILENCE = 30.0
-"""The same for one that has: a long C call may hold up its heartbeat."""
+SILENCE_TIMEOUT = 30.0
+"""The same limit for a host that has. It is longer, as a C call may hold up the heartbeat."""
 
 
 class Program(NamedTuple):
+    """A running program, as a command sees it."""
+
     workers: list[ProcessInfo]
     """All its processes, oldest first."""
 
@@ -45,8 +47,8 @@ def programs() -> list[Program]:
     return list(found.values())
 
 
-def newcomers(program: Program, known: Container[ProcessInfo]) -> list[ProcessInfo]:
-    """The processes that a program has now, beside those that are known."""
+def new_processes(program: Program, known: Container[ProcessInfo]) -> list[ProcessInfo]:
+    """The program's processes that are running now and are not in `known`."""
     identity = program.workers[0].program
     return [each for each in discovery.running() if each.program == identity and each not in known]
 
@@ -88,25 +90,26 @@ def _listing(found: list[Program]) -> str:
     return "".join(f"\n  {each.pid}  {each.name}  (in {each.cwd})" for each in found)
 
 
-class _Line:
-    """The connection to one worker."""
+class _Channel:
+    """The connection to one process, with what is still to be sent or parsed."""
 
-    def __init__(self, worker: ProcessInfo, request: bytes, patience: float) -> None:
+    def __init__(self, worker: ProcessInfo, request: bytes, timeout: float) -> None:
         self.worker, self.unsent = worker, request
         self.connection = sockets.connect(worker.socket)
-        self.deadline = time.monotonic() + patience
+        self.deadline = time.monotonic() + timeout
         self._pieces: list[bytes] = []
 
     def write(self) -> None:
         try:
-            self.unsent = self.unsent[self.connection.send(self.unsent, sockets.QUIETLY) :]
+            self.unsent = self.unsent[self.connection.send(self.unsent, sockets.NO_SIGPIPE) :]
         except BlockingIOError:
             pass
         except OSError:
-            self.unsent = b""  # its last message, or its end, is there to be read
+            # The host has hung up. Its last message, or the end of the stream, is read next.
+            self.unsent = b""
 
     def read(self) -> list[dict[str, Any]]:
-        """The messages that are now whole. Raises `OSError` or `ValueError`."""
+        """Return the messages that are now whole. Raises `OSError` or `ValueError`."""
         data = self.connection.recv(1 << 18)
         if not data:
             raise ConnectionResetError
@@ -130,20 +133,20 @@ class Exchange:
         op: str,
         args: Mapping[str, Any] | None = None,
         *,
-        silence: float = SILENCE,
+        silence: float = SILENCE_TIMEOUT,
     ) -> None:
         self.program = program
         self.results: dict[ProcessInfo, Any] = {}
         self.failures: dict[ProcessInfo, HotplugError] = {}
         self.ended: set[ProcessInfo] = set()
-        """Those among the failures that are no longer running."""
+        """The processes among `failures` that are no longer running."""
         self.is_ending = False
         self._request = protocol.encode({"version": protocol.VERSION, "op": op, "args": args or {}})
-        if len(self._request) > protocol.MOST_BYTES:
+        if len(self._request) > protocol.MAX_BYTES:
             raise UsageError(protocol.TOO_LARGE)
         self._silence = silence
-        self._lines: dict[int, _Line] = {}
-        self._told: set[ProcessInfo] = set()
+        self._channels: dict[int, _Channel] = {}
+        self._asked_to_end: set[ProcessInfo] = set()
 
     def __enter__(self) -> Self:
         for worker in self.program.workers:
@@ -151,18 +154,18 @@ class Exchange:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for line in list(self._lines.values()):
-            self._close(line)
+        for channel in list(self._channels.values()):
+            self._close(channel)
         order = {worker: index for index, worker in enumerate(self.program.workers)}
         self.results = dict(sorted(self.results.items(), key=lambda r: order.get(r[0], len(order))))
 
     def __iter__(self) -> Iterator[tuple[ProcessInfo, Any]]:
-        while self._lines:
+        while self._channels:
             yield from self.read(0.1)
 
     @property
     def is_over(self) -> bool:
-        return not self._lines
+        return not self._channels
 
     @property
     def faults(self) -> dict[ProcessInfo, HotplugError]:
@@ -172,7 +175,7 @@ class Exchange:
     def add(self, worker: ProcessInfo) -> None:
         """Send the request to one more process."""
         try:
-            line = _Line(worker, self._request, min(FIRST_WORD, self._silence))
+            channel = _Channel(worker, self._request, min(ACCEPT_TIMEOUT, self._silence))
         except BlockingIOError:
             self.failures[worker] = _frozen()
         except (ConnectionError, FileNotFoundError):
@@ -180,11 +183,11 @@ class Exchange:
         except OSError as error:
             self.failures[worker] = HotplugError(f"cannot reach {worker.socket} ({error.strerror})")
         else:
-            self._lines[line.connection.fileno()] = line
-            if sockets.peer_user(line.connection) != os.geteuid():
-                self._fail(line, HotplugError(f"{worker.socket} belongs to another user"))
+            self._channels[channel.connection.fileno()] = channel
+            if sockets.peer_user(channel.connection) != os.geteuid():
+                self._fail(channel, HotplugError(f"{worker.socket} belongs to another user"))
             else:
-                line.write()
+                channel.write()
 
     def end(self) -> None:
         """Ask every process to finish now and send what it has. Safe in a signal handler."""
@@ -193,25 +196,25 @@ class Exchange:
     def read(self, timeout: float) -> list[tuple[ProcessInfo, Any]]:
         """Wait once, for no longer than `timeout`, and return the data that has come."""
         waiting = threads.native_poll()
-        for descriptor, line in self._lines.items():
-            if self.is_ending and line.worker not in self._told:
-                self._told.add(line.worker)
-                line.unsent += b"\n"
-            waiting.register(descriptor, select.POLLIN | (select.POLLOUT if line.unsent else 0))
+        for descriptor, channel in self._channels.items():
+            if self.is_ending and channel.worker not in self._asked_to_end:
+                self._asked_to_end.add(channel.worker)
+                channel.unsent += b"\n"
+            waiting.register(descriptor, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
         ready = dict(waiting.poll(timeout * 1000))
         now, found = time.monotonic(), []
-        for descriptor, line in list(self._lines.items()):
-            if line.unsent:
-                line.write()
+        for descriptor, channel in list(self._channels.items()):
+            if channel.unsent:
+                channel.write()
             if ready.get(descriptor, 0) & ~select.POLLOUT:
-                line.deadline = now + self._silence
-                found += [(line.worker, data) for data in self._take(line)]
-            elif now > line.deadline:
-                self._fail(line, _frozen())
+                channel.deadline = now + self._silence
+                found += [(channel.worker, data) for data in self._take(channel)]
+            elif now > channel.deadline:
+                self._fail(channel, _frozen())
         return found
 
     def check(self) -> None:
-        """Raise for the failures. A worker that has ended is none, if another has answered."""
+        """Raise an error for the failures. Ended processes count only if no other is left."""
         failures = self.faults if self.faults or self.results else self.failures
         if not failures:
             return
@@ -225,40 +228,44 @@ class Exchange:
             text = "\n".join(f"pid {', '.join(some)}: {why}" for why, some in pids.items())
         raise (UsageError if is_usage else HotplugError)(text)
 
-    def _take(self, line: _Line) -> list[Any]:
+    def _take(self, channel: _Channel) -> list[Any]:
         messages = []
         try:
             with contextlib.suppress(BlockingIOError):
-                messages = line.read()
+                messages = channel.read()
         except OSError:
-            self._close(line)
-            self._lose(line.worker)
+            self._close(channel)
+            self._lose(channel.worker)
         except (ValueError, RecursionError):
-            self._fail(line, HotplugError("its answer is not in hotplug's control protocol"))
+            self._fail(channel, HotplugError("its answer is not in hotplug's control protocol"))
         for message in messages:
             if "done" in message:
-                self.results[line.worker] = message["done"]
-                self._close(line)
+                self.results[channel.worker] = message["done"]
+                self._close(channel)
             elif "error" in message:
                 kind = UsageError if message.get("usage") else HotplugError
-                self._fail(line, kind(str(message["error"])))
+                self._fail(channel, kind(str(message["error"])))
         return [message["data"] for message in messages if "data" in message]
 
     def _lose(self, worker: ProcessInfo) -> None:
         self.ended.add(worker)
         self.failures[worker] = HotplugError("the process ended before it had answered")
 
-    def _fail(self, line: _Line, error: HotplugError) -> None:
-        self.failures[line.worker] = error
-        self._close(line)
+    def _fail(self, channel: _Channel, error: HotplugError) -> None:
+        self.failures[channel.worker] = error
+        self._close(channel)
 
-    def _close(self, line: _Line) -> None:
-        self._lines.pop(line.connection.fileno(), None)
-        line.connection.close()
+    def _close(self, channel: _Channel) -> None:
+        self._channels.pop(channel.connection.fileno(), None)
+        channel.connection.close()
 
 
 def ask(
-    program: Program, op: str, args: Mapping[str, Any] | None = None, *, silence: float = SILENCE
+    program: Program,
+    op: str,
+    args: Mapping[str, Any] | None = None,
+    *,
+    silence: float = SILENCE_TIMEOUT,
 ) -> Exchange:
     """Send a request that streams nothing, and wait for every process's result or failure."""
     with Exchange(program, op, args, silence=silence) as exchange:

@@ -1,7 +1,7 @@
-"""The runtime folder. Each host has a socket there, and beside it a card that says whose it is.
+"""The runtime folder. Each host has a socket there, and an info file that says whose it is.
 
-A command reads the cards, so it can name a host that is too frozen to answer. A card is written
-once its socket listens: if the socket then refuses a connection, its host is dead.
+A command reads the info files, so it can name a host that is too frozen to answer. An info file is
+written only once its socket listens. So if that socket refuses a connection, its host is dead.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import stat
 import warnings
 from typing import NamedTuple
 
+from hotplug.base import files
 from hotplug.base.errors import HotplugError
 from hotplug.control import sockets, supervisors
 
@@ -28,7 +29,7 @@ class ProcessInfo(NamedTuple):
     pid: int
     name: str
     program: str
-    """The same in all the processes of one program."""
+    """An id that all the processes of one program share."""
     cwd: str
     started: float
     socket: str
@@ -51,10 +52,18 @@ def make_folder(earlier: str | None) -> str:
 
 
 def publish(worker: ProcessInfo) -> None:
-    draft = _beside(worker.socket, ".new")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(json.dumps({"version": _VERSION, **worker._asdict()}).encode())
-    os.rename(draft, _beside(worker.socket, ".json"))
+    """Write the info file. Other releases read it, so its keys must stay as they are."""
+    info = {
+        "version": _VERSION,
+        "pid": worker.pid,
+        "name": worker.name,
+        "program": worker.program,
+        "cwd": worker.cwd,
+        "started": worker.started,
+        "socket": worker.socket,
+    }
+    path, draft = _beside(worker.socket, ".json"), _beside(worker.socket, ".new")
+    files.replace(path, json.dumps(info).encode(), draft, mode=0o600, durable=False)
 
 
 def withdraw(socket: str) -> None:
@@ -68,7 +77,7 @@ def is_withdrawn(socket: str) -> bool:
     try:
         os.stat(socket)
         os.stat(_beside(socket, ".json"))
-    except OSError as error:  # a worker that has changed its user may no longer look
+    except OSError as error:  # A worker that has changed its user may no longer have access.
         return isinstance(error, FileNotFoundError)
     return False
 
@@ -80,8 +89,8 @@ def running() -> list[ProcessInfo]:
         try:
             _check(folder)
             sweep(folder)
-            cards = filter(None, map(_read_card, _sockets(folder)))
-            found += [worker for worker in cards if not _clear_if_dead(worker.socket)]
+            listed = filter(None, map(_read_info, _sockets(folder)))
+            found += [worker for worker in listed if not _clear_if_dead(worker.socket)]
         except HotplugError as error:
             refusal = str(error)
         except OSError as error:
@@ -97,7 +106,8 @@ def sweep(folder: str) -> None:
         try:
             os.kill(pid, 0)
         except OSError:
-            _clear_if_dead(socket)  # it may be alive in another container
+            # The pid is unknown here, but the host may be alive in another container.
+            _clear_if_dead(socket)
     supervisors.sweep(folder)
 
 
@@ -108,7 +118,7 @@ def _folders() -> tuple[str, ...]:
 
 @functools.cache
 def _usual_folders(user: int) -> tuple[str, ...]:
-    """The second is for a service that began while its user had no runtime folder."""
+    """The user's runtime folder, and a spare for a service that began while there was none."""
     import platformdirs
 
     spare = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"runtime-{user}", "hotplug")
@@ -126,7 +136,8 @@ def _make(folder: str) -> str:
 
 def _check(folder: str) -> None:
     if os.path.basename(parent := os.path.dirname(folder)) == f"runtime-{os.geteuid()}":
-        _check(parent)  # anyone can make that in /tmp, and then swap what is in it
+        # Anyone could have made the parent in /tmp, and could then swap what is in it.
+        _check(parent)
     status, advice = os.stat(folder), "set HOTPLUG_RUNTIME_DIR to a folder of your own"
     if status.st_uid != os.geteuid():
         raise HotplugError(
@@ -141,8 +152,8 @@ def _check(folder: str) -> None:
 
 def _sockets(folder: str) -> dict[str, int]:
     """The socket and pid of each host that has any file here."""
-    files = filter(None, map(_FILE.fullmatch, os.listdir(folder)))
-    return {_beside(os.path.join(folder, file[0]), ".sock"): int(file[1]) for file in files}
+    matches = filter(None, map(_FILE.fullmatch, os.listdir(folder)))
+    return {_beside(os.path.join(folder, file[0]), ".sock"): int(file[1]) for file in matches}
 
 
 def _clear_if_dead(socket: str) -> bool:
@@ -152,16 +163,22 @@ def _clear_if_dead(socket: str) -> bool:
         withdraw(socket)
         return True
     except OSError:
-        pass  # frozen, with a full queue
+        pass  # The host is alive but frozen, and its queue of connections is full.
     return False
 
 
-def _read_card(socket: str) -> ProcessInfo | None:
+def _read_info(socket: str) -> ProcessInfo | None:
     try:
         with open(_beside(socket, ".json"), "rb") as file:
-            card = json.load(file)
-        pid, name, program, cwd, started = (card[field] for field in ProcessInfo._fields[:-1])
-        return ProcessInfo(int(pid), str(name), str(program), str(cwd), float(started), socket)
+            info = json.load(file)
+        return ProcessInfo(
+            pid=int(info["pid"]),
+            name=str(info["name"]),
+            program=str(info["program"]),
+            cwd=str(info["cwd"]),
+            started=float(info["started"]),
+            socket=socket,
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -16,9 +16,9 @@ In the host
 Add `"name": "module:function"` to `OPERATIONS`. The module is imported on first use, and the
 function runs on a `hotplug-request` thread of its own, so it may block:
 
-    def handle(engine: Engine, request: Request) -> object:       # hotplug.control.server.request
+    def handle(engine: Engine, request: Request) -> object:
         seconds = request.get("seconds", float, 10.0)    # checks the type; request.args is raw
-        while not request.ending.wait(1.0):              # a threading.Event
+        while not request.ending.wait(1.0):              # it works like an Event
             request.send({"so far": 1})                  # False once the client has gone
         return {"total": 2}                              # the "done" message
 
@@ -29,21 +29,21 @@ slow, so never call it on one of the program's threads. A `HotplugError` becomes
 
 In a command
 ------------
-    from hotplug.cli import asking, output
+    from hotplug.cli import output, remote
 
     @click.command()
-    @asking.host_option                                  # host: str | None
-    @asking.json_option                                  # as_json: bool
+    @remote.host_option                                  # host: str | None
+    @remote.json_option                                  # as_json: bool
     def count(host, as_json):
-        program = asking.choose(host)                    # .name, .pid, .workers (each has .pid)
-        with asking.Exchange(program, "count", {"seconds": 5}) as exchange:
+        program = remote.choose(host)                    # .name, .pid, .workers (each has .pid)
+        with remote.InterruptibleExchange(program, "count", {"seconds": 5}) as exchange:
             for worker, data in exchange:                # all workers' "data", as it arrives
                 output.echo(f"{worker.pid}: {data}")     # exchange.end() asks all to finish
         exchange.results                                 # {worker: its "done" value}
         exchange.check()                                 # raises HotplugError for .failures
 
 Inside the `with`, the first Ctrl-C calls `end()` and reading goes on; a second one aborts.
-`asking.ask(program, op, args)` is the same for an operation that streams nothing, and returns the
+`remote.ask(program, op, args)` is the same for an operation that streams nothing, and returns the
 finished exchange. A worker that is silent for too long, or that dies, is put in `failures`.
 `hotplug.cli.output` has `echo`, `note`, `print_json`, `console`, `text` and `table`.
 """
@@ -57,8 +57,8 @@ from typing import Any
 from hotplug.base.errors import UsageError
 
 VERSION = 1
-MOST_BYTES = 1 << 20
-MOST_DEPTH = 32
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
 TOO_LARGE = "the request is too large: the limit for a control message is 1 MiB"
 
 OPERATIONS = {
@@ -84,9 +84,9 @@ def encode(message: object) -> bytes:
 
 
 def read_request(line: bytes) -> tuple[str, dict[str, Any]]:
-    """The operation and its arguments. Raises `UsageError`."""
+    """Return the operation and its arguments. Raises `UsageError`."""
     if _is_too_deep(line):
-        raise UsageError(f"the request is nested more than {MOST_DEPTH} levels deep")
+        raise UsageError(f"the request is nested more than {MAX_DEPTH} levels deep")
     try:
         message = json.loads(line.decode("utf-8"))
     except ValueError:
@@ -107,8 +107,8 @@ def read_request(line: bytes) -> tuple[str, dict[str, Any]]:
 
 
 def _is_too_deep(line: bytes) -> bool:
-    """Asked first: in a program that has raised its recursion limit, the parser could crash."""
+    """Ask this before parsing: with a raised recursion limit, deep JSON can crash Python."""
     outside_strings = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
     brackets = b"".join(outside_strings).translate(None, _NOT_BRACKETS)
     depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    return any(depth > MOST_DEPTH for depth in depths)
+    return any(depth > MAX_DEPTH for depth in depths)

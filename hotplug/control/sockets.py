@@ -15,9 +15,9 @@ import sys
 from collections.abc import Iterator
 
 Socket = _socket.socket
-QUIETLY: int = getattr(_socket, "MSG_NOSIGNAL", 0)
-"""For `send`: a program that has restored SIGPIPE must not die of a client that has gone."""
-_LONGEST_PATH = 100
+NO_SIGPIPE: int = getattr(_socket, "MSG_NOSIGNAL", 0)
+"""A flag for `send`. Without it, a client that has gone would kill a program that obeys SIGPIPE."""
+_MAX_PATH_LENGTH = 100
 
 
 def listen(path: str) -> Socket:
@@ -25,7 +25,7 @@ def listen(path: str) -> Socket:
     try:
         with _short(path) as address:
             listener.bind(address)
-        os.chmod(path, 0o600)  # nobody can connect until `listen`
+        os.chmod(path, 0o600)  # This is in time: nobody can connect until `listen`.
         listener.listen(128)
         listener.setblocking(False)
     except BaseException:
@@ -40,7 +40,7 @@ def accept(listener: Socket) -> Socket:
 
 
 def connect(path: str) -> Socket:
-    """Never blocks: raises `BlockingIOError` if the listener's queue is full."""
+    """Connect without blocking. Raises `BlockingIOError` if the listener's queue is full."""
     connection = Socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         connection.setblocking(False)
@@ -59,7 +59,7 @@ def hang_up(connection: Socket) -> None:
 
 
 def close(connection: Socket) -> None:
-    with contextlib.suppress(OSError):  # the program may have closed every descriptor
+    with contextlib.suppress(OSError):  # The program may have closed every descriptor.
         connection.close()
 
 
@@ -72,8 +72,10 @@ def peer_user(connection: Socket) -> int:
         except OSError as error:
             if error.errno not in (errno.ENOPROTOOPT, errno.EOPNOTSUPP):
                 raise
-            return os.geteuid()  # no way to ask here; the private folder alone keeps others out
-    user: int = struct.unpack_from("iI", credentials)[1]  # second in ucred and in xucred
+            # This system cannot name the peer, so only the private folder keeps others out.
+            return os.geteuid()
+    # The uid is the second field of both Linux's `ucred` and BSD's `xucred`.
+    user: int = struct.unpack_from("iI", credentials)[1]
     return user
 
 
@@ -81,7 +83,7 @@ def peer_user(connection: Socket) -> int:
 def _short(path: str) -> Iterator[str]:
     """Another name for `path`, which fits in a socket address."""
     folder, name = os.path.split(path)
-    if len(os.fsencode(path)) <= _LONGEST_PATH:
+    if len(os.fsencode(path)) <= _MAX_PATH_LENGTH:
         yield path
     elif os.path.isdir("/proc/self/fd"):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -9,19 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def stored(value: Any, depth: int = 0) -> Any:
-    """Tuples of strings, numbers and `None`: hashable, and the same after a trip through JSON."""
+    """Reduce a value to tuples, strings, numbers and `None`, which hash and survive JSON."""
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else repr(float(value))
-    if isinstance(value, tuple | list | set | frozenset | Mapping) and depth < _DEEPEST:
+    if isinstance(value, tuple | list | set | frozenset | Mapping) and depth < _MAX_DEPTH:
         items = value.items() if isinstance(value, Mapping) else value
         parts = [stored(item, depth + 1) for item in items]
         return tuple(sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts)

@@ -21,8 +21,10 @@ TOLERANCE = 0.01
 
 
 class Measurement(NamedTuple):
+    """How long one call took, and how steady that time was."""
+
     seconds: float
-    """For one call: the median of the rounds."""
+    """The time of one call, as the median of the rounds."""
     spread: float = 0.0
     """The median distance of the rounds from that, in seconds."""
     rounds: int = 1
@@ -33,6 +35,8 @@ class Measurement(NamedTuple):
 
 
 class Record(NamedTuple):
+    """The measurement of one strategy and config on one workload."""
+
     workload: Hashable
     strategy: str
     config: Config
@@ -46,12 +50,14 @@ class Record(NamedTuple):
             "workload": forms.stored(self.workload),
             "strategy": self.strategy,
             "config": forms.stored_config(self.config),
-            **self.measurement._asdict(),
+            "seconds": self.measurement.seconds,
+            "spread": self.measurement.spread,
+            "rounds": self.measurement.rounds,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:
-        measurement = Measurement(*(data[name] for name in Measurement._fields))
+        measurement = Measurement(data["seconds"], data["spread"], data["rounds"])
         config = forms.stored_config(data["config"])
         return cls(forms.stored(data["workload"]), data["strategy"], config, measurement)
 
@@ -90,7 +96,7 @@ class Recorder:
         return found
 
     def choose(self, record: Record) -> None:
-        """Make this its workload's best, as for an incumbent that only noise has beaten."""
+        """Make this its workload's best. A past winner thus stays if only noise has beaten it."""
         self._chosen[record.workload] = record.strategy, _key(record.config)
 
     def records(self) -> list[Record]:

@@ -19,8 +19,18 @@ class Dropped(NamedTuple):
     config: Config
     reason: str
 
+    def as_json(self) -> dict[str, Any]:
+        workload, strategy, config, reason = self
+        return {"workload": workload, "strategy": strategy, "config": config, "reason": reason}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Dropped:
+        return cls(forms.stored(data["workload"]), data["strategy"], data["config"], data["reason"])
+
 
 class Tuning:
+    """The outcome of tuning one hook point: its winners, every time, and what was dropped."""
+
     def __init__(self, hook: str, tolerance: float) -> None:
         self.hook = hook
         self.recorder = Recorder(tolerance)
@@ -56,7 +66,7 @@ class Tuning:
             "tolerance": self.recorder.tolerance,
             "winners": [r.as_json() | {"speedup": speedups[w]} for w, r in self.winners.items()],
             "records": [record.as_json() for record in self.recorder.records()],
-            "dropped": [each._asdict() for each in self.dropped],
+            "dropped": [each.as_json() for each in self.dropped],
             "notes": self.notes,
         }
 
@@ -66,6 +76,5 @@ class Tuning:
             self.recorder.record(*Record.from_json(record))
         for record in data["winners"]:
             self.recorder.choose(Record.from_json(record))
-        for each in data["dropped"]:
-            self.dropped.append(Dropped(**each | {"workload": forms.stored(each["workload"])}))
+        self.dropped += map(Dropped.from_json, data["dropped"])
         self.notes += [note for note in data["notes"] if note not in self.notes]

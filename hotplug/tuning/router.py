@@ -14,11 +14,13 @@ from hotplug.tuning.winners.store import Store
 
 
 class Router:
+    """A host's service for tuning. It tells each commit which strategy to run for a workload."""
+
     def __init__(self, engine: Engine) -> None:
         self.watches: dict[str, routing.Run] = {}
-        """For each hook point whose inputs are being captured, what is shown them."""
+        """For each hook point whose inputs are being captured, the function that copies them."""
         self.busy = locks.native_lock()
-        """Held for the length of a tuning: two at once would spoil each other's times."""
+        """A tuning holds this throughout, since two at once would spoil each other's times."""
         self.stopped = locks.Flag()
         self.store = Store(engine, self.stopped)
         self._registry = engine.registry
@@ -30,7 +32,7 @@ class Router:
         return cast(Router, found)
 
     def plan(self, spec: Spec, strategies: Sequence[Impl]) -> routing.Plan:
-        """Runs under the registry's lock."""
+        """Plan one hook point's routing. This runs under the registry's lock."""
         return self.store.plan(spec, strategies)._replace(watch=self.watches.get(spec.name))
 
     def stop(self) -> None:

@@ -18,7 +18,7 @@ from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.tuning import forms
 from hotplug.tuning.racing import clock
-from hotplug.tuning.racing.inputs import MOST_WORKLOADS, Arguments, Inputs
+from hotplug.tuning.racing.inputs import MAX_WORKLOADS, Arguments, Inputs
 from hotplug.tuning.racing.race import Lane, Race
 from hotplug.tuning.racing.runner import Cancelled, Failed, Hung, Runner
 from hotplug.tuning.racing.trials import Trials
@@ -27,20 +27,22 @@ from hotplug.tuning.results import Dropped, Tuning
 from hotplug.tuning.router import Router
 from hotplug.tuning.winners import identity
 from hotplug.tuning.winners.candidates import REFERENCE, Candidate, candidates
-from hotplug.tuning.winners.entries import Entry
+from hotplug.tuning.winners.entries import StoredWinner
 
-_MOST_HANGS = 2
-"""After so many of its configs have hung, a strategy is out: each may have cost a thread."""
+_MAX_HANGS = 2
+"""A strategy is dropped once this many of its configs have hung, as each may cost a thread."""
 
 
-class Options(NamedTuple):
+class TuningOptions(NamedTuple):
+    """The options of one tuning, as `Host.tune` and `hotplug tune` take them."""
+
     tolerance: float = TOLERANCE
     timeout: float | None = None
-    """For one call of a strategy. By default it follows from the reference's time."""
-    max_workloads: int = MOST_WORKLOADS
+    """The limit for one call of a strategy. By default it follows from the reference's time."""
+    max_workloads: int = MAX_WORKLOADS
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> Options:
+    def checked(cls, given: Mapping[str, Any]) -> TuningOptions:
         for name in given.keys() - cls._fields:
             advice = did_you_mean(name, cls._fields) or f"; it takes {', '.join(cls._fields)}"
             raise UsageError(f"tune has no option {name!r}{advice}")
@@ -59,12 +61,12 @@ def tune(
     inputs: Iterable[tuple[Any, ...]],
     **options: Any,
 ) -> Tuning:
-    """Race on given argument tuples."""
+    """Tune a hook point on argument tuples that the caller gives."""
     spec = None if isinstance(hookpoint, str) else engine.registry.spec_of(hookpoint)
     if spec is None and not isinstance(hookpoint, str):
         name = getattr(hookpoint, "__qualname__", None) or repr(hookpoint)
         raise UsageError(f"{name} is not a hook point of this host; pass what its @hookpoint made")
-    tuner = Tuner(engine, spec.name if spec else str(hookpoint), Options.checked(options))
+    tuner = Tuner(engine, spec.name if spec else str(hookpoint), TuningOptions.checked(options))
     with tuner.alone():
         tuner.give(inputs)
         tuner.race()
@@ -76,18 +78,22 @@ def tune(
 
 
 class Tuner:
-    """One thread at a time drives it. Users' code runs on the runner's thread."""
+    """Carries out one tuning of one hook point.
 
-    def __init__(self, engine: Engine, hook: str, options: Options) -> None:
+    Only one thread at a time may use it. Users' code runs on the runner's thread.
+    """
+
+    def __init__(self, engine: Engine, hook: str, options: TuningOptions) -> None:
         self._registry, self._router = engine.registry, Router.of(engine)
         self._options = options
         self.spec = self._find(hook)
         self.inputs = Inputs(self.spec, options.max_workloads)
         self.result = Tuning(hook, options.tolerance)
-        self.unsaved: list[Entry] = []
+        self.unsaved: list[StoredWinner] = []
         """The winners, if the cache could not take them."""
         self._hung: list[Candidate] = []
-        self._field(self._registry.current)  # refuses now, before any input is gathered
+        # If there is nothing to race, refuse now, before any input is gathered.
+        self._competitors(self._registry.current)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -139,11 +145,12 @@ class Tuner:
         is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         """Race these workloads, or all. If it is cut short, finished ones keep their winners."""
-        commit = self._registry.current  # its tokens hold back the clean-ups of what is raced
+        # While we hold the commit, no plugin in the race is cleaned up, even if it reloads.
+        commit = self._registry.current
         if commit.specs[self.spec.name] is not self.spec:
             self._follow_redeclaration()
-        field, found = self._field(commit), []
-        incumbents = self._router.store.winners(self.spec, field)
+        competitors, found = self._competitors(commit), []
+        incumbents = self._router.store.winners(self.spec, competitors)
         runner = Runner(lambda: is_cancelled() or self._router.stopped.is_set())
         self.result.notes += self.inputs.problems
         try:
@@ -151,7 +158,7 @@ class Tuner:
                 for workload in list(self.inputs.samples) if workloads is None else workloads:
                     samples = self.inputs.samples.pop(workload)
                     incumbent = incumbents.get(workload, REFERENCE)
-                    found += self._race(workload, samples, field, incumbent, runner)
+                    found += self._race(workload, samples, competitors, incumbent, runner)
                     progress(workload)
         except Cancelled:
             self.result.notes.append("the tuning was stopped before it had raced every workload")
@@ -164,22 +171,23 @@ class Tuner:
         self,
         workload: Hashable,
         samples: list[Arguments],
-        field: list[Candidate],
+        competitors: list[Candidate],
         incumbent: Candidate,
         runner: Runner,
-    ) -> list[Entry]:
+    ) -> list[StoredWinner]:
         def drop(candidate: Candidate, failure: Failed) -> None:
-            self._hung += [candidate] if isinstance(failure, Hung) else []
+            if isinstance(failure, Hung):
+                self._hung.append(candidate)
             self.result.dropped.append(Dropped(workload, *candidate[:2], str(failure)))
 
         def is_barred(candidate: Candidate) -> bool:
             hangs = Counter(each.strategy for each in self._hung)[candidate.strategy]
-            if barred := hangs >= _MOST_HANGS or any(each is candidate for each in self._hung):
+            if barred := hangs >= _MAX_HANGS or any(each is candidate for each in self._hung):
                 drop(candidate, Failed("not tried, because it hung earlier in this tuning"))
             return barred
 
         spec, options = self.spec, self._options
-        lanes = [Lane(c, codegen.compile_trial(spec, c.impl, c.values)) for c in field]
+        lanes = [Lane(c, codegen.compile_trial(spec, c.impl, c.values)) for c in competitors]
         trials = Trials(spec, samples, runner, options.timeout)
         race = Race(trials, options.tolerance, drop, is_barred)
         try:
@@ -194,9 +202,9 @@ class Tuner:
                 self.result.recorder.choose(record)
         return [self._entry(workload, winner, race.lanes[0])]
 
-    def _entry(self, workload: Hashable, winner: Lane, reference: Lane) -> Entry:
+    def _entry(self, workload: Hashable, winner: Lane, reference: Lane) -> StoredWinner:
         strategy, config, impl, _ = winner.candidate
-        return Entry(
+        return StoredWinner(
             hook=self.spec.name,
             workload=workload,
             strategy=strategy,
@@ -209,7 +217,7 @@ class Tuner:
             tuned_at=time.time(),
         )
 
-    def _store(self, found: list[Entry]) -> None:
+    def _store(self, found: list[StoredWinner]) -> None:
         if found and (problem := self._router.store.save(found)):
             self.unsaved = found
             self.result.notes.append(problem)
@@ -229,7 +237,7 @@ class Tuner:
         impls = call_order(commit.providers, self.spec.name)
         return candidates([impl for impl in impls if not impl.wraps])
 
-    def _field(self, commit: Commit) -> list[Candidate]:
+    def _competitors(self, commit: Commit) -> list[Candidate]:
         if found := self._strategies(commit):
             return [REFERENCE, *found]
         raise HotplugError(
@@ -254,7 +262,7 @@ class Tuner:
 
 
 def _signature(spec: Spec) -> inspect.Signature:
-    """Made from the declaration, because `inspect.signature` may evaluate annotations."""
+    """Build the signature from the spec, since `inspect.signature` may evaluate annotations."""
     empty: Any = inspect.Parameter.empty
     return inspect.Signature(
         [

@@ -10,7 +10,7 @@ from hotplug.base.errors import UsageError, did_you_mean
 from hotplug.hooks.model.params import Kind, Params, params_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-MOST_CONFIGS = 1024
+MAX_CONFIGS = 1024
 
 
 def variants(**choices: Iterable[object]) -> Callable[[F], F]:
@@ -22,8 +22,8 @@ def variants(**choices: Iterable[object]) -> Callable[[F], F]:
     def mark(function: F) -> F:
         merged = getattr(function, "hotplug_variants", {}) | listed
         _check_params(merged, params_of(function))
-        if math.prod(map(len, merged.values())) > MOST_CONFIGS:
-            raise UsageError(f"@variants makes more than {MOST_CONFIGS} configs; list fewer values")
+        if math.prod(map(len, merged.values())) > MAX_CONFIGS:
+            raise UsageError(f"@variants makes more than {MAX_CONFIGS} configs; list fewer values")
         function.hotplug_variants = merged  # type: ignore[attr-defined]
         return function
 
@@ -33,8 +33,8 @@ def variants(**choices: Iterable[object]) -> Callable[[F], F]:
 def _values(name: str, values: Iterable[object]) -> tuple[object, ...]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise UsageError(f"@variants needs a list of values; write {name}=[{values!r}]")
-    # One too many is enough to refuse, and the iterable may be endless.
-    found = tuple(value for _, value in zip(range(MOST_CONFIGS + 1), values, strict=False))
+    # The iterable may be endless, so take only one value more than the limit.
+    found = tuple(value for _, value in zip(range(MAX_CONFIGS + 1), values, strict=False))
     if not found:
         raise UsageError(f"@variants has no value for {name!r}; list at least one")
     return found

@@ -81,7 +81,7 @@ def test_the_peer_is_checked(host, monkeypatch):
         (b'{"version": 1, "op": ["status"]}\n', "unknown operation"),
         (b'{"version": 1, "op": "status", "args": 3}\n', "must be a JSON object"),
         (b'{"version": 1, "op": "disable", "args": {"name": {}}}\n', "must be of type str"),
-        (b" " * (protocol.MOST_BYTES + 1), "1 MiB"),
+        (b" " * (protocol.MAX_BYTES + 1), "1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,11 +101,11 @@ def test_brackets_in_strings_are_not_nesting(value):
 
 def test_the_client_refuses_an_oversized_request(host):
     with pytest.raises(UsageError, match="1 MiB"):
-        client.ask(client.choose(None), "disable", {"name": "x" * protocol.MOST_BYTES})
+        client.ask(client.choose(None), "disable", {"name": "x" * protocol.MAX_BYTES})
 
 
 def test_silent_clients_hold_up_nobody_and_are_dropped(host, monkeypatch):
-    monkeypatch.setattr(server, "_TO_ASK", 0.2)
+    monkeypatch.setattr(server, "_REQUEST_TIMEOUT", 0.2)
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(connection()) for _ in range(50)]
         silent[-1].sendall(STATUS[:9])
@@ -114,7 +114,7 @@ def test_silent_clients_hold_up_nobody_and_are_dropped(host, monkeypatch):
 
 
 def test_a_host_with_too_many_requests_says_so(host, operation, monkeypatch):
-    monkeypatch.setattr(server, "_MOST_REQUESTS", 1)
+    monkeypatch.setattr(server, "_MAX_REQUESTS", 1)
     operation(lambda engine, request: [request.send(1), request.ending.wait()])
     with client.Exchange(client.choose(None), "test") as busy:
         next(iter(busy))
@@ -184,7 +184,7 @@ def test_a_frozen_host_is_named_and_does_not_obey_late(launch, tmp_path, monkeyp
     program.popen.send_signal(signal.SIGSTOP)
     os.waitpid(program.pid, os.WUNTRACED)
     with monkeypatch.context() as hurried:
-        hurried.setattr(client, "FIRST_WORD", 0.3)
+        hurried.setattr(client, "ACCEPT_TIMEOUT", 0.3)
         result = command("disable", "hello")
     assert result.exit_code == 1 and "does not answer" in result.stderr
     assert "app:main" in command("ps").stdout

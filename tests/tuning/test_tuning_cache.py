@@ -269,10 +269,12 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4
 )
-VALID = entries.Entry("total", (1, "a"), "fast", {"tile": 2}, 1, 2, {"fast": "0"}, "r", "m", 0)
+VALID = entries.StoredWinner(
+    "total", (1, "a"), "fast", {"tile": 2}, 1, 2, {"fast": "0"}, "r", "m", 0
+)
 
 
-@given(st.sampled_from(entries.Entry._fields), VALUES)
+@given(st.sampled_from(entries.StoredWinner._fields), VALUES)
 def test_the_parser_refuses_a_value_or_keeps_it_through_a_rewrite(name, value):
     try:
         found = entries.parse(entries.render([VALID._replace(**{name: value})]))

@@ -22,7 +22,7 @@ from hotplug.cli.views.plugin_table import Json
 
 if TYPE_CHECKING:
     from hotplug.api.host import Host
-    from hotplug.cli.runner.program import Program
+    from hotplug.cli.runner.target_runner import TargetRunner
 
 
 @click.command()
@@ -42,19 +42,20 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
     """
     import logging
 
-    from hotplug.cli.runner.program import Program
+    from hotplug.cli.runner.target_runner import TargetRunner
 
-    program = Program(words, flags)
-    program.host._loads_only = True
+    runner = TargetRunner(words, flags)
+    runner.host._loads_only = True
     logging.getLogger("hotplug").addFilter(log.adds_to_status)
-    return functools.partial(_check, program, as_json)
+    return functools.partial(_check, runner, as_json)
 
 
-def _check(program: Program, as_json: bool) -> None:
-    host = program.host
-    with contextlib.redirect_stdout(sys.stderr):  # what they print is not part of the report
-        _import_target(program)
-        program.start()
+def _check(runner: TargetRunner, as_json: bool) -> None:
+    host = runner.host
+    # What the target and the plugins print is not part of the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        _import_target(runner)
+        runner.start()
         _import_awaited(host)
         found = host.status().as_json()
         host.stop()
@@ -68,22 +69,22 @@ def _check(program: Program, as_json: bool) -> None:
     sys.exit(0 if succeeded else 1)
 
 
-def _import_target(program: Program) -> None:
+def _import_target(runner: TargetRunner) -> None:
     try:
-        program.import_only()
+        runner.import_only()
     except SystemExit as ending:
         if ending.code:
             raise
         fail(
             HotplugError(
-                f"{program.target.text} exited while it was imported, so nothing was checked; "
+                f"{runner.target.text} exited while it was imported, so nothing was checked; "
                 'put what runs it under `if __name__ == "__main__":`'
             )
         )
 
 
 def _import_awaited(host: Host) -> None:
-    """So that a misspelt `around` target is found."""
+    """Import the modules that `around` wrappers wait for, to find misspelt targets."""
     plugins = host.status().plugins
     targets = {name for p in plugins for name in p.awaiting if name not in p.unmatched}
     for module in sorted({name.partition(":")[0] for name in targets if ":" in name}):
@@ -93,7 +94,7 @@ def _import_awaited(host: Host) -> None:
 
 
 def _folder_problems(host: Host, found: Json) -> list[Json]:
-    """A misspelt folder must not pass. With entry points alone, the default one is not needed."""
+    """Report absent folders, which may be misspelt. Entry points can replace the default one."""
     absent = {path for path in host.settings.plugins if not os.path.exists(path)}
     others = [problem for problem in found["problems"] if problem["file"] not in absent]
     if found["plugins"] and host.settings.plugins == (os.path.abspath("plugins"),):

@@ -99,9 +99,11 @@ def _show_call(worker: ProcessInfo, call: dict[str, Any], as_json: bool, with_pi
 
 
 def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
-    """A target need not exist in every process: a manager seldom imports what its workers do."""
-    for worker in set(attached.failures) - attached.started if attached.results else ():
-        output.note(f"pid {worker.pid} was not traced: {attached.failures.pop(worker)}")
+    """Print the closing notes, and raise for the processes that failed."""
+    if attached.results:
+        # The target need not exist in every process: a manager seldom imports what workers do.
+        for worker in set(attached.failures) - attached.started:
+            output.note(f"pid {worker.pid} was not traced: {attached.failures.pop(worker)}")
     outcomes = attached.outcomes.values()
     seen = sum(outcome.result["seen"] for outcome in outcomes)
     if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
@@ -161,11 +163,12 @@ def top(host: str | None, as_json: bool, duration: float | None, **options: Any)
 
 
 def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
-    """The processes' snapshots, merged. One that is a whole snapshot behind is not waited for."""
+    """Merge the processes' snapshots. Do not wait for one that is a whole snapshot behind."""
     waiting: dict[ProcessInfo, list[dict[str, Any]]] = {}
     while not attached.is_over or waiting:
-        for worker, item in [] if attached.is_over else attached.items(0.1):
-            waiting.setdefault(worker, []).append(item)
+        if not attached.is_over:
+            for worker, item in attached.items(0.1):
+                waiting.setdefault(worker, []).append(item)
         running = set(attached.program.workers) - {*attached.results, *attached.failures}
         if waiting and (running <= waiting.keys() or max(map(len, waiting.values())) > 1):
             pids = sorted(worker.pid for worker in waiting)
@@ -229,9 +232,10 @@ def _report(host: str | None, name: str, options: dict[str, Any], view: Any) -> 
         {"pid": worker.pid, "name": worker.name} | outcome.result
         for worker, outcome in attached.outcomes.items()
     ]
-    if hosts and view is None:
+    if view is not None:
+        for index, each in enumerate(hosts):
+            output.echo("\n" * bool(index) + f"{each['name']} (pid {each['pid']})")
+            instruments.show(view(each))
+    elif hosts:
         output.print_json({"hosts": hosts})
-    for index, each in enumerate(hosts if view else ()):
-        output.echo("\n" * bool(index) + f"{each['name']} (pid {each['pid']})")
-        instruments.show(view(each))
     attached.check()

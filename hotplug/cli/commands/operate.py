@@ -80,7 +80,7 @@ def enable(name: str, host: str | None, as_json: bool) -> None:
 def apply(program: remote.Program, op: str, name: str | None, as_json: bool) -> None:
     """Send an operation to every process of the program, and print how it went."""
     exchange = remote.ask(program, op, {"name": name})
-    if late := client.newcomers(program, program.workers):
+    if late := client.new_processes(program, program.workers):
         client.ask(client.Program(late), "catch-up")
     hosts = [{"pid": worker.pid} | result for worker, result in exchange.results.items()]
     for host in hosts:

@@ -17,10 +17,10 @@ from hotplug.cli import options, output, remote
 from hotplug.cli.options import F
 from hotplug.cli.remote_instrument import Attached
 from hotplug.cli.views import profile_report
-from hotplug.cli.views.profile_report import Order
+from hotplug.cli.views.profile_report import OutputOptions
 from hotplug.instruments.profile import formats
 
-_ORDER = [
+_OUTPUT_OPTIONS = [
     click.option(
         "-r", "--rate", type=float, metavar="HZ", help="Samples a second.  [default: 100]"
     ),
@@ -63,19 +63,19 @@ _ORDER = [
 ]
 
 
-def _order_options(command: F) -> F:
-    for option in reversed(_ORDER):
+def _output_options(command: F) -> F:
+    for option in reversed(_OUTPUT_OPTIONS):
         command = option(command)
     return command
 
 
-def _order(flags: dict[str, Any]) -> Order:
+def _take_output_options(flags: dict[str, Any]) -> OutputOptions:
     """Take the options that `profile` and `record` share out of `flags`."""
     given = {name: flags.pop(name) for name in ("duration", "rate", "mode")}
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen |= dict(map(_setting, flags.pop("pairs")))
     folder, kinds = Path(flags.pop("folder")).absolute(), flags.pop("kinds") or ("html",)
-    return Order(
+    return OutputOptions(
         flags.pop("using"), chosen, folder, kinds, flags.pop("clean"), flags.pop("as_json")
     )
 
@@ -92,7 +92,7 @@ def _setting(pair: str) -> tuple[str, Any]:
 
 @click.command()
 @click.option("-d", "--duration", type=float, metavar="S", help="Seconds.  [default: 10]")
-@_order_options
+@_output_options
 @remote.host_option
 def profile(host: str | None, **flags: Any) -> None:
     """Show where a running program's time goes.
@@ -106,15 +106,15 @@ def profile(host: str | None, **flags: Any) -> None:
       hotplug profile --mode cpu -o out -f html -f speedscope
       hotplug profile --using torch
     """
-    order, program = _order(flags), remote.choose(host)
-    formats.prepare(order.folder)
-    with Attached(program, order.instrument, order.options) as attached:
-        _follow(attached, order)
+    wanted, program = _take_output_options(flags), remote.choose(host)
+    formats.prepare(wanted.folder)
+    with Attached(program, wanted.instrument, wanted.options) as attached:
+        _follow(attached, wanted)
     if outcomes := attached.outcomes:
         if dropped := sum(outcome.dropped for outcome in outcomes.values()):
             output.note(f"{dropped:,} items came too fast to be shown")
         profile_report.deliver(
-            order, {worker.pid: each.result for worker, each in outcomes.items()}
+            wanted, {worker.pid: each.result for worker, each in outcomes.items()}
         )
         for worker, error in attached.failures.items():
             output.note(f"pid {worker.pid} is left out: {error}")
@@ -122,11 +122,11 @@ def profile(host: str | None, **flags: Any) -> None:
         attached.check()
 
 
-def _follow(attached: Attached, order: Order) -> None:
+def _follow(attached: Attached, wanted: OutputOptions) -> None:
     """Show a progress bar, and the items of an instrument that streams some."""
     from rich import progress
 
-    console, items = output.console(stderr=True), output.console(stderr=order.as_json)
+    console, items = output.console(stderr=True), output.console(stderr=wanted.as_json)
     label = progress.TextColumn("{task.description}", markup=False)
     columns = label, progress.BarColumn(), progress.TimeElapsedColumn()
     bar = progress.Progress(
@@ -151,7 +151,7 @@ def _follow(attached: Attached, order: Order) -> None:
 
 @click.command()
 @click.option("-d", "--duration", type=float, metavar="S", help="Measure only the first S seconds.")
-@_order_options
+@_output_options
 @options.host_options
 @click.argument("words", nargs=-1, metavar=f"{options.TARGET} [-- ARGS]")
 def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
@@ -165,13 +165,13 @@ def record(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
       hotplug record train.py -- --epochs 2
       hotplug record -o out -f chrome --using torch app:main
     """
-    from hotplug.cli.runner.program import Program
     from hotplug.cli.runner.recording import Recording
+    from hotplug.cli.runner.target_runner import TargetRunner
 
-    order = _order(flags)
-    program = Program(words, flags)
-    formats.prepare(order.folder)
-    return Recording(program, order).run
+    wanted = _take_output_options(flags)
+    runner = TargetRunner(words, flags)
+    formats.prepare(wanted.folder)
+    return Recording(runner, wanted).run
 
 
 @click.command()

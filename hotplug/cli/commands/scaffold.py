@@ -14,7 +14,7 @@ from hotplug.base.errors import HotplugError
 
 Hook = dict[str, Any]
 _SKIPPED = ("__pycache__", "node_modules", "site-packages", "build")
-_MOST_FILES = 20_000
+_MAX_FILES = 20_000
 
 
 def plugin_source(hooks: dict[str, Hook]) -> str:
@@ -48,12 +48,13 @@ def write(folder: str, name: str, source: str) -> str:
 def declared_under(folder: str) -> dict[str, Hook]:
     """Hook points that are declared with a decorator. No code is run to find them."""
     found: dict[str, Hook] = {}
-    for _, path in zip(range(_MOST_FILES), _sources(folder), strict=False):
+    for _, path in zip(range(_MAX_FILES), _sources(folder), strict=False):
         try:
             with open(path, "rb") as file:
                 data = file.read()
             if b"hookpoint" in data:
-                found = dict(_declarations(ast.parse(data))) | found  # the shallowest wins
+                # If a name is declared twice, the file that was found first counts.
+                found = dict(_declarations(ast.parse(data))) | found
         except (OSError, SyntaxError, ValueError, RecursionError):
             continue
     return found
@@ -98,7 +99,7 @@ def _declared_name(decorator: ast.expr, function: str) -> str | None:
 
 
 def _bare(parameters: ast.arguments) -> str:
-    """Annotations and defaults may use names that the plugin has not imported."""
+    """Drop annotations and defaults, which may use names that the plugin has not imported."""
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     for node in ast.walk(parameters):
         if isinstance(node, ast.arg):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hotplug.cli import options
-from hotplug.cli.runner.program import Program
+from hotplug.cli.runner.target_runner import TargetRunner
 
 
 @click.command()
@@ -26,4 +26,4 @@ def serve(words: tuple[str, ...], **flags: Any) -> Callable[[], object]:
       hotplug serve train.py -p experiments -- --epochs 90
       hotplug serve -m uvicorn -- app:api --port 8000
     """
-    return Program(words, flags).run
+    return TargetRunner(words, flags).run

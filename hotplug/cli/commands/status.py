@@ -15,7 +15,7 @@ from hotplug.cli.views import plugin_table
 from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client
 
-_LOOK_FOR_WORKERS = 1.0
+_WORKER_POLL_INTERVAL = 1.0
 
 
 @click.command()
@@ -126,7 +126,7 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
       hotplug events -f
     """
     program = remote.choose(host)
-    with remote.Exchange(program, "events", {"follow": follow}) as exchange:
+    with remote.InterruptibleExchange(program, "events", {"follow": follow}) as exchange:
         if follow:
             _follow(exchange, as_json)
         elif as_json:
@@ -137,14 +137,14 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
         exchange.check()
 
 
-def _follow(exchange: remote.Exchange, as_json: bool) -> None:
-    """Workers that start meanwhile are followed too."""
+def _follow(exchange: remote.InterruptibleExchange, as_json: bool) -> None:
+    """Print events as they come, also those of workers that start meanwhile."""
     known, due = set(exchange.program.workers), 0.0
     while not exchange.is_over:
         _print_events(_in_order(exchange.read(0.1)), as_json)
         if time.monotonic() > due and not exchange.is_ending:
-            due = time.monotonic() + _LOOK_FOR_WORKERS
-            for worker in client.newcomers(exchange.program, known):
+            due = time.monotonic() + _WORKER_POLL_INTERVAL
+            for worker in client.new_processes(exchange.program, known):
                 known.add(worker)
                 exchange.add(worker)
     if not exchange.is_ending and not exchange.faults:

@@ -18,10 +18,10 @@ from hotplug.cli import options, output, remote
 from hotplug.control import client
 from hotplug.host.state import settings
 from hotplug.tuning import forms
-from hotplug.tuning.racing.inputs import MOST_WORKLOADS
+from hotplug.tuning.racing.inputs import MAX_WORKLOADS
 from hotplug.tuning.recorder import TOLERANCE
 from hotplug.tuning.results import Dropped, Tuning
-from hotplug.tuning.tuner import Options
+from hotplug.tuning.tuner import TuningOptions
 from hotplug.tuning.winners import entries, identity
 from hotplug.tuning.winners.cache import Cache, path_for
 
@@ -57,9 +57,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 @click.option(
     "--max-workloads",
     type=int,
-    default=MOST_WORKLOADS,
+    default=MAX_WORKLOADS,
     metavar="N",
-    help=f"Race no more workloads than this.  [default: {MOST_WORKLOADS}]",
+    help=f"Race no more workloads than this.  [default: {MAX_WORKLOADS}]",
 )
 @remote.host_option
 @remote.json_option
@@ -85,7 +85,7 @@ def tune(
         raise UsageError(f"-d must be more than 0 seconds, not {duration:g}")
     if folder and os.path.exists(folder) and not os.path.isdir(folder):
         raise UsageError(f"-o needs a folder, and {folder} is a file; choose another name")
-    Options.checked(chosen)
+    TuningOptions.checked(chosen)
     result = tune_client.tune(remote.choose(host), hook, duration, chosen)
     if as_json:
         output.print_json(result.as_json())
@@ -171,7 +171,7 @@ def show(as_json: bool, **which: str | None) -> None:
     with _opened(**which) as found:
         winners = found.read()
     if as_json:
-        rows = [entry._asdict() | {"speedup": entry.speedup} for entry in winners]
+        rows = [entry.as_json() | {"speedup": entry.speedup} for entry in winners]
         output.print_json({"version": entries.VERSION, "file": found.path, "winners": rows})
     elif winners:
         _show_winners(winners)
@@ -255,7 +255,7 @@ def _path(host: str | None, flags: dict[str, Any]) -> str:
     return str(next(iter(exchange.results.values())))
 
 
-def _show_winners(winners: list[entries.Entry]) -> None:
+def _show_winners(winners: list[entries.StoredWinner]) -> None:
     headings = "hook point", "workload", "winner", "time", "speed-up", "tuned", "machine"
     table = output.table(*headings, right=("time", "speed-up"))
     for entry in sorted(winners, key=lambda entry: entry.hook):

@@ -31,7 +31,7 @@ def tune(program: Program, hook: str, seconds: float, options: dict[str, Any]) -
             )
         unsaved = _race(_share(captured, options["max_workloads"], result), result, bar)
         holding.end()
-        list(holding)  # so that the next tuning finds this one over
+        list(holding)  # Wait for the end, so that the next tuning finds this one over.
     if not result.winners:
         raise HotplugError("\n  ".join([f"{hook} was not tuned:", *result.notes]))
     _spread(program, unsaved, result)
@@ -61,7 +61,7 @@ def _capture(holding: client.Exchange, bar: _Bar, seconds: float) -> dict[Proces
 def _share(
     captured: dict[ProcessInfo, Any], most: int, result: Tuning
 ) -> dict[ProcessInfo, list[Hashable]]:
-    """Each workload is raced once, by the first process that has seen it."""
+    """Give each workload to the first process that has seen it, so that it is raced once."""
     owners: dict[Hashable, ProcessInfo] = {}
     for worker, found in captured.items():
         for workload in found["workloads"]:
@@ -75,12 +75,12 @@ def _share(
 
 
 def _race(shares: dict[ProcessInfo, list[Hashable]], result: Tuning, bar: _Bar) -> list[Any]:
-    """Returns the winners that the cache could not take."""
+    """Race in one process after another. Return the winners that the cache could not take."""
     total, done, unsaved = sum(map(len, shares.values())), 0, []
     for worker, workloads in shares.items():
         bar.show("racing", done, total, f"{done} of {total} workloads")
         request = {"step": "race", "workloads": workloads}
-        with remote.Exchange(Program([worker]), "tune", request) as exchange:
+        with remote.InterruptibleExchange(Program([worker]), "tune", request) as exchange:
             for _ in exchange:
                 done += 1
                 bar.show("racing", done, total, f"{done} of {total} workloads")
@@ -95,7 +95,7 @@ def _race(shares: dict[ProcessInfo, list[Hashable]], result: Tuning, bar: _Bar) 
 
 def _spread(program: Program, unsaved: list[Any], result: Tuning) -> None:
     with contextlib.suppress(HotplugError):
-        program = remote.choose(str(program.pid))  # it may have new workers by now
+        program = remote.choose(str(program.pid))  # It may have new workers by now.
     exchange = remote.ask(program, "tune", {"step": "refresh", "unsaved": unsaved})
     for worker, why in exchange.failures.items():
         if worker not in exchange.ended:

@@ -13,25 +13,27 @@ from hotplug.cli import output
 from hotplug.cli.main import fail
 from hotplug.cli.remote import ProcessInfo
 from hotplug.cli.remote_instrument import Attached
-from hotplug.cli.runner.program import Program
+from hotplug.cli.runner.target_runner import TargetRunner
 from hotplug.cli.views import profile_report
-from hotplug.cli.views.profile_report import Order
+from hotplug.cli.views.profile_report import OutputOptions
 from hotplug.concurrency import locks, threads
 from hotplug.control import client
 from hotplug.host.shutdown import exit_handlers
 from hotplug.instruments.attachment import Attachment
 
-_GLANCE = 0.05
-"""How often the runtime folder is looked at for new workers."""
-_WRITING = 60.0
+_POLL_INTERVAL = 0.05
+"""How often the runtime folder is scanned for new workers."""
+_WRITE_TIMEOUT = 60.0
 
 
 class Recording:
-    def __init__(self, program: Program, order: Order) -> None:
-        self._program, self._host = program, program.host
-        self._order, self._pid = order, os.getpid()
+    """Runs a program under an instrument, and writes the results when the process ends."""
+
+    def __init__(self, runner: TargetRunner, wanted: OutputOptions) -> None:
+        self._runner, self._host = runner, runner.host
+        self._wanted, self._pid = wanted, os.getpid()
         self._attachment: Attachment | None = None
-        self._options = {"duration": math.inf} | order.options
+        self._options = {"duration": math.inf} | wanted.options
         self._ending = locks.Flag()
         self._finishing = locks.native_lock()
         self._workers: Attached | None = None
@@ -39,26 +41,27 @@ class Recording:
 
     def run(self) -> None:
         try:
-            self._program.run(self._begin)
+            self._runner.run(self._begin)
         except KeyboardInterrupt:
-            # Not at exit: an `exec` there, as in an import, makes Python forget to end by SIGINT.
+            # Finish now and not at exit. An `exec` at exit, as in any import, would make Python
+            # forget to end the process by SIGINT.
             self._finish()
             raise
 
     def _begin(self) -> None:
-        """Just before the program's first line."""
-        first = {"load": True} if self._order.instrument == "torch" else {}
+        """Attach the instrument. This runs just before the program's first line."""
+        first = {"load": True} if self._wanted.instrument == "torch" else {}
         self._options = first | self._options
         try:
-            self._attachment = self._host.attach(self._order.instrument, **self._options)
+            self._attachment = self._host.attach(self._wanted.instrument, **self._options)
         except HotplugError as error:
             fail(error)
         if self._host.settings.control and self._host.settings.workers:
             self._follower = threads.spawn("recorder", self._follow_workers)
-        exit_handlers.register(self._finish, _WRITING)
+        exit_handlers.register(self._finish, _WRITE_TIMEOUT)
 
     def _finish(self) -> None:
-        """However the process ends. A failure here leaves the program's exit code alone."""
+        """Write the results, however the process ends. A failure does not alter the exit code."""
         is_ours = os.getpid() == self._pid
         if not (self._attachment and is_ours and self._finishing.acquire(blocking=False)):
             return
@@ -68,25 +71,25 @@ class Recording:
             console = output.console(stderr=True)
             for item in self._attachment.take():
                 profile_report.show_value(console, item, None)
-            profile_report.deliver(self._order, results | self._results_of_workers(), stderr=True)
+            profile_report.deliver(self._wanted, results | self._results_of_workers(), stderr=True)
         except HotplugError as error:
             output.note(error)
 
     def _follow_workers(self) -> None:
         assert self._attachment is not None
-        name, seen = self._order.instrument, {self._pid}
+        name, seen = self._wanted.instrument, {self._pid}
         with Attached(client.Program([]), name, self._options) as self._workers:
             while not self._ending.is_set() and self._attachment.is_attached:
-                for worker in self._family():
+                for worker in self._own_processes():
                     if worker.pid not in seen:
                         seen.add(worker.pid)
                         self._workers.add(worker)
-                self._workers.items(_GLANCE)
+                self._workers.items(_POLL_INTERVAL)
             self._workers.end()
             while not self._workers.is_over:
-                self._workers.items(_GLANCE)
+                self._workers.items(_POLL_INTERVAL)
 
-    def _family(self) -> list[ProcessInfo]:
+    def _own_processes(self) -> list[ProcessInfo]:
         with contextlib.suppress(HotplugError, OSError):
             for program in client.programs():
                 if any(worker.pid == self._pid for worker in program.workers):
@@ -95,7 +98,7 @@ class Recording:
 
     def _results_of_workers(self) -> dict[int, Any]:
         if self._follower:
-            self._follower.join(_WRITING / 2)
+            self._follower.join(_WRITE_TIMEOUT / 2)
         if self._workers is None:
             return {}
         for worker, error in list(self._workers.failures.items()):

@@ -17,15 +17,17 @@ from typing import Any, NamedTuple
 from hotplug.base.errors import UsageError, did_you_mean
 from hotplug.sources.installed.distributions import metadata
 
-Entry = Callable[[], Any]
+Main = Callable[[], Any]
 _KINDS = "a target is module:function, script.py, -m module or the name of a console script"
 
 
-class Target(NamedTuple):
+class RunTarget(NamedTuple):
+    """The program to run, as the command line names it."""
+
     text: str
     is_module: bool = False
 
-    def load(self, app_dir: str, arguments: list[str]) -> Entry:
+    def load(self, app_dir: str, arguments: list[str]) -> Main:
         """Set up `sys.path` and `sys.argv`, import what can be, and return what runs the rest."""
         if not os.path.isdir(app_dir):
             raise UsageError(f"the app folder {app_dir} does not exist; check --app-dir")
@@ -38,7 +40,7 @@ class Target(NamedTuple):
         return _function(self.text) if ":" in self.text else _console_script(self.text, app_dir)
 
 
-def _function(text: str) -> Entry:
+def _function(text: str) -> Main:
     name, _, attributes = text.partition(":")
     if not all(part.isidentifier() for part in (*name.split("."), *attributes.split("."))):
         raise UsageError(f"{text!r} is not of the form module:function; {_KINDS}")
@@ -52,7 +54,7 @@ def _function(text: str) -> Entry:
             raise UsageError(f"{name} has no attribute {attribute!r}{advice}")
         found = getattr(found, attribute)
     _check_runnable(text, found)
-    entry: Entry = found
+    entry: Main = found
     return entry
 
 
@@ -79,18 +81,18 @@ def _check_runnable(text: str, found: object) -> None:
         )
 
 
-def _console_script(name: str, app_dir: str) -> Entry:
+def _console_script(name: str, app_dir: str) -> Main:
     known = []
     for distribution in metadata().distributions():
         try:
             points = list(distribution.entry_points.select(group="console_scripts"))
         except Exception:
-            continue  # another package's broken metadata
+            continue  # Another package's broken metadata is not our concern.
         for point in points:
             if point.name == name:
                 # As for the script itself, the current folder must not shadow its imports.
                 sys.path.append(sys.path.pop(0))
-                entry: Entry = point.load()
+                entry: Main = point.load()
                 return entry
             known.append(point.name)
     if os.path.isfile(os.path.join(app_dir, name)):
@@ -103,7 +105,7 @@ def _console_script(name: str, app_dir: str) -> Entry:
     raise UsageError(f"no console script named {name!r} is installed{advice}")
 
 
-def _script(text: str, app_dir: str) -> Entry:
+def _script(text: str, app_dir: str) -> Main:
     path = os.path.abspath(text if os.path.exists(text) else os.path.join(app_dir, text))
     try:
         with open(path, "rb") as file:
@@ -116,7 +118,7 @@ def _script(text: str, app_dir: str) -> Entry:
     return _as_main(code, name, __file__=path, __loader__=loader, __cached__=None)
 
 
-def _module(name: str) -> Entry:
+def _module(name: str) -> Main:
     spec = _find(name)
     if spec.submodule_search_locations is not None:
         importlib.import_module(name)
@@ -134,7 +136,7 @@ def _find(name: str, otherwise: str = "") -> ModuleSpec:
         spec = importlib.util.find_spec(name) if name.strip(".") == name != "" else None
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
-            raise  # a package above it has a failing import of its own
+            raise  # The module may exist, but an import in its parent package has failed.
         spec = None
     if spec is None:
         raise UsageError(
@@ -145,7 +147,7 @@ def _find(name: str, otherwise: str = "") -> ModuleSpec:
     return spec
 
 
-def _as_main(code: CodeType, name: str, **attributes: Any) -> Entry:
+def _as_main(code: CodeType, name: str, **attributes: Any) -> Main:
     """Make the new `__main__` now, so that a plugin which imports it by name gets this module."""
     module = ModuleType("__main__")
     vars(module).update(attributes, __builtins__=builtins)

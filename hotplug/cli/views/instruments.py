@@ -13,7 +13,7 @@ from hotplug.base.paths import in_stdlib
 from hotplug.base.text import counted
 from hotplug.cli import output
 
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 _TOP_LINES = 8
 _MEMORY_LINES = 15
 
@@ -78,7 +78,7 @@ def _timed_lines(lines: Sequence[Json]) -> Iterator[str]:
 
 
 def top(snapshot: Json, name: str, height: int | None = None) -> RenderableType:
-    """One snapshot. With a height, the rows that do not fit are counted instead."""
+    """Show one snapshot. Given a height, count the rows that do not fit in it."""
     processes = len(snapshot["pids"])
     title = f"{name}  {_clock(snapshot['time'])}  last {snapshot['seconds']:.1f} s"
     title += f", {processes} processes" if processes > 1 else ""
@@ -112,13 +112,13 @@ def stacks(host: Json) -> RenderableType:
 
 
 def _grouped(noun: str, stacked: list[Json]) -> Iterator[RenderableType]:
-    """Those with the same stack are shown once."""
+    """Show threads or tasks. Those that have the same stack are shown together, once."""
     groups: dict[tuple[str, ...], list[Json]] = {}
     for each in stacked:
         groups.setdefault(tuple(map(_frame, each["frames"])), []).append(each)
     for frames, same in groups.items():
-        names = [_one_line(each["name"]) for each in same[:_MOST_NAMES]]
-        names += ["..."] * (len(same) > _MOST_NAMES)
+        names = [_one_line(each["name"]) for each in same[:_MAX_NAMES]]
+        names += ["..."] * (len(same) > _MAX_NAMES)
         heading = f"{counted(len(same), noun)}:" if len(same) > 1 else noun
         state = " (running)" if same[0].get("state") == "running" else ""
         yield ""

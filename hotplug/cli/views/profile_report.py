@@ -17,11 +17,11 @@ from hotplug.instruments.profile.formats.naming import shown_path
 from hotplug.instruments.profile.model import Profile, merged
 
 _ROWS = 8
-_WIDEST_TEXT = 60
+_MAX_TEXT_WIDTH = 60
 
 
-class Order(NamedTuple):
-    """What the user asked for."""
+class OutputOptions(NamedTuple):
+    """Which instrument `profile` or `record` is to run, and where and how its output goes."""
 
     instrument: str
     options: dict[str, Any]
@@ -31,22 +31,22 @@ class Order(NamedTuple):
     as_json: bool
 
 
-def deliver(order: Order, results: dict[int, Any], *, stderr: bool = False) -> None:
-    """`results` has what each process measured, by its pid."""
-    if order.clean:
-        formats.clean(order.folder)
+def deliver(wanted: OutputOptions, results: dict[int, Any], *, stderr: bool = False) -> None:
+    """Write the files and print the summary. `results` has each process's result by pid."""
+    if wanted.clean:
+        formats.clean(wanted.folder)
     profiles = [result for result in results.values() if isinstance(result, Profile)]
     if profiles:
         profile = merged(profiles)
         facts = _facts(profile) | {"processes": len(profiles)}
-        files = profile.write(order.folder, order.formats)
+        files = profile.write(wanted.folder, wanted.formats)
     else:
         facts = {"results": [{"pid": pid, "result": each} for pid, each in results.items()]}
-        name = re.sub(r"[^\w-]", "_", order.instrument) + ".json"
-        document = json.dumps({"version": 1, "instrument": order.instrument} | facts, indent=2)
-        files = formats.store(order.folder, {name: f"{document}\n".encode()})
+        name = re.sub(r"[^\w-]", "_", wanted.instrument) + ".json"
+        document = json.dumps({"version": 1, "instrument": wanted.instrument} | facts, indent=2)
+        files = formats.store(wanted.folder, {name: f"{document}\n".encode()})
     console = output.console(stderr=stderr)
-    if order.as_json:
+    if wanted.as_json:
         console.out(json.dumps(facts | {"files": [str(file) for file in files]}, indent=2))
         return
     (_show_profile if profiles else _show_results)(console, facts)
@@ -117,7 +117,7 @@ def _section(console: Console, rows: list[dict[str, Any]], headings: list[str], 
 
 def _line_cells(row: dict[str, Any]) -> list[str]:
     text = row["text"] or f"in {row['function']}"
-    shortened = text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 3] + "..."
+    shortened = text if len(text) <= _MAX_TEXT_WIDTH else text[: _MAX_TEXT_WIDTH - 3] + "..."
     generation = f"gen {row['generation']}" if row["plugin"] else ""
     return [f"{shown_path(row['file'])}:{row['line']}", generation, shortened]
 

@@ -15,10 +15,10 @@ from hotplug.instruments.attachment import attach
 from hotplug.instruments.trimming import giving_back
 from hotplug.instruments.wire import to_wire
 
-_GLANCE = 0.1
-"""How often the handler looks whether its client still wants the instrument."""
+_POLL_INTERVAL = 0.1
+"""How often the handler checks that its client still wants the instrument."""
 _BATCH = 64
-"""Items in one message. The allocator would keep the megabytes that a whole backlog takes."""
+"""The most items in one message. The allocator would keep the megabytes of a whole backlog."""
 
 
 @giving_back()
@@ -29,8 +29,11 @@ def handle(engine: Engine, request: Request) -> dict[str, Any]:
         request.send({"attached": attachment.duration})
         while True:
             was_attached = attachment.is_attached
-            # A program that exits waits only a moment, and each message has to win the GIL.
-            if items := attachment.take(_GLANCE, None if request.ending.is_set() else _BATCH):
+            # At the end, send everything at once: an exiting program waits only a moment, and
+            # each message has to wait for the GIL.
+            if items := attachment.take(
+                _POLL_INTERVAL, None if request.ending.is_set() else _BATCH
+            ):
                 request.send({"items": to_wire(name, items)})
             elif not was_attached:
                 break

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
-_STALL = 60.0
+_SEND_TIMEOUT = 60.0
 """Seconds after which a client that reads nothing counts as gone."""
-_PIECE = 1 << 16
+_CHUNK_SIZE = 1 << 16
 
 
 class Request:
+    """One client's request: its arguments, and the way to send replies to it."""
+
     def __init__(self, connection: sockets.Socket) -> None:
         self.args: dict[str, Any] = {}
         self.ending = locks.Flag()
@@ -30,7 +32,7 @@ class Request:
         self.gone = False
         self.connection = connection
         self._sending = locks.native_lock()
-        connection.settimeout(_STALL)
+        connection.settimeout(_SEND_TIMEOUT)
 
     def get(self, name: str, kind: type[T], default: Any = _REQUIRED) -> T:
         """An argument of this type. One that is absent or null is `default`, if that is given."""
@@ -44,13 +46,13 @@ class Request:
         return cast(T, value)
 
     def send(self, data: object) -> bool:
-        """Stream one message to the client. False if it has gone."""
+        """Stream one message to the client. Return False if the client has gone."""
         return self._write({"data": data})
 
     def answer(self, engine: Engine, line: bytes) -> None:
         """Run the handler that `line` asks for, and send the last message."""
         try:
-            if len(line) > protocol.MOST_BYTES:
+            if len(line) > protocol.MAX_BYTES:
                 raise UsageError(protocol.TOO_LARGE)
             op, self.args = protocol.read_request(line)
             self._write({"done": _handler(op)(engine, self)})
@@ -63,14 +65,14 @@ class Request:
             self.drop()
 
     def refuse(self, why: str) -> None:
-        """In place of `answer`. Does not block, since the connection's buffer is empty."""
+        """Send an error in place of an answer. It cannot block, as the buffer is still empty."""
         self._write({"error": why})
 
-    def pulse(self) -> None:
-        """Show the client that this process runs. For a connection that has room for a byte."""
+    def send_heartbeat(self) -> None:
+        """Show the client that this process runs. Call it only if a byte can be sent at once."""
         if self._sending.acquire(blocking=False):
             with contextlib.suppress(OSError):
-                self.connection.send(b"\n", sockets.QUIETLY)
+                self.connection.send(b"\n", sockets.NO_SIGPIPE)
             self._sending.release()
 
     def drop(self) -> None:
@@ -80,7 +82,8 @@ class Request:
 
     def close(self) -> None:
         self.drop()
-        with self._sending:  # so that no write is on its way to a descriptor that gets reused
+        # Wait for a write that is under way, or it might go to a descriptor that has been reused.
+        with self._sending:
             sockets.close(self.connection)
 
     def _write(self, message: object) -> bool:
@@ -88,7 +91,7 @@ class Request:
         with self._sending:
             try:
                 while data and not self.gone:
-                    data = data[self.connection.send(data[:_PIECE], sockets.QUIETLY) :]
+                    data = data[self.connection.send(data[:_CHUNK_SIZE], sockets.NO_SIGPIPE) :]
             except OSError:
                 self.drop()
         return not data

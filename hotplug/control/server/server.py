@@ -22,25 +22,29 @@ from hotplug.control.server.request import Request
 if TYPE_CHECKING:
     from hotplug.host.engine import Engine
 
-_PULSE = 1.0
+_HEARTBEAT_INTERVAL = 1.0
 _IDLE = 2.0
-_TO_ASK = 10.0
+_REQUEST_TIMEOUT = 10.0
 """Seconds that a client has to send its request."""
-_MOST_SILENT = 32
-_MOST_REQUESTS = 64
-_LAST_WORDS = 2.0
+_MAX_SILENT = 32
+_MAX_REQUESTS = 64
+_STOP_TIMEOUT = 2.0
 
 
 class _Client:
+    """One accepted connection, as the listening thread keeps track of it."""
+
     def __init__(self, connection: sockets.Socket) -> None:
         self.request = Request(connection)
         self.received = bytearray()
-        self.deadline = time.monotonic() + _TO_ASK
+        self.deadline = time.monotonic() + _REQUEST_TIMEOUT
         self.answered: locks.Flag | None = None
-        """There from the moment that its request is whole."""
+        """This is `None` until the request is whole. The flag is set once it has been answered."""
 
 
 class Server:
+    """Listens on a host's socket, and starts a thread for each request."""
+
     def __init__(
         self, engine: Engine, worker: discovery.ProcessInfo, reopen: Callable[[], None]
     ) -> None:
@@ -54,11 +58,11 @@ class Server:
             undo.callback(discovery.withdraw, self._path)
             self._listener = sockets.listen(self._path)
             undo.callback(self._listener.close)
-            self._bell, self._ear = _socket.socketpair()
+            self._wake_writer, self._wake_reader = _socket.socketpair()
             undo.callback(self._close_own)
-            self._inode = os.fstat(self._ear.fileno()).st_ino
+            self._inode = os.fstat(self._wake_reader.fileno()).st_ino
             self._poll.register(self._listener, POLLIN)
-            self._poll.register(self._ear, POLLIN)
+            self._poll.register(self._wake_reader, POLLIN)
             discovery.publish(worker)
             self._thread = threads.spawn("control", self._run)
             undo.pop_all()
@@ -67,25 +71,25 @@ class Server:
         """Take no more requests, and give those under way a moment to send what they have."""
         self._leaving = True
         discovery.withdraw(self._path)
-        clients, deadline = list(self._clients.values()), time.monotonic() + _LAST_WORDS
+        clients, deadline = list(self._clients.values()), time.monotonic() + _STOP_TIMEOUT
         for client in clients:
             client.request.ending.set()
         for answered in filter(None, (client.answered for client in clients)):
             answered.wait(max(deadline - time.monotonic(), 0))
         self._stopping = True
         if self._has_descriptors():
-            sockets.hang_up(self._bell)
-        self._thread.join(_LAST_WORDS)
+            sockets.hang_up(self._wake_writer)
+        self._thread.join(_STOP_TIMEOUT)
 
     def disown(self) -> None:
-        """In a forked child: close our copies of the descriptors, and tell nobody."""
+        """Close a forked child's copies of the descriptors, without disturbing the parent."""
         for client in self._clients.values():
             client.request.gone = True
             sockets.close(client.request.connection)
         self._close_own()
 
     def _close_own(self) -> None:
-        for each in (self._listener, self._bell, self._ear):
+        for each in (self._listener, self._wake_writer, self._wake_reader):
             sockets.close(each)
 
     def _run(self) -> None:
@@ -98,40 +102,40 @@ class Server:
             self._reopen()
 
     def _serve(self) -> None:
-        """Until the host stops, or commands can no longer reach this socket."""
+        """Serve until the host stops, or commands can no longer reach this socket."""
         due = 0.0
         while not self._stopping:
             try:
-                ready = self._poll.poll(1000 * (_PULSE if self._clients else _IDLE))
-                is_cut = self._ear.fileno() in dict(ready) and not self._stopping
+                ready = self._poll.poll(1000 * (_HEARTBEAT_INTERVAL if self._clients else _IDLE))
+                is_cut = self._wake_reader.fileno() in dict(ready) and not self._stopping
                 if is_cut or not self._has_descriptors():
                     self._forget_descriptors()
                     return
                 if not (ready or self._clients) and discovery.is_withdrawn(self._path):
                     return
                 for descriptor, _ in ready:
-                    self._attend(descriptor)
+                    self._handle_event(descriptor)
                 if time.monotonic() >= due:
-                    due = time.monotonic() + _PULSE / 2
-                    self._make_rounds()
+                    due = time.monotonic() + _HEARTBEAT_INTERVAL / 2
+                    self._check_clients()
             except Exception:
                 log.internal_error("listening for commands")
                 threads.sleep(0.2)
 
     def _has_descriptors(self) -> bool:
-        """False once the program has closed them all, as a daemon does after its fork."""
+        """Whether our descriptors are still open. A daemon closes them all after its fork."""
         try:
-            return os.fstat(self._ear.fileno()).st_ino == self._inode
+            return os.fstat(self._wake_reader.fileno()).st_ino == self._inode
         except OSError:
             return False
 
     def _forget_descriptors(self) -> None:
-        """Their numbers may be the program's by now, so they must not be closed again."""
+        """Drop our sockets without closing them: the program may have reused their numbers."""
         connections = [client.request.connection for client in self._clients.values()]
-        for each in (self._listener, self._bell, self._ear, *connections):
+        for each in (self._listener, self._wake_writer, self._wake_reader, *connections):
             each.detach()
 
-    def _attend(self, descriptor: int) -> None:
+    def _handle_event(self, descriptor: int) -> None:
         if descriptor == self._listener.fileno():
             self._accept()
         elif descriptor in self._clients:
@@ -141,7 +145,7 @@ class Server:
         try:
             connection = sockets.accept(self._listener)
         except OSError:
-            threads.sleep(0.05)  # out of descriptors, most likely
+            threads.sleep(0.05)  # The process is probably out of descriptors.
             return
         with contextlib.suppress(OSError):
             if sockets.peer_user(connection) == self._user:
@@ -151,7 +155,7 @@ class Server:
 
     def _admit(self, connection: sockets.Socket) -> None:
         silent = [key for key, client in self._clients.items() if not client.answered]
-        if len(silent) >= _MOST_SILENT:
+        if len(silent) >= _MAX_SILENT:
             self._drop(silent[0])
         self._clients[connection.fileno()] = _Client(connection)
         self._poll.register(connection, POLLIN)
@@ -159,7 +163,7 @@ class Server:
     def _read(self, descriptor: int) -> None:
         client = self._clients[descriptor]
         if not _is_ready(client.request.connection, POLLIN):
-            return  # the event was for an earlier client with the same number
+            return  # The event was for an earlier client with the same descriptor.
         try:
             data = client.request.connection.recv(1 << 16)
         except OSError:
@@ -170,7 +174,7 @@ class Server:
             client.request.ending.set()
         else:
             client.received += data
-            if b"\n" in data or len(client.received) > protocol.MOST_BYTES:
+            if b"\n" in data or len(client.received) > protocol.MAX_BYTES:
                 self._begin(descriptor, client)
 
     def _begin(self, descriptor: int, client: _Client) -> None:
@@ -182,14 +186,14 @@ class Server:
         # A command that gave up on a frozen host must not take effect when the host thaws.
         if _has_left(request.connection):
             self._drop(descriptor)
-        elif refusal := self._hand_on(client, line):
+        elif refusal := self._start_thread(client, line):
             request.refuse(refusal)
             self._drop(descriptor)
 
-    def _hand_on(self, client: _Client, line: bytes) -> str | None:
-        """Start the request's thread, or say why not."""
-        if sum(bool(each.answered) for each in self._clients.values()) >= _MOST_REQUESTS:
-            return f"the process is already serving {_MOST_REQUESTS} commands; end some of them"
+    def _start_thread(self, client: _Client, line: bytes) -> str | None:
+        """Start the request's thread. If that is not possible, return the reason."""
+        if sum(bool(each.answered) for each in self._clients.values()) >= _MAX_REQUESTS:
+            return f"the process is already serving {_MAX_REQUESTS} commands; end some of them"
         client.answered = answered = locks.Flag()
 
         def answer() -> None:
@@ -198,19 +202,19 @@ class Server:
             finally:
                 answered.set()
 
-        client.request.pulse()
+        client.request.send_heartbeat()
         try:
             threads.spawn("request", answer)
         except RuntimeError as error:
             return f"the process cannot start a thread for this command ({error})"
         return None
 
-    def _make_rounds(self) -> None:
+    def _check_clients(self) -> None:
         for descriptor, client in list(self._clients.items()):
             if client.answered is None and time.monotonic() > client.deadline:
                 self._drop(descriptor)
             elif client.answered and _is_ready(client.request.connection, POLLOUT):
-                client.request.pulse()
+                client.request.send_heartbeat()
 
     def _drop(self, descriptor: int) -> None:
         self._poll.unregister(descriptor)

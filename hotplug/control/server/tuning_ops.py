@@ -15,14 +15,14 @@ from hotplug.control.server.request import Request
 from hotplug.host.engine import Engine
 from hotplug.tuning import forms
 from hotplug.tuning.router import Router
-from hotplug.tuning.tuner import Options, Tuner
+from hotplug.tuning.tuner import Tuner, TuningOptions
 from hotplug.tuning.winners import cache, entries
 
 _REPORT_EVERY = 0.2
 
 
-class _Held:
-    """The tuner whose inputs wait for their race."""
+class _CapturedInputs:
+    """Keeps a tuner, with its inputs, from the "capture" step until the "race" step."""
 
     def __init__(self, engine: Engine) -> None:
         self.tuner: Tuner | None = None
@@ -41,27 +41,27 @@ def handle(engine: Engine, request: Request) -> object:
 
 
 def _capture(engine: Engine, request: Request) -> None:
-    options = Options.checked(request.get("options", dict, {}))
+    options = TuningOptions.checked(request.get("options", dict, {}))
     tuner = Tuner(engine, request.get("hook", str), options)
     deadline = time.monotonic() + request.get("seconds", float)
-    inputs, held = tuner.inputs, engine.service(_Held)
+    inputs, captured = tuner.inputs, engine.service(_CapturedInputs)
     with tuner.alone():
         with tuner.capturing():
             while (left := deadline - time.monotonic()) > 0:
                 if request.ending.wait(min(left, _REPORT_EVERY)):
                     return
                 request.send({"calls": inputs.calls})
-        held.tuner = tuner
+        captured.tuner = tuner
         try:
             found = {"workloads": list(inputs.samples), "problems": inputs.problems}
             request.send({"calls": inputs.calls, **found})
             request.ending.wait()
         finally:
-            held.tuner = None
+            captured.tuner = None
 
 
 def _race(engine: Engine, request: Request) -> object:
-    service = engine.service(_Held)
+    service = engine.service(_CapturedInputs)
     tuner, service.tuner = service.tuner, None
     if tuner is None:
         raise HotplugError("this process holds no captured inputs; run `hotplug tune` again")
@@ -73,7 +73,7 @@ def _race(engine: Engine, request: Request) -> object:
     tuner.race(
         [w for w in list(tuner.inputs.samples) if w in wanted], progress, request.ending.is_set
     )
-    return tuner.result.as_json() | {"unsaved": [entry._asdict() for entry in tuner.unsaved]}
+    return tuner.result.as_json() | {"unsaved": [entry.as_json() for entry in tuner.unsaved]}
 
 
 def _refresh(engine: Engine, request: Request) -> None:
@@ -85,7 +85,7 @@ def _refresh(engine: Engine, request: Request) -> None:
 
 
 def _forget(engine: Engine, request: Request) -> None:
-    """A cache has been cleared. Programs that do not use it take no notice."""
+    """Drop the winners after a cache has been cleared, if this program uses that cache."""
     is_tunable = any(spec.workload for spec in engine.registry.current.specs.values())
     if is_tunable and request.get("file", str) == _file(engine, request):
         Router.of(engine).store.forget()

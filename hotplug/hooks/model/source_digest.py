@@ -19,9 +19,9 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def digest(function: Callable[..., Any]) -> str:
-    """Covers its `def`, what that uses of the same file, and the program's modules among that.
+    """Hash a function's `def`, what that uses from its file, and the user's modules among that.
 
-    It is taken at the declaration: later, the file may no longer be what the process runs.
+    Call this at the declaration. Later, the file may no longer be what the process runs.
     """
     inner = innermost(function)
     code = getattr(inner, "__code__", None)
@@ -65,9 +65,11 @@ def _own_source(value: object) -> str:
 
 
 def _imported(node: ast.AST, namespace: dict[str, Any]) -> Iterator[object]:
-    """What an import of one name leads to. A constant is known only by the module it is from."""
+    """Yield the object that an import binds, and its module, since a constant names no module."""
     if not isinstance(node, ast.Import | ast.ImportFrom) or _bound(node.names[0]) not in namespace:
-        return  # under `if TYPE_CHECKING`, its module is loaded in some processes only
+        # An import that never ran, as under `if TYPE_CHECKING`, must not count: its module is
+        # loaded in some processes and not in others.
+        return
     if isinstance(node, ast.Import):
         yield sys.modules.get(node.names[0].name)
     else:
@@ -116,7 +118,7 @@ def _definitions(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
 
 
 def _from_code(code: CodeType) -> str:
-    """For a function that has no file."""
+    """Describe a function by its byte code, for when it has no file."""
     return repr((code.co_code, code.co_names, [_constant(each) for each in code.co_consts]))
 
 

@@ -1,4 +1,4 @@
-"""One declaration of a hook point."""
+"""Checks the declaration of a hook point, and describes it as a `Spec`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Slot = tuple[str, tuple[str, ...], bool]
 
 
 class Spec(NamedTuple):
+    """One declaration of a hook point. It is immutable: declaring again makes a new one."""
+
     name: str
     params: Params
     is_async: bool
@@ -38,7 +40,7 @@ class Spec(NamedTuple):
     workload: Callable[..., Any] | None = None
     same: Callable[[Any, Any], object] | None = None
     digest: str = ""
-    """Of the body's source, if it is the reference of a hook point with a `workload`."""
+    """The digest of the body's source. It is set only if the hook point has a `workload`."""
 
     @property
     def slot(self) -> Slot:
@@ -55,7 +57,7 @@ class Spec(NamedTuple):
         return f"{self.name}({declaration(self.params)})"
 
     def withdrawn(self) -> Spec:
-        """What stays when the declaring plugin goes: callable, but holding nothing of it."""
+        """The spec for after its plugin unloads. Calls still work, but nothing keeps the plugin."""
         return self._replace(module=None, body=None, defaults={}, workload=None, same=None)
 
 
@@ -126,13 +128,13 @@ def tunable(
 
 
 def _accepts(function: Callable[..., Any], params: Params) -> bool:
-    """Whether it can be called with all of these: by position, unless they are keyword-only."""
+    """Whether `function` takes all of `params`: by position, unless they are keyword-only."""
     if not callable(function) or inspect.iscoroutinefunction(function):
         return False
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
-        return True  # a C function may not say
+        return True  # A C function may have no signature to check.
     spread = any(param.kind in (Kind.STAR, Kind.STARS) for param in params)
     try:
         (signature.bind_partial if spread else signature.bind)(

@@ -71,7 +71,9 @@ def verify(proof: SignedManifest, signers: str) -> str:
     raise Unverified(_explain(said.decode(errors="replace"), signers))
 
 
-def _principals(first: run_command.Answer, signature: bytes, signers: str) -> Iterator[bytes]:
+def _principals(
+    first: run_command.CommandResult, signature: bytes, signers: str
+) -> Iterator[bytes]:
     """The names under which the signing key is listed.
 
     `find-principals` stops at the first line that has the key, even if that line is for another
@@ -111,7 +113,7 @@ def sign(path: str, key: str) -> None:
         )
 
 
-def _run(options: list[str], signature: bytes, data: bytes = b"") -> run_command.Answer:
+def _run(options: list[str], signature: bytes, data: bytes = b"") -> run_command.CommandResult:
     """The signature goes through a pipe: nobody can swap that, and it needs no writable disk."""
     command = [program(), "-Y", *options, "-s", "/dev/fd/3"]
     try:

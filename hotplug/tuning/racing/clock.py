@@ -8,7 +8,7 @@ takes the wall time, less the waits that others caused, and never less than the 
 - the waits for the GIL. Each is a timed wait of one switch interval, which `steady` makes short,
   so they add up to no more than the number of context switches times `_GIL_WAIT`. A
   strategy's waits for its own threads look the same, so they are taken off only in a program
-  that `is_crowded`, and only if another thread has run.
+  that `has_busy_threads`, and only if another thread has run.
 
 Where the system does not count these, it is plain wall time.
 """
@@ -25,7 +25,7 @@ from hotplug.concurrency import switch_interval, threads
 
 _SWITCH_INTERVAL = 50e-6
 _GIL_WAIT = 110e-6
-"""The switch interval, and the kernel's timer slack."""
+"""The longest that one wait for the GIL takes: the switch interval plus the timer's slack."""
 _PAUSE = 1e-3
 
 
@@ -39,7 +39,7 @@ def steady() -> Iterator[None]:
         switch_interval.restore(owner)
 
 
-def is_crowded() -> bool:
+def has_busy_threads() -> bool:
     """Whether other threads of this process run while this one pauses."""
     before = time.process_time() - time.thread_time()
     threads.sleep(_PAUSE)
@@ -47,10 +47,10 @@ def is_crowded() -> bool:
 
 
 class Stopwatch:
-    """Starts when it is made. Belongs to one thread."""
+    """Times the code between its creation and `read`. Both must happen on the same thread."""
 
-    def __init__(self, is_crowded: bool) -> None:
-        self._gil_wait = _GIL_WAIT if is_crowded else 0.0
+    def __init__(self, has_busy_threads: bool) -> None:
+        self._gil_wait = _GIL_WAIT if has_busy_threads else 0.0
         _wait_for_gpu()
         self._opened = time.perf_counter()
         self._queued, self._switches = _queued(), _switches()
@@ -62,10 +62,11 @@ class Stopwatch:
         wall = time.perf_counter() - self._wall
         thread, process = time.thread_time() - self._thread, time.process_time() - self._process
         if not thread:
-            return wall  # a CPU clock that moves in coarse ticks
+            return wall  # The CPU clock moves in ticks that are too coarse to use.
         gil = (_switches() - self._switches) * self._gil_wait if process - thread > 20e-6 else 0.0
         waits = gil + _queued() - self._queued
-        outside = time.perf_counter() - self._opened - wall  # reading the counters waits too
+        # Reading the counters takes time too, and the waits during that are not the call's.
+        outside = time.perf_counter() - self._opened - wall
         return min(wall, max(thread, wall - max(0.0, waits - outside)))
 
 
@@ -84,7 +85,7 @@ def _queued() -> float:
 
 
 def _wait_for_gpu() -> None:
-    """A call that launches a kernel returns long before the work is done."""
+    """Wait for CUDA, since a call that launches a kernel returns before the work is done."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is not None and getattr(cuda, "is_initialized", bool)():
         cuda.synchronize()

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-9}
-"""By the bytes in one float: room for the same sum taken in another order."""
+"""The relative error allowed for each size of float, in bytes. It covers a reordered sum."""
 _SIMPLE = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
@@ -53,7 +53,7 @@ def _is_table(value: object) -> bool:
 
 
 def _holds_arrays(todo: list[Any]) -> bool:
-    """If so, `==` may raise, or broadcast one shape to another."""
+    """Whether any value holds an array. If so, `==` may raise, or broadcast a shape."""
     seen = set()
     while todo:
         value = todo.pop()
@@ -68,7 +68,7 @@ def _holds_arrays(todo: list[Any]) -> bool:
 
 
 def _are_alike(one: object, other: object) -> bool:
-    """As for `==`, a `defaultdict` is a dict and a named tuple is a tuple."""
+    """Whether the types match as `==` sees them: a named tuple is a tuple, for instance."""
     kinds = (dict, list, tuple)
     is_kin = any(isinstance(one, kind) and isinstance(other, kind) for kind in kinds)
     return is_kin or type(one) is type(other)
@@ -87,7 +87,7 @@ def _parts(value: Any) -> Any:
         return [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
     kind: Any = type(value)
     if kind.__eq__ is object.__eq__ and hasattr(value, "__dict__") and not callable(value):
-        # Without attributes, its state is somewhere that cannot be seen.
+        # An object without attributes keeps its state where we cannot compare it.
         return [vars(value)] if vars(value) and kind.__new__ is object.__new__ else None
     return None
 

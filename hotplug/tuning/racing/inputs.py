@@ -19,33 +19,35 @@ from hotplug.tuning.racing import compare
 Arguments = tuple[Any, ...]
 """One value for each of a hook point's parameters."""
 
-MOST_WORKLOADS = 64
-MOST_LIVE, MOST_GIVEN = 8, 1000
-"""Samples of one workload."""
-MOST_BYTES = 512 << 20
-_MOST_PROBLEMS = 8
-_COPY_PATIENCE = 10
+MAX_WORKLOADS = 64
+MAX_LIVE, MAX_GIVEN = 8, 1000
+"""The limits on one workload's samples: those from live calls, and those given by hand."""
+MAX_BYTES = 512 << 20
+_MAX_PROBLEMS = 8
+_COPY_TIMEOUT = 10
 _ADVICE = "it must return a number, a string or a tuple of them"
 _SHARED = (type, ModuleType, FunctionType, BuiltinFunctionType)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 class Inputs:
-    def __init__(self, spec: Spec, most_workloads: int = MOST_WORKLOADS) -> None:
+    """Copies of calls' arguments, by workload, for the strategies to race on."""
+
+    def __init__(self, spec: Spec, max_workloads: int = MAX_WORKLOADS) -> None:
         self.samples: dict[Hashable, list[Arguments]] = {}
-        """By the stored form of their workload."""
+        """The keys are workloads in their stored form."""
         self.problems: list[str] = []
         """Why some calls' arguments were left out."""
         self.calls = 0
         self._spec, self._classify = spec, codegen.compile_workload(spec)
-        self._most_workloads = most_workloads
+        self._max_workloads = max_workloads
         self._seen: dict[Hashable, int] = {}
-        self._room = MOST_BYTES
+        self._room = MAX_BYTES
         self._copying = locks.native_lock()
         self._closed = False
 
     def watch(self, *arguments: object) -> None:
-        """Runs on a caller's thread. It never waits and never raises.
+        """See one live call. This runs on the caller's thread, and never waits or raises.
 
         Calls in a row are often alike, so it takes a workload's 1st, 2nd, 4th, 8th and so on.
         """
@@ -53,7 +55,7 @@ class Inputs:
         if not self._closed and self._copying.acquire(blocking=False):
             try:
                 form, number = self._count(arguments)
-                if number.bit_count() == 1 and number.bit_length() <= MOST_LIVE:
+                if number.bit_count() == 1 and number.bit_length() <= MAX_LIVE:
                     self._keep(form, arguments, is_given=False)
             finally:
                 self._copying.release()
@@ -62,9 +64,9 @@ class Inputs:
         """Take an input that was chosen by hand. If it is left out, a problem says so."""
         self.calls += 1
         form, number = self._count(arguments)
-        if number > MOST_GIVEN:
+        if number > MAX_GIVEN:
             self._note(
-                f"only the first {MOST_GIVEN:,} inputs of workload {forms.show(form)} were checked"
+                f"only the first {MAX_GIVEN:,} inputs of workload {forms.show(form)} were checked"
             )
         elif number:
             self._keep(form, arguments, is_given=True)
@@ -72,13 +74,13 @@ class Inputs:
     def close(self) -> None:
         """Take no more, not even from a pinned call, and wait for a copy that is under way."""
         self._closed = True
-        if self._copying.acquire(timeout=_COPY_PATIENCE):
+        if self._copying.acquire(timeout=_COPY_TIMEOUT):
             self._copying.release()
         else:
-            self._note(f"copying one call's arguments took more than {_COPY_PATIENCE} s")
+            self._note(f"copying one call's arguments took more than {_COPY_TIMEOUT} s")
 
     def _count(self, arguments: Arguments) -> tuple[Hashable, int]:
-        """The workload, and how many of its calls have been seen: 0 if it is left out."""
+        """Return the workload, and how many of its calls have been seen, or 0 to leave it out."""
         try:
             workload = self._classify(*arguments)
             hash(workload)
@@ -86,8 +88,8 @@ class Inputs:
         except Exception as error:
             self._note(f"workload= failed ({reports.summary(error)}); {_ADVICE}")
             return None, 0
-        if form not in self._seen and len(self._seen) >= self._most_workloads:
-            self._note(too_many(self._most_workloads))
+        if form not in self._seen and len(self._seen) >= self._max_workloads:
+            self._note(too_many(self._max_workloads))
         elif form not in self._seen and not forms.is_lasting(form):
             self._note(
                 f"workload= returned a {type(workload).__name__} that names an object by its "
@@ -98,8 +100,8 @@ class Inputs:
         return form, self._seen.get(form, 0)
 
     def _keep(self, form: Hashable, arguments: Arguments, is_given: bool) -> None:
-        # Further samples of a workload leave half the room to those that have none yet.
-        room = self._room - (MOST_BYTES // 2 if form in self.samples else 0)
+        # Half the room is reserved for workloads that have no sample yet.
+        room = self._room - (MAX_BYTES // 2 if form in self.samples else 0)
         try:
             if (size := _size(arguments, room)) <= room:
                 copied = duplicate(arguments)
@@ -108,7 +110,7 @@ class Inputs:
             elif is_given or form not in self.samples:
                 self._note(
                     f"arguments of workload {forms.show(form)} were left out: all copies together "
-                    f"may take {MOST_BYTES >> 20} MiB; tune on fewer or smaller inputs"
+                    f"may take {MAX_BYTES >> 20} MiB; tune on fewer or smaller inputs"
                 )
         except Exception as error:
             self._note(self._explain(arguments, error))
@@ -127,13 +129,13 @@ class Inputs:
         )
 
     def _note(self, problem: str) -> None:
-        if problem not in self.problems and len(self.problems) < _MOST_PROBLEMS:
+        if problem not in self.problems and len(self.problems) < _MAX_PROBLEMS:
             self.problems.append(problem)
 
 
-def too_many(most_workloads: int) -> str:
+def too_many(max_workloads: int) -> str:
     return (
-        f"only the first {most_workloads} workloads were taken; make workload= coarser, or raise "
+        f"only the first {max_workloads} workloads were taken; make workload= coarser, or raise "
         "the limit with --max-workloads"
     )
 
@@ -141,7 +143,7 @@ def too_many(most_workloads: int) -> str:
 def duplicate(arguments: Arguments) -> Arguments:
     """A deep copy, in which a tensor is cut loose from its graph and from what it is a slice of.
 
-    torch refuses to copy the first, and would copy a whole data set for one batch of it.
+    torch refuses to copy a tensor in a graph, and for a slice would copy the whole data set.
     """
     memo: dict[int, Any] = {}
     if "torch" in sys.modules:
@@ -182,6 +184,6 @@ def _objects(root: object) -> Iterator[Any]:
         elif id(value) not in seen and not isinstance(value, _SHARED):
             seen.add(id(value))
             yield value
-            # One that copies itself may well share what it refers to.
+            # An object with its own `__deepcopy__` may share its parts, so those do not count.
             if not hasattr(type(value), "__deepcopy__"):
                 todo += gc.get_referents(value)

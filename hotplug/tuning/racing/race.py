@@ -13,18 +13,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from hotplug.tuning.racing.runner import Failed
-from hotplug.tuning.racing.trials import MOST_TIMED, Run, Trials
+from hotplug.tuning.racing.trials import MAX_TIMED, Run, Trials
 from hotplug.tuning.recorder import Measurement
 from hotplug.tuning.winners.candidates import Candidate
 
 _BATCH_SECONDS = 0.001
 """Quick calls are timed in batches of about this long."""
-_LEAST_ROUNDS = 5
-_MOST_ROUNDS = 21
-_PATIENCE = 3.0
-"""After this many seconds of rounds, a close race ends as soon as it has had the least."""
-_HOPELESS = {1: 2.5, 2: 2.0, 3: 1.5, 4: 1.25}
-"""After so many rounds, one whose best time is this many times the leader's is dropped."""
+_MIN_ROUNDS = 5
+_MAX_ROUNDS = 21
+_ROUNDS_TIMEOUT = 3.0
+"""After this many seconds of rounds, a close race ends once it has had `_MIN_ROUNDS`."""
+_DROP_FACTORS = {1: 2.5, 2: 2.0, 3: 1.5, 4: 1.25}
+"""After each early round, drop a lane whose best time is this many times the leader's."""
 _WITHIN_REACH = 1.1
 _STANDARD_ERRORS = 3
 _ERROR_OF_MEDIAN = 1.858
@@ -49,7 +49,7 @@ class Lane:
         return Measurement(*_middle_and_spread(self.times), len(self.times))
 
     def batch(self, samples: int) -> int:
-        """How many times to go through the samples, for one time."""
+        """How many passes over the samples make up one measurement."""
         return max(1, int(_BATCH_SECONDS / max(self.best * samples, 1e-8)))
 
     def beats(self, other: Lane, tolerance: float) -> bool:
@@ -66,12 +66,14 @@ def _middle_and_spread(values: list[float]) -> tuple[float, float]:
 
 
 def _leader(lanes: list[Lane]) -> Lane:
-    """The quickest, by its times as shares of each round's usual time."""
+    """The quickest lane. Each time is divided by its round's median, which cancels drift."""
     usual = [statistics.median(each) for each in zip(*(x.times for x in lanes), strict=False)]
     return min(lanes, key=lambda lane: statistics.median(map(operator.truediv, lane.times, usual)))
 
 
 class Race:
+    """Finds the fastest of the candidates that answer correctly, for one workload."""
+
     def __init__(
         self,
         trials: Trials,
@@ -80,7 +82,7 @@ class Race:
         is_barred: Callable[[Candidate], bool],
     ) -> None:
         self.lanes: list[Lane] = []
-        """Those that have not failed, the reference first. It includes the slow ones."""
+        """The lanes that have not failed, the reference first. Slow ones stay in this list."""
         self._trials, self._tolerance = trials, tolerance
         self._drop, self._is_barred = drop, is_barred
 
@@ -94,45 +96,45 @@ class Race:
                 self.lanes.remove(lane)
             else:
                 self._survives(lane, self._check)
-        while True:  # it repeats only when a lane has failed
-            finalists = self._heat(self.lanes, _HOPELESS)
+        while True:  # This repeats only when a lane has failed.
+            finalists = self._run_rounds(self.lanes, _DROP_FACTORS)
             if finalists and (recalled := self._recalled(_leader(finalists))):
-                finalists = self._heat(finalists + recalled, {})
+                finalists = self._run_rounds(finalists + recalled, {})
             if finalists:
                 winner = self._verdict(finalists, incumbent)
                 if winner is reference or self._survives(winner, self._check_again):
                     return winner
 
-    def _heat(self, lanes: list[Lane], hopeless: Mapping[int, float]) -> list[Lane]:
+    def _run_rounds(self, lanes: list[Lane], drop_factors: Mapping[int, float]) -> list[Lane]:
         """Run rounds, and return the lanes that are level with the leader."""
         running = list(lanes)
         for lane in running:
             lane.times = []
-        deadline, order = time.monotonic() + _PATIENCE, random.Random(0)
-        for rounds in range(1, _MOST_ROUNDS + 1):
+        deadline, order = time.monotonic() + _ROUNDS_TIMEOUT, random.Random(0)
+        for rounds in range(1, _MAX_ROUNDS + 1):
             self._trials.begin_round()
-            # A fixed order would always leave the same one with its neighbour's cold caches.
+            # In a fixed order, the same lane would always find the caches cold.
             order.shuffle(running)
             running = [lane for lane in running if self._survives(lane, self._time)]
             if not running:
                 break
             leader = _leader(running)
-            if rounds in hopeless:
-                limit = leader.seconds * max(hopeless[rounds], 1 + self._tolerance)
+            if rounds in drop_factors:
+                limit = leader.seconds * max(drop_factors[rounds], 1 + self._tolerance)
                 running = [lane for lane in running if lane.best <= limit]
-            elif rounds >= _LEAST_ROUNDS:
+            elif rounds >= _MIN_ROUNDS:
                 running = [lane for lane in running if not leader.beats(lane, self._tolerance)]
                 if len(running) == 1 or time.monotonic() > deadline:
                     break
         return running
 
     def _recalled(self, leader: Lane) -> list[Lane]:
-        """Those that were dropped early for trailing a pace which the leader has not kept up."""
+        """The lanes that were dropped early, but are close now that the leader has slowed."""
         limit = leader.seconds * (_WITHIN_REACH + self._tolerance)
-        return [x for x in self.lanes if len(x.times) < _LEAST_ROUNDS and x.best <= limit]
+        return [x for x in self.lanes if len(x.times) < _MIN_ROUNDS and x.best <= limit]
 
     def _verdict(self, finalists: list[Lane], incumbent: Candidate) -> Lane:
-        """An incumbent among the finalists stays. If it has failed, the reference is that."""
+        """Prefer the past winner if it is a finalist. If it failed, prefer the reference."""
         holder = next((x for x in self.lanes if x.candidate is incumbent), self.lanes[0])
         return holder if holder in finalists else _leader(finalists)
 
@@ -151,11 +153,11 @@ class Race:
         lane.best = self._trials.check(lane.run)
 
     def _check_again(self, lane: Lane) -> None:
-        """One that keeps state, such as a buffer that it does not clear, is right only at first."""
-        self._trials.check(lane.run, MOST_TIMED)
+        """Check the winner again: one that keeps state, as in a buffer, is right only at first."""
+        self._trials.check(lane.run, MAX_TIMED)
 
     def _time(self, lane: Lane) -> None:
-        """A cold call says little about how many fit in a batch, so a short batch is repeated."""
+        """Time one batch. If a cold call made it too short, time a longer one in its place."""
         passes = 0
         while lane.batch(self._trials.timed) > 2 * passes:
             passes = lane.batch(self._trials.timed)

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-_LOOK_EVERY = 0.1
+_POLL_INTERVAL = 0.1
 
 
 class Failed(Exception):
-    """A job raised. Holds text only."""
+    """A job raised. This holds only text, so it keeps none of the job's objects alive."""
 
 
 class Hung(Failed):
@@ -35,15 +35,17 @@ class _Abandoned(BaseException):
 
 
 class Runner:
+    """Runs one job at a time with a time limit, and replaces its thread if a job hangs."""
+
     def __init__(self, is_cancelled: Callable[[], bool]) -> None:
         self._is_cancelled = is_cancelled
-        self._worker: _Worker | None = None
+        self._worker: _JobThread | None = None
 
     def run(self, job: Callable[[], T | Coroutine[Any, Any, T]], limit: float, awaited: bool) -> T:
         """Wait for a job's result. Raises `Failed`, `Hung` or `Cancelled`."""
         if self._is_cancelled():
             raise Cancelled
-        worker = self._worker = self._worker or _Worker()
+        worker = self._worker = self._worker or _JobThread()
         worker.inbox.put((job, awaited))
         try:
             result, failure = self._wait(worker, limit)
@@ -61,11 +63,11 @@ class Runner:
             worker.inbox.put(None)
             worker.thread.join(1)
 
-    def _wait(self, worker: _Worker, limit: float) -> tuple[Any, str | None]:
+    def _wait(self, worker: _JobThread, limit: float) -> tuple[Any, str | None]:
         deadline = time.monotonic() + limit
         while (left := deadline - time.monotonic()) > 0:
             try:
-                return worker.outbox.get(timeout=min(left, _LOOK_EVERY))
+                return worker.outbox.get(timeout=min(left, _POLL_INTERVAL))
             except Empty:
                 if self._is_cancelled():
                     raise Cancelled from None
@@ -73,7 +75,9 @@ class Runner:
         raise Hung(f"gave no answer in {limit:.3g} s{_at([p for p in stack if p.origin])}")
 
 
-class _Worker:
+class _JobThread:
+    """The thread that runs the jobs, with an event loop of its own for async ones."""
+
     def __init__(self) -> None:
         self.inbox: SimpleQueue[tuple[Callable[[], Any], bool] | None] = SimpleQueue()
         self.outbox: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
@@ -82,7 +86,7 @@ class _Worker:
         self.thread = threads.spawn("tuning", self._serve)
 
     def abandon(self) -> None:
-        """Python code ends at once. A thread that is blocked in C ends when that call returns."""
+        """End the thread: at once in Python code, or when the C call that it is in returns."""
         # The thread cannot end before it is told to, so its id is still its own.
         threads.interrupt(self.thread.ident or 0, _Abandoned)
         self.inbox.put(None)
@@ -90,7 +94,7 @@ class _Worker:
             try:
                 self._loop.get_loop().call_soon_threadsafe(bool)
             except RuntimeError:
-                return  # it has been closed
+                return  # The loop has been closed.
 
     def _serve(self) -> None:
         try:
@@ -121,7 +125,7 @@ class _Worker:
 
 
 async def _guarded(job: Callable[[], Any]) -> tuple[Any, str | None]:
-    """A task that ends with an exception which nobody collects would be logged by asyncio."""
+    """Return a job's error as text. asyncio would log one that nobody collects."""
     try:
         return await job(), None
     except BaseException as error:

@@ -15,23 +15,26 @@ from hotplug.tuning.racing.inputs import Arguments, duplicate
 from hotplug.tuning.racing.runner import Failed, Hung, Runner
 
 Run = Callable[..., Any]
-MOST_TIMED = 3
+MAX_TIMED = 3
 """Answers are checked on every sample, but only the first few are timed."""
 _REFERENCE_LIMIT = 120.0
-_LEAST_LIMIT = 5.0
+_MIN_LIMIT = 5.0
 _LIMIT_FACTOR = 10
 
 
 class _Case(NamedTuple):
+    """One sample, with the reference's answer to it."""
+
     sample: Arguments
     expected: Any
     comparable: list[bool]
-    """The arguments in which a change would show."""
+    """For each argument, whether a copy equals it. Only then can a change be detected."""
 
 
 class Trials:
-    """Every method raises `Failed` with the reason for dropping a candidate.
+    """Checks and times candidates on the samples of one workload.
 
+    Every method raises `Failed` with the reason for dropping a candidate.
     A time is for one call: the mean over the timed samples, which need not cost the same.
     """
 
@@ -42,17 +45,17 @@ class Trials:
         self._limit = timeout or _REFERENCE_LIMIT
         self._cases: list[_Case] = []
         self._working: list[Arguments] | None = None
-        self._is_crowded = False
+        self._has_busy_threads = False
 
     @property
     def timed(self) -> int:
-        return min(len(self._cases), MOST_TIMED)
+        return min(len(self._cases), MAX_TIMED)
 
     def learn(self, reference: Run) -> float:
         """Take the reference's answers. A sample on which it raises is left out."""
         times, failure = [], None
         for sample in self._samples:
-            comparable = self._aside(functools.partial(_unchanged, sample, None))
+            comparable = self._untimed(functools.partial(_unchanged, sample, None))
             try:
                 result, seconds = self._answer(reference, sample, comparable)
             except Hung:
@@ -64,34 +67,34 @@ class Trials:
                 self._cases.append(_Case(sample, result, comparable))
         if not times:
             raise Failed(failure)
-        self._limit = self._timeout or _LEAST_LIMIT + _LIMIT_FACTOR * max(times)
-        return statistics.fmean(times[:MOST_TIMED])
+        self._limit = self._timeout or _MIN_LIMIT + _LIMIT_FACTOR * max(times)
+        return statistics.fmean(times[:MAX_TIMED])
 
     def check(self, run: Run, most: int | None = None) -> float:
         """Compare its answer for each sample, which also warms it up."""
         times = []
         for sample, expected, comparable in self._cases[:most]:
             result, seconds = self._answer(run, sample, comparable)
-            if why := self._aside(functools.partial(self._difference, expected, result)):
+            if why := self._untimed(functools.partial(self._difference, expected, result)):
                 raise Failed(why)
             times.append(seconds)
-        return statistics.fmean(times[:MOST_TIMED])
+        return statistics.fmean(times[:MAX_TIMED])
 
     def begin_round(self) -> None:
-        self._is_crowded = self._is_crowded or clock.is_crowded()
+        self._has_busy_threads = self._has_busy_threads or clock.has_busy_threads()
 
     def time(self, run: Run, passes: int) -> float:
-        samples = [case.sample for case in self._cases[:MOST_TIMED]]
-        working = self._working or self._aside(lambda: list(map(duplicate, samples)))
-        self._working = None  # one that fails may have spoilt them
+        samples = [case.sample for case in self._cases[:MAX_TIMED]]
+        working = self._working or self._untimed(lambda: list(map(duplicate, samples)))
+        self._working = None  # If the candidate fails, it may have spoilt these copies.
         seconds = self._timed(run, working, passes)[1]
         self._working = working
         return seconds / passes / len(working)
 
     def _answer(self, run: Run, sample: Arguments, comparable: list[bool]) -> tuple[Any, float]:
-        arguments = self._aside(lambda: duplicate(sample))
+        arguments = self._untimed(lambda: duplicate(sample))
         result, seconds = self._timed(run, [arguments], 1)
-        after = self._aside(lambda: _unchanged(sample, arguments))
+        after = self._untimed(lambda: _unchanged(sample, arguments))
         for param, was, now in zip(self._spec.params, comparable, after, strict=True):
             if was and not now:
                 raise Failed(f"changed its argument {param.name!r}")
@@ -100,11 +103,11 @@ class Trials:
     def _timed(self, run: Run, samples: list[Arguments], passes: int) -> tuple[Any, float]:
         awaited = self._spec.is_async
         calls = _await_calls if awaited else _make_calls
-        job = functools.partial(calls, run, samples * passes, self._is_crowded)
+        job = functools.partial(calls, run, samples * passes, self._has_busy_threads)
         return self._runner.run(job, self._limit * len(samples), awaited)
 
-    def _aside(self, job: Callable[[], Any]) -> Any:
-        """Copying and comparing run users' code too."""
+    def _untimed(self, job: Callable[[], Any]) -> Any:
+        """Copy or compare on the runner's thread too, since that also runs users' code."""
         return self._runner.run(job, max(self._limit, _REFERENCE_LIMIT), awaited=False)
 
     def _difference(self, expected: object, result: object) -> str | None:
@@ -119,22 +122,24 @@ class Trials:
         return f"answered differently: {_brief(result)}, not {_brief(expected)}"
 
 
-def _make_calls(run: Run, calls: list[Arguments], is_crowded: bool) -> tuple[Any, float]:
-    watch = clock.Stopwatch(is_crowded)
+def _make_calls(run: Run, calls: list[Arguments], has_busy_threads: bool) -> tuple[Any, float]:
+    watch = clock.Stopwatch(has_busy_threads)
     for arguments in calls:
         result = run(*arguments)
     return result, watch.read()
 
 
-async def _await_calls(run: Run, calls: list[Arguments], is_crowded: bool) -> tuple[Any, float]:
-    watch = clock.Stopwatch(is_crowded)
+async def _await_calls(
+    run: Run, calls: list[Arguments], has_busy_threads: bool
+) -> tuple[Any, float]:
+    watch = clock.Stopwatch(has_busy_threads)
     for arguments in calls:
         result = await run(*arguments)
     return result, watch.read()
 
 
 def _unchanged(sample: Arguments, used: Arguments | None) -> list[bool]:
-    """For each argument, whether it equals the sample's. Given none, whether a mere copy does."""
+    """For each argument, whether `used` equals the sample. Without `used`, compare a copy."""
     found = []
     for before, after in zip(sample, duplicate(sample) if used is None else used, strict=True):
         try:

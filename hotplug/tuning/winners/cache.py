@@ -19,12 +19,12 @@ from collections.abc import Iterable, Iterator
 from hotplug.base import files, log
 from hotplug.host.state.settings import Settings
 from hotplug.tuning.winners import entries
-from hotplug.tuning.winners.entries import Entry, Unusable
+from hotplug.tuning.winners.entries import StoredWinner, Unusable
 
-MOST_ENTRIES = 10_000
-_MOST_BYTES = 64 << 20
-_WRITER_PATIENCE = 10.0
-_READER_PATIENCE = 0.2
+MAX_ENTRIES = 10_000
+_MAX_BYTES = 64 << 20
+_WRITER_TIMEOUT = 10.0
+_READER_TIMEOUT = 0.2
 
 
 def path_for(settings: Settings) -> str:
@@ -39,37 +39,38 @@ def path_for(settings: Settings) -> str:
 
 
 class Cache:
-    """Every method but `stamp` may raise `OSError`."""
+    """One cache file. Every method but `stamp` may raise `OSError`."""
 
     def __init__(self, path: str) -> None:
         self.path = path
 
     def stamp(self) -> object:
-        """Changes when the file does."""
+        """Return a value that changes whenever the file does."""
         try:
             found = os.stat(self.path)
         except OSError:
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
-    def read(self) -> list[Entry]:
+    def read(self) -> list[StoredWinner]:
         try:
             return self._parse()
         except Unusable:
-            with self._locked(_READER_PATIENCE):  # another process may have mended it by now
+            # Read it again under the lock: another process may have mended it by now.
+            with self._locked(_READER_TIMEOUT):
                 return self._parse_or_set_aside()
 
-    def add(self, new: Iterable[Entry]) -> None:
-        """Past the limit, those that were tuned longest ago go."""
-        with self._locked(_WRITER_PATIENCE):
+    def add(self, new: Iterable[StoredWinner]) -> None:
+        """Add winners. Over the limit, those that were tuned longest ago are removed."""
+        with self._locked(_WRITER_TIMEOUT):
             merged = {entry.key: entry for entry in (*self._parse_or_set_aside(), *new)}
-            self._write(sorted(merged.values(), key=lambda entry: entry.tuned_at)[-MOST_ENTRIES:])
+            self._write(sorted(merged.values(), key=lambda entry: entry.tuned_at)[-MAX_ENTRIES:])
 
     def clear(self) -> int:
-        """Returns how many winners it had."""
+        """Remove every winner, and return how many there were."""
         if not os.path.exists(self.path):
             return 0
-        with self._locked(_WRITER_PATIENCE):
+        with self._locked(_WRITER_TIMEOUT):
             had = self._parse_or_set_aside()
             self._write([])
         return len(had)
@@ -82,22 +83,22 @@ class Cache:
         folder, name = os.path.split(self._real)
         return os.path.join(folder, f".{name.lstrip('.')}.{suffix}")
 
-    def _write(self, kept: list[Entry]) -> None:
+    def _write(self, kept: list[StoredWinner]) -> None:
         files.replace(self._real, entries.render(kept), self._beside("tmp"))
 
-    def _parse(self) -> list[Entry]:
+    def _parse(self) -> list[StoredWinner]:
         self._check_kind()
         try:
             with open(self.path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
-                if size > _MOST_BYTES:
-                    raise Unusable(f"it is larger than {_MOST_BYTES >> 20} MiB")
+                if size > _MAX_BYTES:
+                    raise Unusable(f"it is larger than {_MAX_BYTES >> 20} MiB")
                 data = file.read()
         except FileNotFoundError:
             return []
         return entries.parse(data) if data else []
 
-    def _parse_or_set_aside(self) -> list[Entry]:
+    def _parse_or_set_aside(self) -> list[StoredWinner]:
         try:
             return self._parse()
         except Unusable as why:
@@ -111,12 +112,12 @@ class Cache:
             return []
 
     @contextlib.contextmanager
-    def _locked(self, patience: float) -> Iterator[None]:
+    def _locked(self, timeout: float) -> Iterator[None]:
         self._check_kind()
         os.makedirs(os.path.dirname(self._real), exist_ok=True)
         lock = os.open(self._beside("lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
                     raise OSError(errno.ETIMEDOUT, "another process keeps it locked")
@@ -124,7 +125,8 @@ class Cache:
             yield
         finally:
             with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
+                # Closing would not be enough, as a forked child may share the descriptor.
+                fcntl.flock(lock, fcntl.LOCK_UN)
             os.close(lock)
 
     def _check_kind(self) -> None:

@@ -11,24 +11,26 @@ from hotplug.hooks.model.order import call_order
 from hotplug.hooks.model.provider import Provider
 from hotplug.tuning import forms
 from hotplug.tuning.winners import identity
-from hotplug.tuning.winners.entries import Entry
+from hotplug.tuning.winners.entries import StoredWinner
 
 DEFAULT = "default"
 
 
 class Candidate(NamedTuple):
+    """One strategy with one of its configs, or the reference."""
+
     strategy: str
     config: dict[str, Any]
-    """In its stored form."""
+    """The config in its stored form."""
     impl: Impl | None
-    """`None` for the reference."""
+    """This is `None` for the reference."""
     values: forms.Config
-    """The config as it is passed."""
+    """The config as it is passed to the strategy."""
 
     def __str__(self) -> str:
         return forms.show_candidate(self.strategy, self.config)
 
-    def won(self, entry: Entry) -> bool:
+    def won(self, entry: StoredWinner) -> bool:
         """Whether the entry is about this very source and config."""
         if (entry.strategy, entry.config) != (self.strategy, self.config):
             return False
@@ -39,20 +41,24 @@ REFERENCE = Candidate(DEFAULT, {}, None, {})
 
 
 def candidates(strategies: Sequence[Impl]) -> list[Candidate]:
-    """`strategies` is in call order, without the wrappers. They may be stand-ins."""
-    by_member: dict[Provider, list[Impl]] = {}
+    """List every config of every strategy.
+
+    `strategies` is in call order, without the wrappers. It may hold an interceptor's copies, so
+    the names are taken from the plugins' own implementations.
+    """
+    by_provider: dict[Provider, list[Impl]] = {}
     for impl in strategies:
-        by_member.setdefault(impl.provider, []).append(impl)
+        by_provider.setdefault(impl.provider, []).append(impl)
     return [
         candidate
-        for provider, impls in by_member.items()
+        for provider, impls in by_provider.items()
         for name, impl in zip(_names(provider, impls[0].hook), impls, strict=True)
         for candidate in _configs(name, impl)
     ]
 
 
 def _names(provider: Provider, hook: str) -> list[str]:
-    """A strategy has its plugin's name, and also its function's where that would not be enough."""
+    """Name a plugin's strategies after it. Add the function's name if that is ambiguous."""
     own = [impl for impl in call_order((provider,), hook) if not impl.wraps]
     if len(own) == 1 and provider.label != DEFAULT:
         return [provider.label]
@@ -75,7 +81,7 @@ def _configs(strategy: str, impl: Impl) -> list[Candidate]:
 
 
 def _distinct(names: list[Any]) -> list[Any]:
-    """Number the repeats: two lambdas, say, have one name."""
+    """Number the names that repeat, as those of two lambdas do."""
     return [
         f"{name}#{names[:index].count(name) + 1}" if name in names[:index] else name
         for index, name in enumerate(names)

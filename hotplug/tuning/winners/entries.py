@@ -1,4 +1,4 @@
-"""What the cache holds, and its file format. Touches no file."""
+"""The tuning cache's file format. This module reads and writes bytes, and touches no file."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from hotplug.tuning import forms
 
 VERSION = 1
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class Unusable(ValueError):
     """The bytes are not a cache that this release can read. The message says why."""
 
 
-class Entry(NamedTuple):
+class StoredWinner(NamedTuple):
     """The winner of one workload, and what has to be unchanged for it to be used."""
 
     hook: str
@@ -41,8 +41,23 @@ class Entry(NamedTuple):
     def speedup(self) -> float:
         return self.reference_seconds / self.seconds if self.seconds else 1.0
 
+    def as_json(self) -> dict[str, Any]:
+        """Other releases read these keys, so they must stay as they are."""
+        return {
+            "hook": self.hook,
+            "workload": self.workload,
+            "strategy": self.strategy,
+            "config": self.config,
+            "seconds": self.seconds,
+            "reference_seconds": self.reference_seconds,
+            "sources": self.sources,
+            "reference": self.reference,
+            "machine": self.machine,
+            "tuned_at": self.tuned_at,
+        }
 
-def parse(data: bytes) -> list[Entry]:
+
+def parse(data: bytes) -> list[StoredWinner]:
     """Read a cache file's bytes. Raises `Unusable`, and nothing else."""
     try:
         document = json.loads(data)
@@ -56,19 +71,28 @@ def parse(data: bytes) -> list[Entry]:
     return [from_json(item) for item in document["winners"]]
 
 
-def render(entries: Iterable[Entry]) -> bytes:
-    """One winner a line."""
-    lines = ",\n".join(json.dumps(entry._asdict()) for entry in entries)
+def render(entries: Iterable[StoredWinner]) -> bytes:
+    """Make a cache file's bytes, with one winner on each line."""
+    lines = ",\n".join(json.dumps(entry.as_json()) for entry in entries)
     return f'{{"version": {VERSION}, "winners": [\n{lines}\n]}}\n'.encode()
 
 
-def from_json(item: Any) -> Entry:
+def from_json(item: Any) -> StoredWinner:
     for name, is_valid in _FIELDS.items():
         if not isinstance(item, dict) or name not in item or not is_valid(item[name]):
             raise Unusable(f"a winner in it has no valid {name!r}")
-    entry = Entry(**{name: item[name] for name in _FIELDS})
-    config = {name: forms.stored(value) for name, value in entry.config.items()}
-    return entry._replace(workload=forms.stored(entry.workload), config=config)
+    return StoredWinner(
+        hook=item["hook"],
+        workload=forms.stored(item["workload"]),
+        strategy=item["strategy"],
+        config={name: forms.stored(value) for name, value in item["config"].items()},
+        seconds=item["seconds"],
+        reference_seconds=item["reference_seconds"],
+        sources=item["sources"],
+        reference=item["reference"],
+        machine=item["machine"],
+        tuned_at=item["tuned_at"],
+    )
 
 
 def _is_text(value: object) -> bool:
@@ -81,7 +105,7 @@ def _is_amount(value: Any) -> bool:
 
 def _is_form(value: object, depth: int = 0) -> bool:
     if isinstance(value, list | tuple):
-        return depth < _DEEPEST and all(_is_form(item, depth + 1) for item in value)
+        return depth < _MAX_DEPTH and all(_is_form(item, depth + 1) for item in value)
     return not isinstance(value, dict)
 
 

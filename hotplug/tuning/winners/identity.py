@@ -22,7 +22,10 @@ def sources(provider: Provider) -> dict[str, str]:
 
 
 def has_sources(provider: Provider, wanted: dict[str, str]) -> bool:
-    """An installed package may not yet have run the module that imports one of these."""
+    """Whether a plugin's sources are the `wanted` ones.
+
+    A unit that it has not imported yet counts too: an installed package may import that later.
+    """
     known = sources(provider)
     units = provider.scope.units if isinstance(provider, Generation) else {}
     later = {name: units[name].sha256 for name in wanted if name in units}
@@ -39,15 +42,15 @@ def reference(spec: Spec) -> str:
 
 @functools.cache
 def machine() -> str:
-    """The hardware and the interpreter, but not the host name: replicas can share winners."""
+    """Describe the hardware and Python. The host name is left out, so replicas share winners."""
     python = "{} {}.{}{}".format(
         platform.python_implementation(), *sys.version_info[:2], getattr(sys, "abiflags", "")
     )
     cpu = _field("/proc/cpuinfo", "model name", "CPU part") or platform.processor()
     parts = [f"{platform.system()} {platform.machine()}", cpu, f"{devices.cpus()} CPUs"]
     if count := devices.gpus():
-        cards = glob.glob("/proc/driver/nvidia/gpus/*/information")
-        parts += [f"{count} GPUs", *sorted({_field(path, "Model") for path in cards})]
+        gpu_files = glob.glob("/proc/driver/nvidia/gpus/*/information")
+        parts += [f"{count} GPUs", *sorted({_field(path, "Model") for path in gpu_files})]
     return ", ".join(filter(None, [*parts, python]))
 
 

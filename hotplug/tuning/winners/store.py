@@ -17,18 +17,20 @@ from hotplug.host.engine import Engine
 from hotplug.tuning import forms
 from hotplug.tuning.winners import cache, identity
 from hotplug.tuning.winners.candidates import Candidate, candidates
-from hotplug.tuning.winners.entries import Entry
+from hotplug.tuning.winners.entries import StoredWinner
 
-_LOOK_EVERY = 0.5
+_POLL_INTERVAL = 0.5
 
 
 class Store:
+    """The winners that one host knows. A thread reads the cache file again when it changes."""
+
     def __init__(self, engine: Engine, stopped: locks.Flag) -> None:
         self.cache = cache.Cache(cache.path_for(engine.settings))
         self._registry, self._stopped = engine.registry, stopped
         self._lock = locks.native_rlock()
-        self._saved: dict[Hashable, Entry] | None = None
-        self._unsaved: dict[Hashable, Entry] = {}
+        self._saved: dict[Hashable, StoredWinner] | None = None
+        self._unsaved: dict[Hashable, StoredWinner] = {}
         """Winners that could not be written. They last as long as the process."""
         self._stamp: object = None
         self._follower: threading.Thread | None = None
@@ -45,10 +47,10 @@ class Store:
                 winners[workload] = runs[id(winner)]
         return routing.Plan(winners, forms.stored)
 
-    def winners(self, spec: Spec, field: Sequence[Candidate]) -> dict[object, Candidate]:
-        """Those of `field` that have won a workload, with this source and on this machine."""
+    def winners(self, spec: Spec, competitors: Sequence[Candidate]) -> dict[object, Candidate]:
+        """For each workload, the competitor that won it with this source on this machine."""
         wanted = (spec.name, identity.reference(spec), identity.machine())
-        by_name = {(each.strategy, frozenset(each.config.items())): each for each in field}
+        by_name = {(each.strategy, frozenset(each.config.items())): each for each in competitors}
         found: dict[object, Candidate] = {}
         for entry in self.entries():
             if (entry.hook, entry.reference, entry.machine) == wanted:
@@ -57,7 +59,7 @@ class Store:
                     found[entry.workload] = named
         return found
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredWinner]:
         if self._saved is None:
             with self._lock:
                 if self._saved is None:
@@ -65,8 +67,8 @@ class Store:
                     self._start_following()
         return list(((self._saved or {}) | self._unsaved).values())
 
-    def save(self, new: Sequence[Entry]) -> str | None:
-        """Store winners and route to them. Returns why they are not in the file, if so."""
+    def save(self, new: Sequence[StoredWinner]) -> str | None:
+        """Store winners and route to them. If the file cannot be written, return why."""
         try:
             self.cache.add(new)
         except OSError as error:
@@ -81,7 +83,7 @@ class Store:
         self.refresh()
         return None
 
-    def adopt(self, unsaved: Sequence[Entry]) -> None:
+    def adopt(self, unsaved: Sequence[StoredWinner]) -> None:
         with self._lock:
             self._unsaved = self._unsaved | {entry.key: entry for entry in unsaved}
         self.refresh()
@@ -105,7 +107,8 @@ class Store:
 
     def after_fork(self, stopped: locks.Flag) -> None:
         self._lock, self._stopped, self._follower = locks.native_rlock(), stopped, None
-        self._stamp = object()  # the parent may have been between its read and its routing
+        # Read the file again: the parent may have read it and not yet routed to its winners.
+        self._stamp = object()
         self._start_following()
 
     def _read(self) -> None:
@@ -124,9 +127,9 @@ class Store:
             self._follower = threads.spawn("tuning-cache", self._follow)
 
     def _follow(self) -> None:
-        """Takes up other processes' winners. It waits for a still file: `cp` is not atomic."""
+        """Take up other processes' winners once the file stops changing: `cp` is not atomic."""
         earlier = self._stamp
-        while not self._stopped.wait(_LOOK_EVERY):
+        while not self._stopped.wait(_POLL_INTERVAL):
             stamp = self.cache.stamp()
             if stamp == earlier and stamp != self._stamp:
                 try:
