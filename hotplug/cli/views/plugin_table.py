@@ -35,27 +35,25 @@ def versions(hosts: Iterable[Json]) -> dict[str, list[list[Json]]]:
 
 
 def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) -> None:
-    console, plugins = output.console(), versions(hosts)
+    plugins = versions(hosts)
     is_disputed = any(len(groups) > 1 for groups in plugins.values())
     headings = ["plugin", "state", "generation", "sha256", "errors", "hooks"]
-    table = output.table(*headings, *["pids"] * is_disputed, right=("generation", "errors"))
+    rows = []
     for groups in plugins.values():
         for group in groups:
             pids = some(entry["pid"] for entry in group) if len(groups) > 1 else "all"
-            table.add_row(*_cells(group), *[output.text(pids)] * is_disputed)
-    lines = list(_remarks(hosts, plugins, in_detail, running))
-    if plugins:
-        console.print(table)
+            rows.append(_cells(group) + [(pids, "")] * is_disputed)
+    if rows:
+        output.print_table(headings + ["pids"] * is_disputed, rows, right=("generation", "errors"))
     else:
         output.echo("no plugins")
-    if lines:
+    if lines := list(_remarks(hosts, plugins, in_detail, running)):
         output.echo()
-    for line, style in lines:
-        console.print(output.text(line, style), soft_wrap=True)
+        output.print_lines(lines)
 
 
 def generations(group: list[Json]) -> str:
-    """Each process counts its own loads, so one that started later has a lower number."""
+    """Show the range of generations. Each process counts its own loads, so they may differ."""
     numbers = [entry.get("generation", 0) for entry in group]
     low, high = min(numbers), max(numbers)
     return f"{low}-{high}" if low < high else str(high or "-")
@@ -90,7 +88,7 @@ def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str
 
 
 def where(group: list[Json], hosts: list[Json]) -> str:
-    """Names the processes of a group that is not all of them."""
+    """Name the processes of a group, unless it has all of them."""
     return f" in pid {some(entry['pid'] for entry in group)}" if len(group) < len(hosts) else ""
 
 
@@ -99,7 +97,7 @@ def state_of(entry: Json) -> str:
 
 
 def _cause(problem: Json) -> object:
-    """Not the frames, which differ between the plugins that import one broken helper."""
+    """Identify a problem without its frames, which differ among a broken helper's importers."""
     return problem["reason"], problem["message"], problem["file"], problem["line"]
 
 
@@ -112,16 +110,15 @@ def _headline(group: list[Json]) -> str:
     return f"{entry['name']}: {what}"
 
 
-def _cells(group: list[Json]) -> list[Any]:
-    entry = group[0]
-    errors = _errors(group)
+def _cells(group: list[Json]) -> list[output.Styled]:
+    entry, errors = group[0], _errors(group)
     return [
-        output.text(entry["name"]),
-        output.text(state_of(entry), STYLES.get(entry["state"], "")),
-        output.text(generations(group)),
-        output.text(entry.get("sha256", "")[:8]),
-        output.text(errors, "red" if errors else ""),
-        output.text(some(_hooks(group))),
+        (entry["name"], ""),
+        (state_of(entry), STYLES.get(entry["state"], "")),
+        (generations(group), ""),
+        (entry.get("sha256", "")[:8], ""),
+        (str(errors), "red" if errors else ""),
+        (some(_hooks(group)), ""),
     ]
 
 
@@ -144,8 +141,8 @@ def _remarks(
             yield f"{name}: {note}", "yellow"
         for group in groups:
             entry = group[0]
-            for note in _notes(group) if running else ():
-                yield f"{name}: {note}", "yellow"
+            if running:
+                yield from ((f"{name}: {note}", "yellow") for note in _notes(group))
             if in_detail and "source" in entry:
                 yield f"source: {entry['source']}\nsha256: {entry['sha256']}", ""
                 yield f"hooks:  {', '.join(_hooks(group)) or 'none'}", ""
@@ -159,7 +156,7 @@ def _remedy(groups: list[list[Json]]) -> str:
 
 
 def _unmatched(entries: list[Json]) -> Iterator[str]:
-    """A server's first process often never imports the app, so its lack of hooks is no news."""
+    """Report a hook only if every process lacks it: a server's first may not import the app."""
     awaiting = entries[0]["awaiting"]
     for hook in _in_all(entries, "awaiting"):
         yield f"{hook}: {awaiting[hook]}"

@@ -1,0 +1,141 @@
+"""Runs a target on the main thread, with the default host live before its first line."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from hotplug.api import default
+from hotplug.api.host import Host
+from hotplug.base import exceptions, log, paths, reports
+from hotplug.base.errors import HotplugError, UsageError
+from hotplug.cli import options
+from hotplug.cli.main import fail
+from hotplug.cli.runner.targets import Main, RunTarget
+from hotplug.loading import tracebacks
+
+T = TypeVar("T")
+
+
+class TargetRunner:
+    """A target with its arguments, and the host that is set up for it."""
+
+    def __init__(self, words: tuple[str, ...], flags: dict[str, Any]) -> None:
+        module = flags.pop("module")
+        if module is None and not words:
+            raise click.UsageError(f"give a target: {options.TARGET}")
+        self.target = RunTarget(words[0]) if module is None else RunTarget(module, is_module=True)
+        self.arguments = list(words[module is None :])
+        log.to_stderr()
+        self.host: Host = default.configure(**options.given(flags))
+        log.verbose = self.host.settings.verbose
+        if self.host.settings.name is None:
+            self.host.settings = self.host.settings._replace(name=self.target.text)
+
+    def load(self) -> Main:
+        """Import the target, without running it. An error in its own code passes."""
+        return self._reporting(lambda: self.target.load(self.host.settings.app_dir, self.arguments))
+
+    def import_only(self) -> None:
+        """Import the target's module, whatever is in it. A script is not run as `__main__`."""
+        self._reporting(lambda: _import(self.target, self.host.settings.app_dir, self.arguments))
+
+    def _reporting(self, load: Callable[[], T]) -> T:
+        _hide_our_frames()
+        try:
+            return load()
+        except HotplugError as error:
+            if reports.places_of(error) and not log.verbose:
+                raise
+            fail(error)
+
+    def start(self) -> None:
+        try:
+            default.start()
+        except HotplugError as error:
+            fail(error)
+
+    def run(self, before_first_line: Callable[[], object] = lambda: None) -> NoReturn:
+        entry = self.load()
+
+        def begin() -> Any:
+            self.start()
+            before_first_line()
+            return entry()
+
+        if inspect.iscoroutinefunction(entry):
+            sys.exit(self._run_async(begin))
+        result = begin()
+        sys.exit(self._run_async(lambda: result) if inspect.iscoroutine(result) else result)
+
+    def _run_async(self, begin: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        import asyncio
+
+        with asyncio.Runner() as runner:
+            self.host.use_loop(runner.get_loop())
+            try:
+                return runner.run(begin())
+            finally:
+                self.host.finish()  # Do this now, while async clean-ups still have their loop.
+
+
+def _import(target: RunTarget, app_dir: str, arguments: list[str]) -> None:
+    module, colon, attribute = target.text.partition(":")
+    main, place = sys.modules["__main__"], os.path.join(app_dir, *module.split("."))
+    is_module = os.path.isfile(f"{place}.py") or os.path.isfile(f"{place}/__init__.py")
+    if target.is_module or (is_module and not colon and not module.endswith(".py")):
+        with contextlib.suppress(UsageError):  # A module with nothing to run is fine here.
+            RunTarget(module, is_module=True).load(app_dir, arguments)
+        if sys.modules.get(module) is sys.modules["__main__"] is not main:
+            del sys.modules[module]
+        importlib.import_module(module)
+        return
+    try:
+        entry = target.load(app_dir, arguments)
+    except UsageError:
+        if not (colon and hasattr(sys.modules.get(module), attribute)):
+            raise
+        return  # The target exists but cannot be run. It may be an ASGI application.
+    if (script := sys.modules["__main__"]) is not main:
+        script.__name__ = os.path.basename(script.__file__ or "").partition(".")[0]
+        sys.modules.setdefault(script.__name__, script)
+        entry()
+
+
+def _hide_our_frames() -> None:
+    """Print an uncaught exception as Python would have, had it run the program itself."""
+    tracebacks.install()
+    previous = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        seen = [error]
+        for each in seen:
+            BaseException.with_traceback(each, _user_frames(exceptions.traceback_of(each)))
+            for earlier in (exceptions.cause_of(each), exceptions.context_of(each)):
+                if earlier is not None and id(earlier) not in map(id, seen):
+                    seen.append(earlier)
+        previous(kind, error, exceptions.traceback_of(error))
+
+    if not log.verbose:
+        sys.excepthook = show
+
+
+def _user_frames(frames: TracebackType | None) -> TracebackType | None:
+    chain = []
+    while frames:
+        chain.append(frames)
+        frames = frames.tb_next
+    ours = [paths.is_machinery(link.tb_frame.f_code.co_filename) for link in chain]
+    for index in reversed(range(ours.index(True) if True in ours else 0, len(chain))):
+        link = chain[index]
+        if not ours[index]:
+            frames = TracebackType(frames, link.tb_frame, link.tb_lasti, link.tb_lineno)
+    return frames
