@@ -26,6 +26,12 @@ _OPTIONS = [
     click.option("--poll/--no-poll", default=None, help="Poll instead of waiting for events."),
     click.option("--watch/--no-watch", default=None, help="Off: reload only when asked."),
     click.option(
+        "--settle",
+        type=float,
+        metavar="S",
+        help="For slow copies: reload once the folder has been still this long.",
+    ),
+    click.option(
         "--require",
         multiple=True,
         metavar="NAME",

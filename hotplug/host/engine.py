@@ -82,7 +82,9 @@ class Engine:
         self.handover = Handover(self.scheduler, self.callbacks, settings.drain_timeout)
         self.publisher = EventPublisher(self.state, event_log, self.scheduler, self.callbacks)
         self.queue = ReloadQueue(self.state, self.handover, self.publisher)
-        self.scanner = Scanner(self.catalog, settings.watch and follows, settings.poll)
+        self.scanner = Scanner(
+            self.catalog, settings.watch and follows, settings.poll, settle=settings.settle
+        )
         self.reload_loop = ReloadLoop(
             self.state, self.scanner, self.queue, self.scheduler, self.handover.lingering
         )

@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from hotplug.base import log
-from hotplug.base.errors import HotplugError, Problem
-from hotplug.sources.folder import Folder
+from hotplug.base.errors import Problem
+from hotplug.sources.folder import Folder, is_gone
 from hotplug.sources.installed.entry_points import EntryPoints
 from hotplug.sources.installed.environment import Environment
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import ScanContext, Source, Unit
+from hotplug.sources.unit import Findings, ScanContext, Source, Unit
+
+if TYPE_CHECKING:
+    from hotplug.sources.signing.signed_folder import SignedFolder
 
 
 class Catalog:
+    """A host's folders and entry points. It collects their changes until those are taken."""
+
     def __init__(self, group: str | None, trust: Trust) -> None:
         self.trust = trust
         self.environment = Environment()
-        self.folders: list[Folder] = []
+        self.folders: list[Folder | SignedFolder] = []
+        self.signed_folders: list[SignedFolder] = []
+        """All the folders if the host has allowed signers, and otherwise none."""
         self.entry_points = EntryPoints(group, self.environment)
-        self._changed: set[str] = set()
-        self._found_release = False
+        self.changed: set[str] = set()
+        """The names that `take_changes` will return."""
+        self.is_release = False
+        """Whether the changes that `take_changes` will return must go live in one commit."""
+        self._renames: dict[str, str] = {}
+        self._installed_directories: dict[str, bool] = {}
 
     @property
     def sources(self) -> list[Source]:
@@ -32,60 +44,82 @@ class Catalog:
         return {name: due for source in self.sources for name, due in source.unsettled.items()}
 
     def add_folder(self, path: str) -> None:
-        folder = Folder(path, self.trust)
+        if any(known.path == os.path.abspath(path) for known in self.folders):
+            return
         if self.trust.allowed_signers:
             from hotplug.sources.signing.signed_folder import SignedFolder
 
-            folder = SignedFolder(path, self.trust)
-        if all(folder.path != known.path for known in self.folders):
-            self.folders = [*self.folders, folder]
+            self.signed_folders = [*self.signed_folders, SignedFolder(path, self.trust)]
+            self.folders = list(self.signed_folders)
+        else:
+            self.folders = [*self.folders, Folder(path, self.trust)]
 
     def directories(self) -> dict[str, bool]:
+        """Where to watch, and whether writes matter there or only names that come and go."""
         watched: dict[str, bool] = {}
         for source in self.sources:
             for path, writes in source.directories().items():
                 watched[path] = writes or watched.get(path, False)
         return watched
 
-    def note(self, path: str) -> bool:
-        return any([source.note(path) for source in self.sources])  # noqa: C419 - tell them all
+    def take_watch_changes(self, renew_installed: bool) -> dict[str, bool | None]:
+        """The part of `directories` that needs attention, with `None` for a watch to remove."""
+        touched: set[str] = set()
+        for folder in self.folders:
+            touched |= folder.index.watches.take_touched()
+        installed = self.entry_points.directories()
+        if renew_installed or installed != self._installed_directories:
+            touched.update(installed, self._installed_directories)
+            self._installed_directories = dict(installed)
+        wanted = [source.directories() for source in self.sources]
+        return {
+            path: max((each[path] for each in wanted if path in each), default=None)
+            for path in touched
+        }
 
-    def scan(self, context: ScanContext) -> None:
+    def note(self, path: str) -> bool:
+        """Tell every source of an event. Return false if it is of interest to none."""
+        answers = [source.note(path) for source in self.sources]
+        return any(answers)
+
+    def scan(self, context: ScanContext) -> bool:
+        """Bring the sources up to date, and return whether any unit has changed."""
         if context.first:
             self.trust.check_identity()
-        for source in self.sources:
-            changed = source.scan(context)
-            self._changed |= changed
-            if changed and not context.first and isinstance(source, Folder):
-                self._found_release |= source.moved or bool(self.trust.allowed_signers)
+        found = False
+        for folder in self.folders:
+            if changed := folder.scan(context):
+                self.changed |= changed
+                self._add_findings(folder.findings, context)
+                found = True
+        changed = self.entry_points.scan(context)
+        self.changed |= changed
+        return found or bool(changed)
 
-    def take_release_flag(self) -> bool:
-        """Whether the changes found since the last call must go live in one commit."""
-        found, self._found_release = self._found_release, False
-        return found
+    def _add_findings(self, findings: Findings, context: ScanContext) -> None:
+        self.is_release |= findings.is_release and not context.first
+        for new, old in findings.renames.items():
+            self._renames[new] = self._renames.pop(old, old)  # It may have been renamed before.
 
     def take_changes(self) -> dict[str, Unit | None]:
         """What is now on disk under each name that has changed, even in a scan that then failed."""
-        changed, self._changed = self._changed, set()
+        changed, self.changed, self.is_release = self.changed, set(), False
         return {name: self._unit(name) for name in changed}
+
+    def take_renames(self) -> dict[str, str]:
+        """The old name of each unit that was renamed, by its new name."""
+        renames, self._renames = self._renames, {}
+        return {new: old for new, old in renames.items() if self._unit(new) and not self._unit(old)}
 
     def check_start(self) -> None:
         """After the first scan: raise `HotplugError` if the host must not start."""
-        if not (signers := self.trust.allowed_signers):
-            return
-        from hotplug.sources.signing import signed_folder, ssh_keygen, verification
+        if self.trust.allowed_signers:
+            from hotplug.sources.signing import ssh_keygen, verification
 
-        ssh_keygen.program()
-        verification.read_signers(self.trust)
-        for folder in self.folders:
-            shown = log.short_path(folder.path)
-            if isinstance(folder, signed_folder.SignedFolder) and folder.refusal:
-                raise HotplugError(f"{shown}: {folder.refusal.message}")
-            if signers.startswith(os.path.join(folder.path, "")):
-                log.warning(
-                    f"the allowed signers are inside {shown}, so whoever can add a plugin "
-                    "can also add a key; move the file out"
-                )
+            ssh_keygen.program()
+            verification.read_signers(self.trust)
+        for folder in self.signed_folders:
+            folder.check_start()
 
     def check_again(self, units: Iterable[Unit]) -> None:
         """Before a rollback: raise `HotplugError` if earlier source may no longer be loaded."""
@@ -94,18 +128,10 @@ class Catalog:
 
             verification.check_signers(self.trust, units)
 
-    def take_renames(self) -> dict[str, str]:
-        renames: dict[str, str] = {}
-        for folder in self.folders:
-            renames |= folder.renamed
-            folder.renamed.clear()
-        return renames
-
     def _unit(self, name: str) -> Unit | None:
-        homes = [folder for folder in self.folders if name in folder.units]
-        if len(homes) > 1:  # a file that is moved is still in its first folder's grace
-            homes = [folder for folder in homes if not folder.is_gone(name)] or homes[:1]
-        found = [folder.units[name] for folder in homes]
+        found = [folder.units[name] for folder in self.folders if name in folder.units]
+        if len(found) > 1:  # A file that was moved stays in its first folder for the grace period.
+            found = [unit for unit in found if not is_gone(unit)] or found[:1]
         if len(found) < 2:
             return found[0] if found else self.entry_points.units.get(name)
         # Neither wins: picking one would let a dropped file silently replace another plugin.

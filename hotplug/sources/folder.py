@@ -1,311 +1,260 @@
 """A plugins folder as a source of units.
 
-Events are only hints about where to look. Files are read under the folder's real path, which is
-resolved once for a scan, so a symlink swap in the middle of one cannot mix two releases.
+An event only says which unit to read again, so the cost of a save does not depend on how many
+other units there are. The whole folder is read when the folder itself changes, when someone asks,
+and when the host polls.
 """
 
 from __future__ import annotations
 
 import errno
+import math
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Set
 
-from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem
 from hotplug.base.exhaustion import is_shortage
-from hotplug.sources.encryption.decrypt import Decryptor, UnitBuilder
-from hotplug.sources.files import listing as listings
-from hotplug.sources.files import permissions, renames
+from hotplug.sources.encryption.decrypt import UnitBuilder
+from hotplug.sources.files import permissions
 from hotplug.sources.files.debounce import GRACE, QUIET, Debouncer
-from hotplug.sources.files.listing import ABSENT, MAX_FILES, NOTHING, PLAIN_FILE, Listing, NameForms
+from hotplug.sources.files.listing import PLAIN_FILE, Listing
 from hotplug.sources.files.reading import STILL
+from hotplug.sources.files.renames import RenameDetector, UnitsByDigest
+from hotplug.sources.index import FolderIndex
 from hotplug.sources.trust import Trust
-from hotplug.sources.unit import ScanContext, Unit, same
+from hotplug.sources.unit import Findings, Pending, ScanContext, Unit, same
 
-_PASSING = (errno.EINTR, errno.EAGAIN, errno.ESTALE)
+_PASSING_ERRORS = (errno.EINTR, errno.EAGAIN, errno.ESTALE)
 _MAX_ROUNDS = 5
-
-
-class _Item:
-    """What is known of one name in the folder."""
-
-    def __init__(self) -> None:
-        self.tree = Debouncer()
-        self.listing = NOTHING
-        self.entry = ABSENT
-        """How the folder had the name at the last listing."""
-        self.assembly = UnitBuilder()
-
-    @property
-    def is_there(self) -> bool:
-        return self.entry is not ABSENT
+_SMALL_FOLDER = 100
+"""The backstop checks a folder of up to this many names at once, and a larger one in turns."""
+_BACKSTOP_TURN = 0.006
+"""Seconds after which the backstop ends a turn, so that a save does not wait behind it."""
+_BACKSTOP_STEP = 20
 
 
 class Folder:
+    """The source of the plugins and helpers in one folder that needs no signature."""
+
     def __init__(self, path: str, trust: Trust) -> None:
-        self.path = os.path.abspath(path)
+        self.index = FolderIndex(path, trust)
+        self.path = self.index.path
         self.units: dict[str, Unit] = {}
         self.unsettled: dict[str, float] = {}
-        self.problem: Problem | None = None
-        self.renamed: dict[str, str] = {}
-        """New name to old, for the catalog to take."""
-        self.moved = False
-        """Whether the last scan found another directory at the path."""
-        self.listed = False
-        """Whether the last scan listed the folder, so that watches may need renewing."""
-        self.is_barred = False
-        """Whether it is there but cannot be listed. No event will tell when it can again."""
+        self.findings = Findings()
         self._trust = trust
-        self._decryptors: dict[str, Decryptor] = {}
-        self._exposed: Problem | None = None
-        """Set while every user can write to the folder itself."""
-        self._real: str | None = None
-        self._identity: tuple[int, int] | None = None
-        self._patient_until = 0.0
-        self._items: dict[str, _Item] = {}
-        self._count = 0
-        self._route: list[str] = []
-        self._inside: set[str] = set()
-        self._links: set[str] = set()
-        self._keys: set[str] = set()
-        """The way to the signers and identity files."""
-        self._directories: dict[str, bool] = {}
-        self._hinted: set[str] = set()
-        self._rescan = False
+        self._debouncers: defaultdict[str, Debouncer] = defaultdict(Debouncer)
+        self._builders: defaultdict[str, UnitBuilder] = defaultdict(UnitBuilder)
+        self._by_digest = UnitsByDigest()
+        self._refilling_until = 0.0
+        self._unchecked: list[str] = []
+        """The names that the backstop has yet to reach in its present round."""
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.index.problem
 
     def directories(self) -> dict[str, bool]:
-        return self._directories
+        return self.index.watches.directories
 
     def note(self, path: str) -> bool:
-        directory, filename = os.path.split(path)
-        filename, suffix = listings.split_suffix(filename, self._decryptors)
-        if path in self._links or path in self._keys or self._directories.get(path):
-            self._rescan = True
-        elif directory == self._real and (name := listings.unit_name(filename)):
-            self._hinted.add(name)
-            self._rescan |= name == filename or bool(suffix)  # a package, or a second spelling
-        elif directory in self._inside and listings.may_be_module(filename):
-            self._rescan = True
-        else:
-            return False
-        return True
+        return self.index.note(path)
 
     def scan(self, context: ScanContext) -> set[str]:
-        hinted, self._hinted = self._hinted, set()
-        names = hinted | {name for name, due in self.unsettled.items() if due <= context.now}
+        self.findings = Findings()
+        noted = self.index.take_noted()
+        if noted is None or (context.everything and not self._can_take_turns(context)):
+            return self._scan_everything(context)
+        due = {name for name, until in self.unsettled.items() if until <= context.now}
+        if not context.has_events:
+            return self._scan_without_events(noted | due, context)
+        for name in due - noted:
+            if self._is_missing(name):
+                self.index.update_forms(name)
+        changed = self._update(noted | due, context, self._grace(context))
+        if context.everything:
+            changed |= self._scan_next_turn(context)
+        return changed
+
+    def _scan_everything(self, context: ScanContext) -> set[str]:
+        """A symlink may be swapped meanwhile, so this goes on until a round finds nothing new."""
         changed: set[str] = set()
-        everything = context.everything or self._rescan
-        self._rescan = self.moved = self.listed = False
-        if not everything and all(name in self.units and self._is_lone(name) for name in names):
-            changed = self._visit_all(names, context, GRACE, may_remove=False)
-            items = [self._items[name] for name in names]
-            if not any(item.tree.missing_since or item.listing.links for item in items):
-                return changed
-        # A symlink may be swapped while we read: go on until a round finds nothing new.
         for _ in range(_MAX_ROUNDS):
-            found = self._scan_everything(context)
+            found = self._list_and_update(context, every_name=True)
             changed |= found
-            if not found or (len(self._links) < 3 and self._resolve() == self._real):
+            if not found or not (self.index.watches.has_links or self.index.has_moved()):
                 break
         return changed
 
-    def _is_lone(self, name: str) -> bool:
-        """Whether a unit is one regular file, which can be looked at without listing the folder."""
-        item = self._items[name]
-        return item.entry is PLAIN_FILE and not item.listing.links
+    def _scan_without_events(self, names: set[str], context: ScanContext) -> set[str]:
+        """Only a listing can tell a rename from a removal here, or find that a link was swapped."""
+        changed: set[str] = set()
+        if all(map(self._is_plain_file, names)):
+            changed = self._update(names, context, grace=math.inf)
+            if all(self._is_plain_file(name) and not self._is_missing(name) for name in names):
+                return changed
+        return changed | self._scan_everything(context)
 
-    def _resolve(self) -> str:
-        """The real folder. Kubernetes keeps a ConfigMap's files behind the symlink `..data`."""
-        self._route = listings.steps(self.path)
-        data = os.path.join(self._route[-1], "..data")
-        self._route += listings.steps(data) if os.path.islink(data) else []
-        real = self._route[-1]
-        self._route.append(data)
-        return real
+    def _can_take_turns(self, context: ScanContext) -> bool:
+        is_large = len(self.index.forms) > _SMALL_FOLDER
+        return context.is_backstop and is_large and not self.index.has_changed_silently()
 
-    def _scan_everything(self, context: ScanContext) -> set[str]:
-        real, self.listed = self._resolve(), True
-        self._decryptors = self._trust.decryptors()
-        try:
-            status = os.stat(real)
-            found = listings.list_names(real, self._decryptors)
-            self._exposed = self._exposure(real)
-        except OSError as error:
-            self._lose(error)
+    def _scan_next_turn(self, context: ScanContext) -> set[str]:
+        """Check the next few names for changes that no event announced."""
+        deadline = time.monotonic() + _BACKSTOP_TURN
+        if not self._unchecked:
+            self._unchecked = list(self.index.forms)
+            return self._list_and_update(context, every_name=False)
+        changed = self._update(set(self.index.unlisted), context, self._grace(context))
+        while self._unchecked:
+            names = {name for name in self._unchecked[-_BACKSTOP_STEP:] if name in self.index.forms}
+            del self._unchecked[-_BACKSTOP_STEP:]
+            changed |= self._update(names, context, self._grace(context))
+            if time.monotonic() > deadline:
+                break
+        return changed
+
+    def _list_and_update(self, context: ScanContext, every_name: bool) -> set[str]:
+        index = self.index
+        names = index.list_all(has_units=bool(self.units))
+        if names is None:
+            self.unsettled.clear()
+            for debouncer in self._debouncers.values():
+                debouncer.missing_since = None
             return set()
-        self.is_barred = False
-        swapped = self._real not in (None, real)
-        if (status.st_dev, status.st_ino) != self._identity or swapped:
-            self._identity, self.moved = (status.st_dev, status.st_ino), True
-            # A folder that is made again is empty at first, and is filled a moment later.
-            self._patient_until = 0 if swapped or context.first else context.now + STILL
-        self._real = real
-        crowded = self._admit(found)
-        if swapped:
-            context = context._replace(asked=True)
-        grace = 0 if swapped else STILL if context.now < self._patient_until else GRACE
-        changed = self._take(context, grace, self._exposed or crowded)
-        self._map()
-        return changed
-
-    def _exposure(self, real: str) -> Problem | None:
-        """The folder that holds `..data` counts too: whoever can write there can re-point that."""
-        try:
-            if not self._trust.allow_world_writable:
-                permissions.check_folders(sorted({os.path.dirname(self._route[-1]), real}))
-        except LoadError as refusal:
-            return refusal.problem
-        return None
-
-    def _admit(self, found: dict[str, NameForms]) -> Problem | None:
-        """Take on new names, unless there are too many. Known ones keep working either way."""
-        crowded = len(found) > MAX_FILES
-        for name in () if crowded else found.keys() - self._items.keys():
-            self._items[name] = _Item()
-        for name, item in self._items.items():
-            item.entry = found.get(name, ABSENT)
-        return listings.too_many(self.path) if crowded else None
-
-    def _take(self, context: ScanContext, grace: float, fault: Problem | None) -> set[str]:
-        """Bring every unit up to date. `fault` is one of the folder as a whole."""
-        changed = self._visit_all(set(self._items), context, grace, may_remove=True)
-        if self._exposed and any(unit.is_plugin for unit in self.units.values()):
-            self.problem = fault  # the plugins will report it
-        self._set_problem(fault, "" if self._exposed else "new files are refused")
-        return changed
-
-    def _lose(self, error: OSError) -> None:
-        """The folder cannot be listed. What it held keeps serving."""
-        self.unsettled.clear()
-        self._identity = None
-        for item in self._items.values():
-            item.tree.missing_since = None
-        self.is_barred = not isinstance(error, FileNotFoundError)
-        if self.is_barred:
-            message = f"cannot read the folder ({error.strerror}); waiting until that is mended"
+        if index.was_replaced:
+            self.findings.is_release = self.findings.needed_no_event = True
+            is_whole = index.was_swapped or context.first
+            self._refilling_until = 0.0 if is_whole else context.now + STILL
+        if every_name or index.was_replaced:
+            names = set(index.forms)
+        if index.was_swapped:
+            changed = self._update(names, context._replace(asked=True), grace=0.0)
         else:
-            message = "the folder does not exist; waiting for it"
-        self._set_problem(
-            Problem("requirement", message, self.path),
-            "its plugins keep serving" if self.units else "",
+            changed = self._update(names, context, self._grace(context))
+        if index.exposed and any(unit.is_plugin for unit in self.units.values()):
+            index.problem = index.exposed  # The plugins report it, so the folder need not.
+        index.report(
+            index.exposed or index.crowded, "" if index.exposed else "new files are refused"
         )
-        self._map()
+        return changed
 
-    def _set_problem(self, problem: Problem | None, effect: str) -> None:
-        if problem and problem != self.problem:
-            suffix = f" ({effect})" if effect else ""
-            text = f"{log.short_path(self.path)}: {problem.message}{suffix}"
-            log.warning(text, in_status=not effect and problem.reason == "requirement")
-        self.problem = problem
+    def _grace(self, context: ScanContext) -> float:
+        """A folder that is made again is empty at first, so its files may be missing for longer."""
+        return STILL if context.now < self._refilling_until else GRACE
 
-    def _visit_all(
-        self, names: set[str], context: ScanContext, grace: float, may_remove: bool
-    ) -> set[str]:
+    def _update(self, names: set[str], context: ScanContext, grace: float) -> set[str]:
+        """Read these names again, and return those whose units changed."""
         updates: dict[str, Unit | None] = {}
-        # Known units first and single files before packages, so they are the last to meet a limit.
-        for name in sorted(
-            names, key=lambda n: (n not in self.units, self._items[n].entry.as_package, n)
-        ):
+        for name in sorted(names, key=self._reading_order):
             self.unsettled.pop(name, None)
-            unit = self._visit(name, context, grace if may_remove else float("inf"))
-            if isinstance(unit, float):
-                self.unsettled[name] = unit
+            unit = self._read(name, context, grace)
+            if isinstance(unit, Pending):
+                self.unsettled[name] = unit.until
             elif not same(unit, self.units.get(name)):
                 updates[name] = unit
-        self._review(updates, context, self._listed_paths(names) if grace else ())
+        if updates:
+            self._detect_renames(names, updates, context, grace)
+            self.findings.is_release |= context.now < self._refilling_until
         for name, unit in updates.items():
-            if unit is None:
-                del self.units[name]
-            else:
-                self.units[name] = unit
-        for name in names - self.units.keys() - self.unsettled.keys():
-            if not self._items[name].entry.as_package and not self._items[name].listing.links:
-                self._count -= len(self._items.pop(name).listing.files)
+            self._set_unit(name, unit)
+        for name in names:
+            self._forget_if_unused(name)
         return set(updates)
 
-    def _visit(self, name: str, context: ScanContext, grace: float) -> Unit | float | None:
-        """The unit, `None` if there is none, or when to look again."""
-        item, is_plugin = self._items[name], name[0] != "_"
+    def _reading_order(self, name: str) -> tuple[bool, bool, str]:
+        """New units and packages come last, so that they are the ones to meet the file limit."""
+        return name not in self.units, self.index.forms[name].as_package, name
+
+    def _read(self, name: str, context: ScanContext, grace: float) -> Unit | Pending | None:
+        debouncer, is_plugin = self._debouncers[name], name[0] != "_"
         shown = f"{self.path}{os.sep}{name}"
         try:
-            listing = self._relist(name, item)
-            shown = self._shown(name, item)
-            due = item.tree.refresh(listing, shown, context, grace)
-            if due is not None or not item.tree.settled:
-                return due
-            if problem := self._distrust(item):
+            listing = self._list(name)
+            shown = self.index.shown_path(name)
+            pending = debouncer.refresh(listing, shown, context, grace)
+            if pending or not debouncer.settled:
+                return pending
+            if problem := self._permission_problem(listing, debouncer):
                 return Unit(name, is_plugin, shown, "", problem=problem)
         except LoadError as refusal:
             return Unit(name, is_plugin, refusal.problem.file or shown, "", problem=refusal.problem)
         except OSError as error:
-            if is_shortage(error) or error.errno in _PASSING:
-                return context.now + GRACE
+            if is_shortage(error) or error.errno in _PASSING_ERRORS:
+                return Pending(context.now + GRACE)
             message = f"cannot read it ({error.strerror}); check its permissions and its folder's"
             return Unit(name, is_plugin, shown, "", problem=Problem("exception", message, shown))
-        return item.assembly.unit(
-            name, shown, item.tree.settled, listing.encrypted, self._decryptors
-        )
+        builder, decryptors = self._builders[name], self.index.decryptors
+        return builder.unit(name, shown, debouncer.settled, listing.encrypted, decryptors)
 
-    def _relist(self, name: str, item: _Item) -> Listing:
-        path, shown = f"{self._real}{os.sep}{name}", f"{self.path}{os.sep}{name}"
-        room = MAX_FILES - self._count + len(item.listing.files)
-        listing = listings.list_unit(path, shown, item.entry, room, self._decryptors)
-        self._count += len(listing.files) - len(item.listing.files)
-        item.listing = listing
+    def _list(self, name: str) -> Listing:
+        was_unlisted, old_links = name in self.index.unlisted, self.index.listing_of(name).links
+        listing = self.index.list_unit(name)
+        self.findings.needed_no_event |= was_unlisted
+        if old_links and listing.links and listing.links != old_links:
+            self.findings.is_release = True
         return listing
 
-    def _shown(self, name: str, item: _Item) -> str:
-        """The unit's file or folder, as the user knows it."""
-        if "" not in item.listing.files:
-            return f"{self.path}{os.sep}{name}"
-        path, encrypted = f"{self.path}{os.sep}{name}.py", item.listing.encrypted
-        return f"{path}.{encrypted['']}" if encrypted else path
-
-    def _distrust(self, item: _Item) -> Problem | None:
-        if self._trust.allow_world_writable or self._exposed:
-            return self._exposed
-        if (exposed := item.tree.exposed) is not None:
-            return permissions.refusal(item.listing.files[exposed], "file").problem
+    def _permission_problem(self, listing: Listing, debouncer: Debouncer) -> Problem | None:
+        if self._trust.allow_world_writable or self.index.exposed:
+            return self.index.exposed
+        if debouncer.exposed is not None:
+            return permissions.refusal(listing.files[debouncer.exposed], "file").problem
         try:
-            permissions.check_listing(item.listing)
+            permissions.check_listing(listing)
         except LoadError as refusal:
             return refusal.problem
         return None
 
-    def _review(
-        self, updates: dict[str, Unit | None], context: ScanContext, listed: Iterable[str]
+    def _detect_renames(
+        self, names: Set[str], updates: dict[str, Unit | None], context: ScanContext, grace: float
     ) -> None:
-        missing = [n for n in self.unsettled if self._items[n].tree.missing_since]
-        review = renames.RenameDetector(self.units, updates, self.unsettled, context.now + QUIET)
-        review.pair(list(filter(self.is_gone, missing)), self._place)
-        review.doubt_removals(listed)
-        self.renamed |= review.renamed
-        for old in review.renamed.values():
-            self._items[old].tree = Debouncer()
+        missing = [n for n in self.unsettled if self._is_missing(n) and is_gone(self.units.get(n))]
+        detector = RenameDetector(self.units, updates, self.unsettled, context.now + QUIET)
+        twins = self._by_digest.twins(detector.new_units(), names)
+        detector.pair(missing, twins, self._real_path)
+        if grace:
+            detector.doubt_removals(self._listed_paths(names))
+        self.findings.renames |= detector.renames
+        for old in detector.renames.values():
+            self._debouncers.pop(old, None)
 
-    def _listed_paths(self, names: set[str]) -> Iterator[str]:
+    def _listed_paths(self, names: Set[str]) -> Iterator[str]:
         for name in names:
-            entry = self._items[name].entry
-            if entry is PLAIN_FILE or entry.as_package:
-                yield f"{self._real}{os.sep}{name}{'' if entry.as_package else '.py'}"
+            forms = self.index.forms[name]
+            if forms == PLAIN_FILE or forms.as_package:
+                yield f"{self.index.real}{os.sep}{name}{'' if forms.as_package else '.py'}"
 
-    def _place(self, unit: Unit) -> str:
-        return f"{self._real}{unit.path.removeprefix(self.path)}"
+    def _real_path(self, unit: Unit) -> str:
+        return f"{self.index.real}{unit.path.removeprefix(self.path)}"
 
-    def is_gone(self, name: str) -> bool:
-        return name in self.units and not os.path.lexists(self.units[name].path)
+    def _set_unit(self, name: str, unit: Unit | None) -> None:
+        self._by_digest.replace(self.units.get(name), unit)
+        if unit is None:
+            del self.units[name]
+        else:
+            self.units[name] = unit
 
-    def _map(self) -> None:
-        """Work out which events matter, and so which directories to watch."""
-        self._links, self._inside = set(self._route), set()
-        watched = {os.path.dirname(step): False for step in self._route}
-        self._keys = {step for path in self._trust.files for step in listings.steps(path)}
-        watched.update((os.path.dirname(step), True) for step in (*self._keys, self._route[-1]))
-        for item in self._items.values() if self._identity else ():
-            self._links.update(item.listing.links)
-            watched.update((os.path.dirname(step), True) for step in item.listing.links)
-            self._inside.update(item.listing.directories)
-        watched.update(dict.fromkeys(self._inside, True))
-        if self._real and self._identity:
-            watched[self._real] = True
-        self._directories = watched
+    def _forget_if_unused(self, name: str) -> None:
+        """A subfolder or a symlink stays known and watched, because it may yet become a unit."""
+        if name in self.units or name in self.unsettled:
+            return
+        self._debouncers.pop(name, None)
+        self._builders.pop(name, None)
+        if not (self.index.forms[name].as_package or self.index.listing_of(name).links):
+            self.index.forget(name)
+
+    def _is_missing(self, name: str) -> bool:
+        return name in self._debouncers and self._debouncers[name].missing_since is not None
+
+    def _is_plain_file(self, name: str) -> bool:
+        """Whether a known unit is one regular file that is not encrypted."""
+        is_file = self.index.forms.get(name) == PLAIN_FILE and name in self.units
+        return is_file and not self.index.listing_of(name).links
+
+
+def is_gone(unit: Unit | None) -> bool:
+    """Whether a unit's file has left the disk, although its grace period may not be over."""
+    return unit is not None and not os.path.lexists(unit.path)

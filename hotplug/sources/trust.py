@@ -16,14 +16,19 @@ from hotplug.sources.encryption.decrypt import Decryptor
 
 
 class Identity(NamedTuple):
+    """The age key that a host is using, in a form that a spawned worker can take over."""
+
     read: DecryptedSource
     """What the identity file last had."""
     decryptor: Decryptor | None
-    """It has that key or one from `update_key`. `None` if the program has its own for age."""
+    """The age decryptor with its key, or `None` if the program has registered its own."""
 
 
 class Trust:
-    """Any thread may change a decryptor: that is one assignment, and a scan works on a copy."""
+    """A host's allowed signers, decryptors and rule on permissions.
+
+    Any thread may change a decryptor: that is one assignment, and a scan works on a copy.
+    """
 
     def __init__(
         self, allow_world_writable: bool, allowed_signers: str | None, identity: str | None
@@ -56,11 +61,12 @@ class Trust:
         func = self._decryptors[suffix].func
         if func is age.decrypt:
             key = age.as_identity(key)
-            self.decryptors()  # so that only a later edit of the identity file overrules this key
+            # Read the identity file now, so that only a later edit of it overrules this key.
+            self.decryptors()
         self._decryptors[suffix] = Decryptor(func, key)
 
     def decryptors(self) -> dict[str, Decryptor]:
-        """By suffix, as they are now. An identity file that has gone leaves its key in use."""
+        """The decryptors by suffix. If the identity file has gone, its key stays in use."""
         if self.identity and os.path.isfile(self.identity):
             with contextlib.suppress(HotplugError):
                 self._take_identity(age.read_identity(self.identity))
@@ -70,7 +76,7 @@ class Trust:
         """Raise `HotplugError` unless the identity, if there is one, can be used."""
         if self.identity is None:
             return
-        if not self._identity_read:  # a pipe can be read only once
+        if not self._identity_read:  # The identity may be a pipe, which can be read only once.
             self._take_identity(age.read_identity(self.identity))
         try:
             age.identities(self._identity_read)

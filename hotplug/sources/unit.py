@@ -10,6 +10,8 @@ from hotplug.base.errors import Problem
 
 
 class SourceFile(NamedTuple):
+    """One module of a unit: its bytes, and the path by which the user knows it."""
+
     path: str
     data: bytes
     is_package: bool = False
@@ -31,7 +33,7 @@ class Unit(NamedTuple):
     is_plugin: bool
     path: str
     sha256: str
-    """Of the files as they are on disk, so it tells nothing of an encrypted one's plain text."""
+    """The digest of the files as they are on disk. It tells nothing of decrypted text."""
     files: Mapping[str, SourceFile] = {}
     """By module name relative to the unit: "" for its top, ".a.b" for `a/b.py`."""
     problem: Problem | None = None
@@ -45,7 +47,7 @@ class Unit(NamedTuple):
     plain: bytes = b""
     """A digest of the decrypted files, which another key can change. It is never shown."""
     proofs: dict[str, SignedManifest] | None = None
-    """In a signed folder: by signer, the latest release that had this very source."""
+    """For a unit of a signed folder: each signer's latest release that had this very source."""
 
 
 def same(one: Unit | None, other: Unit | None) -> bool:
@@ -87,15 +89,42 @@ class ScanContext(NamedTuple):
     first: bool = False
     writing: Mapping[str, bool | None] = {}
     """For the paths that events named: whether a writer is still at work, if they tell."""
+    has_events: bool = False
+    """Whether events can be trusted to name every path that changes."""
+    is_backstop: bool = False
+    """The scan only checks that no event was missed, so a large folder may do it in turns."""
+
+
+class Pending(NamedTuple):
+    """The answer for something that is in the middle of a change."""
+
+    until: float
+    """When to ask again, by `time.monotonic`."""
+
+
+class Findings:
+    """What one scan of a folder learnt, apart from which names changed."""
+
+    def __init__(self) -> None:
+        self.renames: dict[str, str] = {}
+        """The old name of each unit that was renamed, by its new name."""
+        self.is_release = False
+        """Whether the changes must go live in one commit."""
+        self.needed_no_event = False
+        """Whether the changes are of a kind that no event would have announced."""
 
 
 class Source(Protocol):
+    """A place that units come from: a folder, or the installed entry points."""
+
     units: dict[str, Unit]
-    """What has settled."""
+    """The units whose files have settled, by name."""
     unsettled: dict[str, float]
-    """What is in the middle of a change, and when to scan again for it."""
-    problem: Problem | None
-    """A fault of the source as a whole."""
+    """The names that are in the middle of a change, and when to scan again for each."""
+
+    @property
+    def problem(self) -> Problem | None:
+        """A problem of the source as a whole."""
 
     def directories(self) -> dict[str, bool]:
         """Where to watch, and whether writes matter there or only names that come and go."""

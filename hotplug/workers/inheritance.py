@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hotplug.sources.catalog import Catalog
 
 if TYPE_CHECKING:
-    from hotplug.sources.signing.signed_folder import AcceptedRelease, SignedFolder
+    from hotplug.sources.signing.signed_folder import AcceptedRelease
     from hotplug.sources.trust import Identity
 
 
@@ -18,20 +18,12 @@ class Inheritance(NamedTuple):
 
 
 def of(catalog: Catalog) -> Inheritance:
-    releases = {folder.path: folder.accepted for folder in _signed(catalog)}
+    releases = {folder.path: folder.accepted for folder in catalog.signed_folders}
     return Inheritance(catalog.trust.identity_in_use(), releases)
 
 
 def adopt(catalog: Catalog, inheritance: Inheritance) -> None:
     """Before the first scan."""
     catalog.trust.use_identity(inheritance.identity)
-    for folder in _signed(catalog):
+    for folder in catalog.signed_folders:
         folder.accepted = inheritance.releases.get(folder.path, folder.accepted)
-
-
-def _signed(catalog: Catalog) -> list[SignedFolder]:
-    if not catalog.trust.allowed_signers:
-        return []
-    from hotplug.sources.signing.signed_folder import SignedFolder
-
-    return [folder for folder in catalog.folders if isinstance(folder, SignedFolder)]

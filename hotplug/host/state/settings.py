@@ -97,6 +97,7 @@ class Settings(NamedTuple):
     allowed_signers: Annotated[str | None, _signers] = None
     identity: Annotated[str | None, _optional(_path)] = None
     allow_world_writable: Annotated[bool, _flag] = False
+    settle: Annotated[float, _seconds] = 0.0
 
 
 _READERS: dict[str, Reader] = {

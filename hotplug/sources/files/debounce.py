@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hotplug.sources.files import reading
 from hotplug.sources.files.listing import Listing
 from hotplug.sources.files.reading import FileContents, Signature
-from hotplug.sources.unit import ScanContext, SourceFile
+from hotplug.sources.unit import Pending, ScanContext, SourceFile
 
 GRACE = 0.25
 """Seconds for which a file may be missing or empty, as it is while some editors save."""
@@ -18,88 +18,100 @@ QUIET = 0.02
 _STEP = 0.025
 
 
-class _Open(NamedTuple):
+class _OpenFile(NamedTuple):
+    """A file that a writer may have open, and when it was first seen in this state."""
+
     signature: Signature
     since: float
 
 
 class Debouncer:
+    """Keeps the last whole state of one unit's files. Its only clock is `ScanContext.now`."""
+
     def __init__(self) -> None:
         self.settled: dict[str, bytes] = {}
         """The last whole state of the files, by relative path."""
         self.exposed: str | None = None
         """One of the settled files that every user can write to, if there is one."""
         self.missing_since: float | None = None
-        self._readings: dict[str, FileContents] = {}
-        self._open: dict[str, _Open] = {}
-        self._candidate: tuple[dict[str, bytes], float] | None = None
+        self._contents: dict[str, FileContents] = {}
+        self._open: dict[str, _OpenFile] = {}
+        self._candidate: tuple[dict[str, bytes], Pending] | None = None
 
     def refresh(
         self, listing: Listing, shown: str, context: ScanContext, grace: float
-    ) -> float | None:
+    ) -> Pending | None:
         """Update `settled`, or else return when to try again."""
         current: dict[str, bytes] = {}
         waits = []
         for name, path in listing.files.items():
             found = self._read(name, path, _shown(shown, name, listing.encrypted), context)
-            if isinstance(found, float):
+            if isinstance(found, Pending):
                 waits.append(found)
             elif found is not None and (found or name):
                 current[name] = found
         if waits:
             self.missing_since = None
             return min(waits)
-        if self._has_lost(current):
-            self.missing_since = self.missing_since or context.now
-            if context.now < self.missing_since + grace:
-                return min(context.now + _STEP, self.missing_since + grace)
-        else:
+        pending = self._wait_for_missing(current, context.now, grace)
+        if not pending and grace and not context.asked:
+            pending = self._wait_for_quiet(current, context.now)
+        if not pending:
+            self._settle(current)
+        return pending
+
+    def _wait_for_missing(
+        self, current: dict[str, bytes], now: float, grace: float
+    ) -> Pending | None:
+        """Give a file that has vanished or turned empty `grace` seconds to come back."""
+        if all(n in current and (current[n] or not data) for n, data in self.settled.items()):
             self.missing_since = None
-        if (
-            grace
-            and not context.asked
-            and "" not in current
-            and current
-            and current != self.settled
-        ):
-            if self._candidate is None or self._candidate[0] != current:
-                self._candidate = (current, context.now + QUIET)
-            if context.now < self._candidate[1]:
-                return self._candidate[1]
+            return None
+        if self.missing_since is None:
+            self.missing_since = now
+        end = self.missing_since + grace
+        return Pending(min(now + _STEP, end)) if now < end else None
+
+    def _wait_for_quiet(self, current: dict[str, bytes], now: float) -> Pending | None:
+        """Wait until a package has stopped changing. A single file has nothing to wait for."""
+        if "" in current or not current or current == self.settled:
+            return None
+        if self._candidate is None or self._candidate[0] != current:
+            self._candidate = (current, Pending(now + QUIET))
+        pending = self._candidate[1]
+        return pending if now < pending.until else None
+
+    def _settle(self, current: dict[str, bytes]) -> None:
         self.settled, self._candidate, self.missing_since = current, None, None
-        if len(self._readings) != len(current):
-            self._readings = {name: self._readings[name] for name in current}
+        if len(self._contents) != len(current):
+            self._contents = {name: self._contents[name] for name in current}
         self.exposed = None
-        for name, known in self._readings.items():
+        for name, known in self._contents.items():
             if known.exposed:
                 self.exposed = name
         self._open.clear()
-        return None
 
-    def _has_lost(self, current: dict[str, bytes]) -> bool:
-        return any(
-            name not in current or (data and not current[name])
-            for name, data in self.settled.items()
-        )
-
-    def _read(self, name: str, path: str, shown: str, context: ScanContext) -> bytes | float | None:
+    def _read(
+        self, name: str, path: str, shown: str, context: ScanContext
+    ) -> bytes | Pending | None:
         """The file's bytes, `None` if it is absent, or when to try again if it is not whole."""
-        known = self._readings.get(name)
+        known = self._contents.get(name)
         if known and path not in context.writing and reading.is_current(known, path):
             return known.data
         found = reading.read(path, shown)
         if found is None:
             return None
+        # The kernel knows best whether a writer is at work, and the last event knows next best.
         evidence = (found.open, context.writing.get(path), not context.asked)
         is_open = next(answer for answer in evidence if answer is not None)
-        if is_open and not (known and known[:2] == found[:2]):
+        if is_open and not (known and (known.data, known.signature) == found[:2]):
             state = self._open.get(name)
             if state is None or state.signature != found.signature:
-                state = self._open[name] = _Open(found.signature, context.now)
+                state = self._open[name] = _OpenFile(found.signature, context.now)
             waited = context.now - state.since
             if waited < reading.STILL:
-                return context.now + min(max(waited, 0.001), 2 * _STEP)
-        self._readings[name] = found
+                return Pending(context.now + min(max(waited, 0.001), 2 * _STEP))
+        self._contents[name] = found
         return found.data
 
 
@@ -113,7 +125,7 @@ def _shown(unit: str, name: str, encrypted: Mapping[str, str]) -> str:
 def as_modules(
     settled: dict[str, bytes], shown: str, encrypted: Mapping[str, str] = {}
 ) -> dict[str, SourceFile]:
-    """Name a tree's files as the modules of a unit. A package hides a file of the same name."""
+    """Name a unit's files as its modules. A package hides a file of the same name."""
     if "" in settled:
         return {"": SourceFile(shown, settled[""])}
     files: dict[str, SourceFile] = {}

@@ -11,6 +11,8 @@ from hotplug.base.errors import LoadError, Problem
 
 MAX_FILES = 20_000
 MAX_LEVELS = 32
+MAX_REVISITS = 1_000
+"""How often one walk may enter a folder that it has already reached by another path."""
 _MAX_LINKS = 40
 
 
@@ -63,6 +65,8 @@ def conflict(one: str, other: str, path: str) -> LoadError:
 
 
 class Listing(NamedTuple):
+    """The files and directories of one unit, by their real paths."""
+
     files: dict[str, str]
     """Where to read each source file, by its path relative to the unit; "" for a lone file."""
     directories: list[str]
@@ -84,52 +88,85 @@ def list_file(path: str) -> Listing:
     return Listing({"": links[-1] if links else path}, [], links, [])
 
 
+class RevisitLimit:
+    """Ends a walk in which symlinks lead to the same folders over and over.
+
+    Two links on each of 24 levels make 16 million paths, although no folder is deep or full.
+    """
+
+    def __init__(self, shown: str) -> None:
+        self._shown = shown
+        self._seen: set[str] = set()
+        self._visits = 0
+
+    def enter(self, real: str) -> None:
+        """Raises `LoadError` past the limit."""
+        self._seen.add(real)
+        self._visits += 1
+        if self._visits - len(self._seen) > MAX_REVISITS:
+            message = (
+                f"its symlinks lead to the same folders more than {MAX_REVISITS:,} times, "
+                "the limit; remove some of the links"
+            )
+            raise LoadError(Problem("too-large", message, self._shown))
+
+
 def list_package(
-    path: str, shown: str, most: int = MAX_FILES, suffixes: Container[str] = ()
+    path: str, shown: str, room: int = MAX_FILES, suffixes: Container[str] = ()
 ) -> Listing:
     """Walk a package. Raises `LoadError` past a limit, and `OSError` if a folder is unreadable."""
-    encrypted: dict[str, str] = {}
-    holders: list[str] = []
-    listing = Listing({}, [], [], [], encrypted, holders)
+    walk = _PackageWalk(shown, room, suffixes)
+    walk.enter(path, "", ())
+    return walk.listing
 
-    def add(entry: os.DirEntry[str], name: str, suffix: str) -> None:
-        if name in listing.files:
-            one, other = sorted(
-                f"{name}.{s}".rstrip(".") for s in (suffix, encrypted.get(name, ""))
-            )
-            raise conflict(one, other, os.path.join(shown, one))
-        if entry.is_symlink():
-            listing.links.extend(steps(entry.path))
-        listing.files[name] = listing.links[-1] if entry.is_symlink() else entry.path
-        if suffix:
-            encrypted[name] = suffix
-        if len(listing.files) > most:
-            raise LoadError(too_many(shown))
 
-    def walk(directory: str, prefix: str, above: tuple[str, ...]) -> None:
+class _PackageWalk:
+    """One walk through a package, which fills in `listing`."""
+
+    def __init__(self, shown: str, room: int, suffixes: Container[str]) -> None:
+        self._shown, self._room, self._suffixes = shown, room, suffixes
+        self._revisits = RevisitLimit(shown)
+        self._encrypted: dict[str, str] = {}
+        self._holders: list[str] = []
+        self.listing = Listing({}, [], [], [], self._encrypted, self._holders)
+
+    def enter(self, directory: str, prefix: str, above: tuple[str, ...]) -> None:
         if os.path.islink(directory):
-            listing.links.extend(steps(directory))
-            directory = listing.links[-1]
+            directory = self._follow(directory)
         if directory in above:
             return
         if len(above) > MAX_LEVELS:
             message = f"it has more than {MAX_LEVELS} levels of subfolders, the limit; flatten it"
-            raise LoadError(Problem("too-large", message, shown))
-        listing.directories.append(directory)
-        count = len(listing.files)
+            raise LoadError(Problem("too-large", message, self._shown))
+        self._revisits.enter(directory)
+        self.listing.directories.append(directory)
+        count = len(self.listing.files)
         for entry in entries(directory):
-            filename, suffix = split_suffix(entry.name, suffixes)
+            filename, suffix = split_suffix(entry.name, self._suffixes)
             if _is_module(filename):
-                add(entry, prefix + filename, suffix)
+                self._add(entry, prefix + filename, suffix)
             elif entry.name.endswith(tuple(EXTENSION_SUFFIXES)):
-                listing.compiled.append(entry.path)
+                self.listing.compiled.append(entry.path)
             elif is_subpackage(entry.name) and is_directory(entry):
-                walk(entry.path, f"{prefix}{entry.name}/", (*above, directory))
-        if len(listing.files) > count:
-            holders.append(directory)
+                self.enter(entry.path, f"{prefix}{entry.name}/", (*above, directory))
+        if len(self.listing.files) > count:
+            self._holders.append(directory)
 
-    walk(path, "", ())
-    return listing
+    def _add(self, entry: os.DirEntry[str], name: str, suffix: str) -> None:
+        files = self.listing.files
+        if name in files:
+            suffixes = (suffix, self._encrypted.get(name, ""))
+            one, other = sorted(f"{name}.{each}".rstrip(".") for each in suffixes)
+            raise conflict(one, other, os.path.join(self._shown, one))
+        files[name] = self._follow(entry.path) if entry.is_symlink() else entry.path
+        if suffix:
+            self._encrypted[name] = suffix
+        if len(files) > self._room:
+            raise LoadError(too_many(self._shown))
+
+    def _follow(self, link: str) -> str:
+        self.listing.links.extend(steps(link))
+        return self.listing.links[-1]
 
 
 class NameForms(NamedTuple):
@@ -163,27 +200,33 @@ def list_names(folder: str, suffixes: Container[str]) -> dict[str, NameForms]:
     return found
 
 
+def forms_of(path: str, suffixes: Collection[str]) -> NameForms:
+    """What `list_names` would say of one name. `path` has no extension."""
+    files = [s for s in ("", *sorted(suffixes)) if os.path.lexists(f"{path}.py.{s}".rstrip("."))]
+    return NameForms(os.path.isdir(path), tuple(files))
+
+
 def list_unit(
-    path: str, shown: str, entry: NameForms, most: int, suffixes: Collection[str]
+    path: str, shown: str, forms: NameForms, room: int, suffixes: Collection[str]
 ) -> Listing:
     """The files of one name in a plugins folder. `path` and `shown` have no extension."""
-    if entry is PLAIN_FILE:
+    if forms == PLAIN_FILE:
         return list_file(f"{path}.py")
     name = os.path.basename(path)
-    endings = [f".py.{suffix}".rstrip(".") for suffix in entry.as_files or ("",)]
+    endings = [f".py.{suffix}".rstrip(".") for suffix in forms.as_files or ("",)]
     if len(endings) > 1:
         raise conflict(name + endings[0], name + endings[1], shown + endings[0])
     file = path + endings[0]
-    has_file = entry.as_package and os.path.isfile(file)
+    has_file = forms.as_package and os.path.isfile(file)
     tops = (f"{path}/__init__.py.{suffix}".rstrip(".") for suffix in ("", *suffixes))
-    if entry.as_package and (any(map(os.path.lexists, tops)) or (name[0] == "_" and not has_file)):
+    if forms.as_package and (any(map(os.path.lexists, tops)) or (name[0] == "_" and not has_file)):
         if has_file:
             raise conflict(name + endings[0], f"{name}/", shown + endings[0])
-        return list_package(path, shown, most, suffixes)
+        return list_package(path, shown, room, suffixes)
     return list_file(file)._replace(
         # A folder that is no package yet is watched in case it becomes one.
-        directories=[os.path.realpath(path)] if entry.as_package else [],
-        encrypted={"": entry.as_files[0]} if any(entry.as_files) else {},
+        directories=[os.path.realpath(path)] if forms.as_package else [],
+        encrypted={"": forms.as_files[0]} if any(forms.as_files) else {},
     )
 
 
@@ -191,14 +234,18 @@ def is_subpackage(name: str) -> bool:
     return name.isidentifier() and name != "__pycache__"
 
 
-def may_be_module(name: str) -> bool:
-    return is_source(name) or is_subpackage(name)
+def may_be_module(path: str, suffixes: Container[str] = ()) -> bool:
+    """Whether an event inside a package matters. Data files that a plugin writes there do not."""
+    name = os.path.basename(path)
+    if is_subpackage(name):
+        return os.path.isdir(path)
+    return is_source(split_suffix(name, suffixes)[0])
 
 
 def is_directory(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a loop of symlinks
+    except OSError:  # The entry is a loop of symlinks.
         return False
 
 

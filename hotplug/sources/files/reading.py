@@ -32,6 +32,8 @@ Signature = tuple[int, ...]
 
 
 class FileContents(NamedTuple):
+    """The bytes of a file, and what was known of the file when they were read."""
+
     data: bytes
     signature: Signature
     reliable: bool
@@ -48,6 +50,7 @@ def signature(status: os.stat_result) -> Signature:
 
 
 def is_reliable(status: os.stat_result, now: float) -> bool:
+    """Whether the file is old enough that any later write must give it another ctime."""
     return now - status.st_ctime > (0.02 if status.st_ctime_ns % 1_000_000_000 else STILL)
 
 
@@ -56,7 +59,7 @@ def is_current(known: FileContents, path: str) -> bool:
     try:
         return known.reliable and signature(os.stat(path)) == known.signature
     except OSError:
-        return False  # reading it tells absent from unreadable
+        return False  # Only a read can tell whether the file is absent or unreadable.
 
 
 def read(path: str, shown: str) -> FileContents | None:

@@ -78,7 +78,7 @@ class EntryPoints:
         directory, filename = os.path.split(path)
         relevant = (
             path in self._paths
-            or (directory in self._paths and listings.may_be_module(filename))
+            or (directory in self._paths and listings.may_be_module(path))
             or (directory in self._environment.directories and filename.endswith(_METADATA))
         )
         self._hinted |= relevant
@@ -234,7 +234,7 @@ class EntryPoints:
             problem = Problem("exception", message, path)
             return Unit(name, False, path, "", problem=problem, module=module)
         if due is not None:
-            self.unsettled[name] = due
+            self.unsettled[name] = due.until
             return None
         if package.unit is None or package.tree.settled != before:
             files = as_modules(package.tree.settled or {"": b""}, path)

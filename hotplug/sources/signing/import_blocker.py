@@ -39,7 +39,7 @@ def _finder_for(entry: str) -> ImportBlocker:
 
 
 def _is_inside(entry: str, folders: set[str]) -> bool:
-    """As written or as resolved: a symlink may lead into the folder, or out of it."""
+    """Paths count both as written and as resolved, as a symlink may lead in or out."""
     if "\0" in entry:
         return False
     roots = tuple(os.path.join(form, "") for folder in folders for form in _forms(folder))
@@ -49,12 +49,15 @@ def _is_inside(entry: str, folders: set[str]) -> bool:
 def _forms(path: str) -> tuple[str, ...]:
     try:
         return os.path.abspath(path), os.path.realpath(path)
-    except OSError:  # the current folder is gone, so a relative path leads nowhere
+    except OSError:  # The current folder is gone, so a relative path leads nowhere.
         return ()
 
 
 class ImportBlocker(machinery.FileFinder):
-    """It is a `FileFinder` so that `pkgutil` can still list a package's modules."""
+    """The finder of a signed folder, which finds nothing.
+
+    It is a `FileFinder` so that `pkgutil` can still list a package's modules.
+    """
 
     def find_spec(self, fullname: str, target: ModuleType | None = None) -> None:
         spec = super().find_spec(fullname, target)

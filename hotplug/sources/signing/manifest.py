@@ -15,6 +15,8 @@ _ESCAPES = {b"\\\\": b"\\", b"\\n": b"\n", b"\\r": b"\r"}
 
 
 class MalformedManifest(ValueError):
+    """A line of a manifest cannot be understood."""
+
     def __init__(self, message: str, line: int) -> None:
         super().__init__(message)
         self.line = line

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from hotplug.base import log
-from hotplug.base.errors import HotplugError
+from hotplug.base.errors import HotplugError, LoadError
 from hotplug.sources.files import listing
 from hotplug.sources.files.reading import MAX_BYTES
 from hotplug.sources.signing import manifest, ssh_keygen, verification
@@ -28,6 +28,9 @@ def publish(folder: str, key: str) -> list[str]:
             ssh_keygen.sign(file.name, key)
             for name in (MANIFEST, SIGNATURE):
                 os.replace(os.path.join(staging, name), os.path.join(folder, name))
+    except LoadError as refusal:
+        shown = log.short_path(folder)
+        raise HotplugError(f"cannot sign: {shown}: {refusal.problem.message}") from None
     except OSError as error:
         place = log.short_path(os.fsdecode(error.filename or folder))
         raise HotplugError(f"cannot sign: {place}: {error.strerror}; check that path") from None
@@ -36,7 +39,7 @@ def publish(folder: str, key: str) -> list[str]:
 
 def _checksums(folder: str, key: str) -> dict[str, str]:
     sums = {}
-    for path in _files(folder, "", ()):
+    for path in list(_files(folder, "", (), listing.RevisitLimit(folder))):
         full = os.path.join(folder, path)
         if os.path.samefile(full, key):
             raise HotplugError(
@@ -48,14 +51,19 @@ def _checksums(folder: str, key: str) -> dict[str, str]:
     return sums
 
 
-def _files(directory: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    """Follows symlinks as a host does, and leaves out what tools and editors drop."""
+def _files(
+    directory: str, prefix: str, above: tuple[str, ...], limit: listing.RevisitLimit
+) -> Iterator[str]:
+    """Follow symlinks as a host does, and leave out what tools and editors leave behind."""
     real = os.path.realpath(directory)
-    for entry in listing.entries(directory) if real not in above else ():
+    if real in above:
+        return
+    limit.enter(real)
+    for entry in listing.entries(real):
         name = entry.name
         if name.startswith((".", "#")) or name.endswith(_LEFT_OVER) or name == "__pycache__":
             continue
         if listing.is_directory(entry):
-            yield from _files(entry.path, f"{prefix}{name}/", (*above, real))
+            yield from _files(entry.path, f"{prefix}{name}/", (*above, real), limit)
         elif os.path.isfile(entry.path):
             yield prefix + name

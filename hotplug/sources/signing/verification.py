@@ -18,7 +18,7 @@ from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import ScanContext, SignedManifest, Unit
 
-_REMEMBERED = 10.0
+_VERDICT_TIMEOUT = 10.0
 """Seconds for which a verdict stands. Keys come into force and expire with no file changing."""
 _MAX_NAMES = 5
 
@@ -73,7 +73,7 @@ class Verifier:
         self._parsed: tuple[bytes, dict[str, str]] = (b"", {})
         self._sums: dict[str, tuple[reading.Signature, str]] = {}
 
-    def proof(self, real: str) -> SignedManifest:
+    def read_manifest(self, real: str) -> SignedManifest:
         def read(name: str) -> bytes:
             path = os.path.join(self._shown, name)
             try:
@@ -97,7 +97,7 @@ class Verifier:
             except ssh_keygen.Unverified as error:
                 path = os.path.join(self._shown, SIGNATURE)
                 self._verdict = untrusted(str(error), path).problem
-            self._judged, self._until = (proof, signers), context.now + _REMEMBERED
+            self._judged, self._until = (proof, signers), context.now + _VERDICT_TIMEOUT
         if isinstance(self._verdict, Problem):
             raise LoadError(self._verdict)
         return self._verdict

@@ -9,4 +9,5 @@ class FileEvent(NamedTuple):
     """Something happened at a path. It only tells where to scan: the disk has the last word."""
 
     path: str
-    kind: Literal["writing", "whole", "other", "lost"]
+    kind: Literal["writing", "whole", "deleted", "other", "lost"]
+    """A file is "whole" once closed or moved into place. "lost" means that events were dropped."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from _queue import Empty, SimpleQueue
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from hotplug.sources.watch.events import FileEvent
@@ -14,21 +14,37 @@ if TYPE_CHECKING:
     from watchdog.events import FileSystemEvent
     from watchdog.observers.api import ObservedWatch
 
+_IMPORTED_BY = os.getpid()
+
 
 class Watcher(Protocol):
-    def watch(self, directories: dict[str, bool]) -> bool:
-        """Watch exactly these, and say whether any is new. Raises `OSError` at a system limit."""
+    """Reports events in directories. Only `wake` may be called from another thread."""
+
+    def watch(self, directories: Mapping[str, bool | None]) -> list[str]:
+        """Add or renew these watches, and return the directories that were not watched before.
+
+        Each value says whether writes matter there, and `None` removes the watch. Raises `OSError`
+        at a system limit.
+        """
 
     def wait(self, timeout: float) -> list[FileEvent]:
         """Block until there are events, `wake` is called or the time is up."""
 
+    def take(self) -> list[FileEvent]:
+        """Return the events that have come, and leave a `wake` for the next `wait`."""
+
     def wake(self) -> None:
-        """Safe from any thread, from a finalizer, and after `close`."""
+        """End a `wait`. This is safe from any thread, from a finalizer, and after `close`."""
 
     def close(self) -> None: ...
 
     def disown(self) -> None:
-        """In a forked child: let go of it, without making the parent deaf."""
+        """In a forked child: let go of the watcher, and leave the parent's watches as they are."""
+
+
+def can_have_events() -> bool:
+    """False in a forked child off Linux, because macOS kills one that uses FSEvents."""
+    return sys.platform == "linux" or os.getpid() == _IMPORTED_BY
 
 
 def open_watcher() -> Watcher:
@@ -41,16 +57,23 @@ def open_watcher() -> Watcher:
 
 
 class NullWatcher:
-    """Hears no events; the loader polls, or looks only when asked."""
+    """The watcher of a host that polls, or scans only when asked. It can only be woken."""
 
     def __init__(self) -> None:
         self._inbox: SimpleQueue[FileEvent | None] = SimpleQueue()
+        """Events, and `None` for a wake-up."""
 
-    def watch(self, directories: dict[str, bool]) -> bool:
-        return False
+    def watch(self, directories: Mapping[str, bool | None]) -> list[str]:
+        return []
 
     def wait(self, timeout: float) -> list[FileEvent]:
         return [event for event in self._drain(timeout) if event]
+
+    def take(self) -> list[FileEvent]:
+        events = list(self._drain(0))
+        if events:
+            self.wake()  # `wake` counts on whatever is in the inbox to end the next `wait`.
+        return [event for event in events if event]
 
     def _drain(self, timeout: float) -> Iterator[FileEvent | None]:
         try:
@@ -72,7 +95,7 @@ class NullWatcher:
 
 
 class ObserverWatcher(NullWatcher):
-    """watchdog's observer for the system: FSEvents or kqueue."""
+    """The watcher off Linux: watchdog's observer, which uses FSEvents or kqueue."""
 
     def __init__(self) -> None:
         from watchdog.observers import Observer
@@ -80,41 +103,67 @@ class ObserverWatcher(NullWatcher):
         super().__init__()
         self._observer = Observer()
         self._observer.start()
-        self._watches: dict[tuple[str, int], ObservedWatch] = {}
+        self._watches: dict[str, tuple[int, ObservedWatch]] = {}
+        """Each watch with its directory's inode, because it dies silently with that directory."""
+        self._subfolders: dict[str, set[tuple[str, int]]] = {}
 
-    def watch(self, directories: dict[str, bool]) -> bool:
-        # A watch dies silently with its directory, so each is known by its inode too.
-        wanted = {(path, inode) for path in directories if (inode := _inode(path))}
-        for key in self._watches.keys() - wanted:
-            self._observer.unschedule(self._watches.pop(key))
-        new = wanted - self._watches.keys()
-        for key in new:
-            try:
-                self._watches[key] = self._observer.schedule(self, key[0])  # type: ignore[arg-type]
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
-                continue
-        return bool(new & self._watches.keys())
+    def watch(self, directories: Mapping[str, bool | None]) -> list[str]:
+        new = []
+        for path, writes in directories.items():
+            inode = None if writes is None else _inode(path)
+            if path in self._watches and self._watches[path][0] != inode:
+                self._observer.unschedule(self._watches.pop(path)[1])
+                self._subfolders.pop(path, None)
+            if inode is not None and path not in self._watches and self._add(path, inode):
+                new.append(path)
+        return new
+
+    def _add(self, path: str, inode: int) -> bool:
+        self._subfolders[path] = _list_subfolders(path)
+        try:
+            self._watches[path] = inode, self._observer.schedule(self, path)  # type: ignore[arg-type]
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            del self._subfolders[path]
+            return False
+        return True
 
     def dispatch(self, event: FileSystemEvent) -> None:
-        """Called by the observer, which would die of an exception."""
-        kind = event.event_type
-        if kind in ("opened", "closed_no_write") or (kind == "modified" and event.is_directory):
-            return
+        """Take an event on the observer's thread, which would die of an exception."""
+        kind, path = event.event_type, os.fsdecode(event.src_path)
         if type(event).__name__ == "EventsLostEvent":
             self._inbox.put(FileEvent("", "lost"))
-        self._inbox.put(
-            FileEvent(os.fsdecode(event.src_path), "whole" if kind == "closed" else "other")
-        )
-        if event.dest_path:
-            self._inbox.put(FileEvent(os.fsdecode(event.dest_path), "whole"))
+        elif kind == "modified" and event.is_directory:
+            self._report_subfolders(path)
+        elif kind == "closed":
+            self._inbox.put(FileEvent(path, "whole"))
+        elif kind not in ("opened", "closed_no_write"):
+            self._inbox.put(FileEvent(path, "deleted" if kind == "deleted" else "other"))
+            if event.dest_path:
+                self._inbox.put(FileEvent(os.fsdecode(event.dest_path), "whole"))
+
+    def _report_subfolders(self, directory: str) -> None:
+        """macOS reports a subfolder that comes or goes only as a change of its parent."""
+        if (before := self._subfolders.get(directory)) is not None:
+            after = self._subfolders[directory] = _list_subfolders(directory)
+            for path, _ in before ^ after:
+                self._inbox.put(FileEvent(path, "other"))
 
     def close(self) -> None:
         self._observer.stop()
         self._observer.join()
 
 
-def _inode(path: str) -> int:
+def _list_subfolders(directory: str) -> set[tuple[str, int]]:
+    """The path and inode of each subfolder and symlink."""
+    try:
+        with os.scandir(directory) as entries:
+            return {(e.path, e.inode()) for e in entries if not e.is_file(follow_symlinks=False)}
+    except OSError:
+        return set()
+
+
+def _inode(path: str) -> int | None:
     try:
         return os.stat(path).st_ino
     except OSError:
-        return 0
+        return None
