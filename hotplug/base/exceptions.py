@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 
-def is_a(error: BaseException | None, *kinds: type[BaseException]) -> bool:
+def is_a(error: object, *kinds: type[BaseException]) -> bool:
     """Like `isinstance`, which would ask the object for its `__class__`."""
     return issubclass(type(error), kinds)
 

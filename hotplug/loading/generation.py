@@ -137,7 +137,7 @@ class Generation(Provider):
 
     def admit(self) -> None:
         """Run the checks that come before its code. Once they have passed, this does nothing."""
-        if self.failure:
+        if self.failure is not None:
             raise self.failure
         if not self._admitted:
             self._admitted = True
@@ -151,8 +151,8 @@ class Generation(Provider):
                 self._stage()
 
     def fail(self, error: BaseException) -> None:
-        if self.state is GenerationState.LOADING:
-            self.failure = self.failure or error
+        if self.state is GenerationState.LOADING and self.failure is None:
+            self.failure = error
 
     def _stage(self) -> None:
         """Make the loading thread see this generation wherever an older one is listed."""

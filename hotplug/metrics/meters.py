@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter_ns
 from typing import Any
 
+from hotplug.base import exceptions
 from hotplug.concurrency.threads import thread_id
 from hotplug.hooks.model.impls import Impl
 
@@ -37,9 +38,9 @@ class Meter:
 
     def count_error(self, error: BaseException) -> None:
         """Count an error as the host does, and take the proxy's frame out of its traceback."""
-        self._own()["errors"] += isinstance(error, Exception | SystemExit)
-        if error.__traceback__ is not None:
-            BaseException.with_traceback(error, error.__traceback__.tb_next)
+        self._own()["errors"] += exceptions.is_a(error, Exception, SystemExit)
+        if traceback := exceptions.traceback_of(error):
+            BaseException.with_traceback(error, traceback.tb_next)
 
     def read(self) -> dict[str, Any]:
         """Return the counts since the last reading."""
@@ -157,8 +158,9 @@ class _MeteredGenerator:
             result = step(given)
         except BaseException as error:
             self._meter.add(self._spent + perf_counter_ns() - began)
-            passed = error is given or (isinstance(given, StopIteration) and error.__cause__)
-            if not passed and not isinstance(error, StopIteration):
+            is_chained = exceptions.cause_of(error) is not None
+            passed = error is given or (is_chained and exceptions.is_a(given, StopIteration))
+            if not passed and not exceptions.is_a(error, StopIteration):
                 self._meter.count_error(error)
             raise
         finally:

@@ -77,6 +77,16 @@ def test_an_isolated_call(host, greet, logged, odd):
     assert sum("raised, and was skipped" in line for line in logged) == 4
 
 
+def test_a_call_that_is_being_measured(host, greet, logged, odd):
+    host.write("a.py", odd + impl("def greet(): raise Odd()"))
+    host.write("b.py", odd + impl("def greet(): yield; raise Odd()", "wrapper=True"))
+    with host.attach("top"):
+        count = len(escapes(greet))
+    assert count == 0
+    assert [plugin(host, name).errors for name in "ab"] == [1, 1]
+    assert not [line for line in logged if "Rude" in line]
+
+
 def test_a_call_that_raises_gives_the_very_object(host, probe, odd):
     greet = host.hookpoint(name="greet", errors="raise")(lambda: None)
     host.write("a.py", f"{odd}import probe\n" + impl("def greet(): probe.e = Odd(); raise probe.e"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -193,21 +194,23 @@ def _with_dependencies(requirement: Requirement, seen: set[str]) -> Iterator[Req
 
 def retry_after(error: BaseException) -> Callable[[], bool] | None:
     """For an import that failed: a test of whether what it lacked has turned up since."""
-    if isinstance(error, LoadError):
-        return error.retry
-    if isinstance(error, ModuleNotFoundError) and (name := error.name):
-        return None if _is_findable(name) else FromOutside(lambda: _is_findable(name))
+    with contextlib.suppress(BaseException):  # A plugin's exception may raise when it is read.
+        if isinstance(error, LoadError):
+            return error.retry
+        if isinstance(error, ModuleNotFoundError) and (name := error.name):
+            return None if _is_findable(name) else FromOutside(lambda: _is_findable(name))
     return too_early(error)
 
 
 def too_early(error: BaseException) -> Defined | None:
     """The module and name, if a plugin wanted something that the program may yet define."""
     attribute = module = None
-    if isinstance(error, AttributeError):
-        attribute, module = error.name, error.obj
-    elif isinstance(error, ImportError):
-        found = re.match(r"cannot import name '(\w+)'", error.msg or "")
-        attribute, module = found and found[1], sys.modules.get(error.name or "")
+    with contextlib.suppress(BaseException):  # A plugin's exception may raise when it is read.
+        if isinstance(error, AttributeError):
+            attribute, module = error.name, error.obj
+        elif isinstance(error, ImportError):
+            found = re.match(r"cannot import name '(\w+)'", error.msg or "")
+            attribute, module = found and found[1], sys.modules.get(error.name or "")
     if not attribute or type(module) is not type(sys) or origin_of(vars(module)):
         return None
     name = vars(module).get("__name__", "")
