@@ -15,7 +15,7 @@ _lock = PollingLock()
 _host: Host | None = None
 _reserved = False
 _inherited = False
-"""Whether the settings are those of the process that spawned this one, and so beyond question."""
+"""This is true while the settings are the spawning process's, which no argument overrules."""
 os.register_at_fork(after_in_child=_lock.after_fork)
 
 
@@ -38,7 +38,10 @@ def configure(*folders: PathLike, **named: Any) -> Host:
     global _host, _reserved
     with _lock:
         if _host is None or not (_host.is_running or _reserved):
-            _host = Host(*folders, **named)
+            new = Host(*folders, **named)
+            if _host:
+                _host._unload_finished()
+            _host = new
             _host.hookpoint, _reserved = hookpoint, True
             return _host
         if _inherited:
@@ -56,7 +59,7 @@ def inherit(parents: settings.Settings) -> Host:
     """In a spawned worker: make the default host as the parent has it, without starting it."""
     global _inherited, _reserved
     with _lock:
-        if host := current():  # a fork server has loaded plugins, perhaps long ago
+        if host := current():  # A fork server has loaded plugins, perhaps long ago.
             host.stop()
             _reserved = True
         host = host or configure(**parents._asdict())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from hotplug.api import startup
-from hotplug.base import hardware, log
+from hotplug.api import signal_handlers, startup
+from hotplug.base import log
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
@@ -19,13 +18,13 @@ from hotplug.concurrency.locks import PollingLock
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import operations
-from hotplug.host.engine import Engine, is_inside_call
+from hotplug.host.engine import Engine
 from hotplug.host.events import Event, EventLog
-from hotplug.host.shutdown import exit_handlers
+from hotplug.host.shutdown import call_gate, exit_handlers
 from hotplug.host.state import settings, status
 from hotplug.host.state.status import HostStatus
 from hotplug.sources.trust import Trust
-from hotplug.workers import fork
+from hotplug.workers import hosts
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from hotplug.tuning.results import Tuning
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def given_settings(folders: tuple[PathLike, ...], named: dict[str, Any]) -> dict[str, Any]:
@@ -53,17 +53,19 @@ class Host:
         self.hookpoint = HookPointDecorator(Registry())
         self._event_log = EventLog()
         self._loads_only = False
-        """Set before the start: load each plugin once, but run no job and open no socket."""
+        """If this is set, a start loads each plugin once, but runs no job and opens no socket."""
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
-        """Engines that have stopped, and whose clean-ups have yet to end."""
+        """These engines have stopped, and their clean-ups have yet to end."""
+        self._finished: Engine | None = None
+        """After `finish`, this engine's plugins go on answering."""
         self._lock = PollingLock()
 
     def _configure(self, chosen: settings.Settings) -> None:
         self.settings = chosen
         self._trust = Trust(chosen.allow_world_writable, chosen.allowed_signers, chosen.identity)
         self._decryptors: dict[str, tuple[Callable[[bytes, Any], bytes], Any]] = {}
-        """For spawned workers."""
+        """They are kept here to be sent to spawned workers."""
 
     def __repr__(self) -> str:
         return f"<Host {self.name!r}, {'running' if self._engine else 'not running'}>"
@@ -104,14 +106,15 @@ class Host:
         """Load every plugin on this thread, and then follow changes. Harmless if it runs."""
         with self._lock:
             if self._engine is None:
+                self._unload_finished()
                 log.verbose |= self.settings.verbose
                 self._engine = Engine(
-                    self.settings, self.hookpoint.registry, self._event_log, self._trust
+                    self.name, self.settings, self.hookpoint.registry, self._event_log, self._trust
                 )
                 exit_handlers.register(self.finish, self.settings.drain_timeout)
                 earlier = set(threading.enumerate())
                 try:
-                    startup.start(self, self._engine)
+                    startup.start(self, self._engine, self._loads_only)
                 except BaseException:
                     self.stop()
                     raise
@@ -131,34 +134,23 @@ class Host:
             if engine is None:
                 return
             self._stopping.append(engine)
-            engine.stop(at_exit=False)
+            engine.stop()
         loop = running_loop()
-        if is_inside_call() or threads.is_ours():
-            threads.spawn("shutdown", self._finish_stopping)
-        elif loop is None or engine.try_clean_up():
+        if call_gate.is_inside_call() or threads.is_ours():
+            with contextlib.suppress(RuntimeError):  # With no thread, they run at exit.
+                threads.spawn("shutdown", self._finish_stopping)
+        elif loop is None or engine.runtime.try_clean_up():
             self._finish_stopping()
         else:
-            loop.run_in_executor(None, self._finish_stopping)  # `asyncio.run` waits for this
+            loop.run_in_executor(None, self._finish_stopping)  # `asyncio.run` waits for this.
 
     def sync(self) -> None:
-        """Look now, and return once all that is on disk is live or reported."""
-        self._running().sync(set())
+        """Scan now, and return once all that is on disk is live or reported."""
+        self._command(Engine.sync, None)
 
     def status(self) -> HostStatus:
-        return self._status_of(self._engine)
-
-    def _status_of(self, engine: Engine | None) -> HostStatus:
-        return HostStatus(
-            pid=os.getpid(),
-            name=self.name,
-            python=platform.python_version(),
-            cpus=hardware.cpus(),
-            gpus=hardware.gpus(),
-            watcher=engine.scanner.mode if engine else "off",
-            instruments=list(engine.instruments) if engine else [],
-            plugins=_plugins(engine) if engine else [],
-            problems=[s.problem for s in engine.catalog.sources if s.problem] if engine else [],
-        )
+        engine = self._engine
+        return engine.status() if engine else status.of_host(self.name, "off", [], [], [])
 
     def add_folder(self, path: PathLike) -> None:
         """Load another folder's plugins too. On a running host, returns once they are live."""
@@ -166,7 +158,7 @@ class Host:
         self.settings = self.settings._replace(**folders)
         if engine := self._engine:
             engine.catalog.add_folder(settings.from_arguments({"plugins": path})["plugins"][0])
-            engine.look()
+            self._command(Engine.rescan, None)
 
     def use_loop(self, loop: AbstractEventLoop) -> None:
         """Run plugins' async callbacks on this loop."""
@@ -188,19 +180,19 @@ class Host:
 
     def reload(self, name: str | None = None) -> bool:
         """Apply what is on disk; load `name` even if unchanged. False if a load failed."""
-        return operations.reload(self._running(), name)
+        return self._command(lambda engine: operations.reload(engine, name), True)
 
     def rollback(self, name: str) -> None:
         """Load the previous good source as a new generation, until the file changes again."""
-        operations.rollback(self._running(), name)
+        self._command(lambda engine: operations.rollback(engine, name), None)
 
     def disable(self, name: str) -> None:
         """Unload a plugin without touching its file."""
-        operations.disable(self._running(), name)
+        self._command(lambda engine: operations.disable(engine, name), None)
 
     def enable(self, name: str) -> bool:
         """Undo `disable`. False if the plugin then fails to load."""
-        return operations.enable(self._running(), name)
+        return self._command(lambda engine: operations.enable(engine, name), True)
 
     def attach(self, instrument: str, /, **options: Any) -> Attachment:
         """Attach an instrument to this process, until its limit or its `detach()`."""
@@ -223,7 +215,7 @@ class Host:
         self._trust.register_decryptor(suffix, func, key)
         self._decryptors[suffix.removeprefix(".")] = (func, key)
         if self._engine:
-            self._engine.look()
+            self._command(Engine.rescan, None)
 
     def update_key(self, suffix: str, key: Any) -> None:
         """Change a decryptor's key, and try its files again."""
@@ -231,7 +223,7 @@ class Host:
         if (suffix := suffix.removeprefix(".")) in self._decryptors:
             self._decryptors[suffix] = (self._decryptors[suffix][0], key)
         if self._engine:
-            self._engine.look()
+            self._command(Engine.rescan, None)
 
     def _running(self) -> Engine:
         if self._engine is None:
@@ -240,29 +232,35 @@ class Host:
 
     def finish(self) -> None:
         """Run the clean-ups of a process that is ending. Unlike `stop`, plugins go on answering."""
-        # Not under the lock: SIGTERM may arrive while the main thread is in `start`.
+        # This takes no lock, because SIGTERM may arrive while the main thread is in `start`.
         engine, self._engine = self._engine, None
         if engine:
             self._stopping.append(engine)
-            engine.stop(at_exit=True, signalled=exit_handlers.is_terminating())
+            self._finished = engine
+            engine.finish(signalled=exit_handlers.is_terminating())
         self._finish_stopping()
+
+    def _unload_finished(self) -> None:
+        """Take out the plugins that `finish` has left answering, so that a start doubles none."""
+        if self._finished and exit_handlers.is_terminating():
+            raise HotplugError("the process is ending on SIGTERM, so the host cannot start again")
+        engine, self._finished = self._finished, None
+        if engine:
+            engine.stop()
+
+    def _command(self, command: Callable[[Engine], T], if_unfinished: T) -> T:
+        engine = self._running()
+        return signal_handlers.run_command(engine, lambda: command(engine), if_unfinished)
+
+    def _after_fork(self) -> None:
+        self._lock.after_fork()
+        self._stopping.clear()
 
     def _finish_stopping(self) -> None:
         for engine in list(self._stopping):
-            engine.clean_up()
+            engine.runtime.clean_up()
             with contextlib.suppress(ValueError):
                 self._stopping.remove(engine)
         if self._engine is None:
             exit_handlers.unregister(self.finish)
-            fork.hosts.pop(self, None)
-
-
-def _plugins(engine: Engine) -> list[status.PluginStatus]:
-    lingering = engine.handover.lingering.counts()
-    for label in engine.handover.draining():
-        lingering[label] = lingering.get(label, 0) + 1
-    pending: dict[str, list[str]] = {}
-    for run, why in engine.callbacks.pending.copy().items():
-        if run.owner:
-            pending.setdefault(run.owner.label, []).append(f"{run.what} {why}")
-    return status.of_plugins(engine.state, lingering, pending)
+            hosts.running.pop(self, None)

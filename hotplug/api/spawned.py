@@ -17,11 +17,11 @@ from hotplug.workers import spawn
 
 
 def expect(spawner: Any, data: bytes) -> None:
-    shipment: spawn.WorkerBootstrap = pickle.loads(data)
-    spawn.expected[:] = shipment.bootstraps
-    if shipment.logs_to_stderr:
+    sent: spawn.WorkerBootstrap = pickle.loads(data)
+    spawn.expected[:] = sent.bootstraps
+    if sent.logs_to_stderr:
         log.to_stderr()
-    bootstrap = next((bootstrap for bootstrap in shipment.bootstraps if bootstrap.is_default), None)
+    bootstrap = next((bootstrap for bootstrap in sent.bootstraps if bootstrap.is_default), None)
     prepare = spawner.prepare
 
     def prepare_and_start(preparation: Any) -> None:
@@ -31,7 +31,7 @@ def expect(spawner: Any, data: bytes) -> None:
             return
         host = default.inherit(bootstrap.settings)
         prepare(preparation)
-        for name in shipment.main_names:
+        for name in sent.main_names:
             sys.modules.setdefault(name, sys.modules["__main__"])
         _add_decryptors(host, bootstrap)
         default.start_inherited()

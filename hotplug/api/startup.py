@@ -6,82 +6,87 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hotplug.concurrency import threads
+from hotplug.concurrency import sigterm
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.engine import Engine
-from hotplug.host.shutdown import pool_sigterm
-from hotplug.host.state import overrides
+from hotplug.host.state import snapshot
 from hotplug.instruments.hook_points import Points
 from hotplug.workers import fork, inheritance, spawn, supervisor
+from hotplug.workers.hosts import RunningHost
 
 if TYPE_CHECKING:
-    from hotplug.api.host import Host
     from hotplug.hooks.dispatch.routing import Plan
-    from hotplug.hooks.model.impls import Impl
+    from hotplug.hooks.model.provider import Impl
     from hotplug.hooks.model.spec import Spec
 
 
-def start(host: Host, engine: Engine) -> None:
+def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
+    settings = engine.settings
     fork.track(host)
-    pool_sigterm.listen()
-    if host.settings.workers:
+    if settings.workers:
         spawn.prepare()
-    endpoint = engine.service(
-        Endpoint
-    )  # first, so that it stops last and instruments can still reply
-    endpoint.name, endpoint.status = host.name, functools.partial(host._status_of, engine)
-    engine.service(Points)
-    engine.registry.planner = functools.partial(_plan, engine)
-    if host._loads_only or spawn.is_fork_server():
-        engine.handover.runs_jobs = False
-        engine.start(follow=False)
+    _add_services(engine)
+    if loads_only or spawn.is_fork_server():
+        engine.role.runs_jobs = False
+        engine.load()
     elif bootstrap := spawn.claim(host):
-        _start_worker(engine, endpoint, bootstrap)
-    elif host.settings.workers and host.settings.control and (above := supervisor.find()):
-        _start_sibling(engine, endpoint, above)
+        _start_spawned(engine, bootstrap)
+    elif settings.workers and settings.control and (above := supervisor.find()):
+        _start_sibling(engine, above)
     else:
-        engine.start()
-        endpoint.open()
+        sigterm.catch()  # Nobody else would remove the first process's socket.
+        engine.load()
+        engine.follow()
+        engine.service(Endpoint).open()
+
+
+def _add_services(engine: Engine) -> None:
+    engine.service(Endpoint)  # It comes first so as to stop last, and instruments can still reply.
+    engine.service(Points)
+    engine.registry.builder.planner = functools.partial(_plan, engine)
+    if engine.settings.adopt:
+        from hotplug.extensions.adopt.service import AdoptionService
+
+        engine.service(AdoptionService)
 
 
 def _plan(engine: Engine, spec: Spec, strategies: Sequence[Impl]) -> Plan:
-    from hotplug.tuning.router import Router  # only once a hook point has `workload=`
+    from hotplug.tuning.router import Router  # Only a hook point with `workload=` needs it.
 
-    return Router.of(engine).plan(spec, strategies)
+    return engine.service(Router).plan(spec, strategies)
 
 
-def _start_worker(engine: Engine, endpoint: Endpoint, bootstrap: spawn.HostBootstrap) -> None:
-    endpoint.program, endpoint.cwd, endpoint.parent = (
-        bootstrap.program,
-        bootstrap.cwd,
-        bootstrap.parent,
-    )
-    endpoint.warns = bootstrap.parent is not None
-    engine.handover.is_first_process, engine.handover.runs_jobs = False, bootstrap.runs_jobs
+def _start_spawned(engine: Engine, bootstrap: spawn.HostBootstrap) -> None:
+    from hotplug.workers.catch_up import CatchUp
+
+    endpoint = engine.service(Endpoint)
+    endpoint.program, endpoint.cwd = bootstrap.program, bootstrap.cwd
+    endpoint.parent, endpoint.warns = bootstrap.parent, bootstrap.parent is not None
+    engine.role.is_first, engine.role.runs_jobs = False, bootstrap.runs_jobs
     inheritance.adopt(engine.catalog, bootstrap.inheritance)
-    _start_under(bootstrap.orders, engine, endpoint)
-    if endpoint.parent:
-        from hotplug.workers.catch_up import catch_up
-
-        threads.spawn("catch-up", lambda: catch_up(engine))
+    _start_from(bootstrap.overrides, engine)
+    engine.service(CatchUp).run_soon()
 
 
-def _start_sibling(engine: Engine, endpoint: Endpoint, above: supervisor.Supervisor) -> None:
-    from hotplug.workers.catch_up import catch_up
+def _start_sibling(engine: Engine, above: supervisor.Supervisor) -> None:
+    from hotplug.workers.catch_up import CatchUp
     from hotplug.workers.siblings import Siblings
 
     siblings = engine.service(Siblings)
     siblings.join(above)
     written = siblings.read()
-    _start_under(written.orders if written else overrides.of(engine.state), engine, endpoint)
-    catch_up(engine)
+    _start_from(written.snapshot if written else snapshot.take(engine.state), engine)
+    engine.service(CatchUp).run()
     siblings.follow()
 
 
-def _start_under(given: overrides.OverridesSnapshot, engine: Engine, endpoint: Endpoint) -> None:
-    endpoint.inherited = given.standing
-    lent = overrides.adopt(engine, given)
-    engine.start()
-    overrides.take_back(engine, lent)
-    overrides.guard_against_misfits(engine)
+def _start_from(given: snapshot.OverridesSnapshot, engine: Engine) -> None:
+    """Start a worker under another process's overrides, and with its stale plugins stale."""
+    state, queue, endpoint = engine.state, engine.runtime.queue, engine.service(Endpoint)
+    engine.role.is_worker, endpoint.inherited = True, given.standing
+    queue.add(snapshot.restore(state, given))
+    engine.load()
+    with state.lock:
+        queue.add(state.use_disk())
+    engine.follow()
     endpoint.open()

@@ -1,12 +1,13 @@
-"""Which event loop is the program's. Imports asyncio only once the program uses it."""
+"""Knows which event loop is the program's. It imports asyncio only once the program uses it."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
+
+from hotplug.concurrency import threads
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -25,10 +26,12 @@ def running_loop() -> AbstractEventLoop | None:
 
 
 def last_loop() -> AbstractEventLoop:
-    """A loop for clean-ups. At exit Python's executors take no work, so it does that itself."""
+    """Make a loop for the async clean-ups of a program whose own loop has closed."""
     import asyncio
 
-    class Last(asyncio.SelectorEventLoop):
+    class LastLoop(asyncio.SelectorEventLoop):
+        """A loop that does an executor's work itself at exit, when Python's executors take none."""
+
         def run_in_executor(self, executor: Any, func: Any, *args: *Ts) -> asyncio.Future[Any]:
             with contextlib.suppress(RuntimeError):
                 return super().run_in_executor(executor, func, *args)
@@ -39,7 +42,7 @@ def last_loop() -> AbstractEventLoop:
                 future.set_exception(error)
             return future
 
-    return Last()
+    return LastLoop()
 
 
 class ProgramLoop:
@@ -50,9 +53,9 @@ class ProgramLoop:
         self.on_change: Callable[[], None] = lambda: None
         self.blocked = False
         """True while the loop's own thread waits for the host, and so cannot run anything."""
-        self.waiters: set[int] = set()
+        self.waiters: set[threads.TaskId] = set()
         """The threads that wait for a result from the loop."""
-        self.driver: int | None = None
+        self.driver: threads.TaskId | None = None
         """The thread of a first load, which may turn a loop that the program has not started."""
 
     def get(self) -> AbstractEventLoop | None:
@@ -64,9 +67,9 @@ class ProgramLoop:
         self.on_change()
 
     def after_fork(self) -> None:
-        """A forked child cannot run its parent's loop."""
+        """Forget the loop in a forked child, which cannot run its parent's."""
         self._loop, self.blocked, self.waiters = None, False, set()
-        if self.driver != threading.get_ident():
+        if self.driver != threads.task_id():
             self.driver = None
 
     def notice(self) -> None:
@@ -78,12 +81,28 @@ class ProgramLoop:
         """Whether the calling thread is the one that runs the loop."""
         return self._loop is not None and running_loop() is self._loop
 
+    @contextlib.contextmanager
+    def blocking(self) -> Iterator[Callable[[], bool]]:
+        """Mark the loop as blocked while this thread waits for the host, if this thread runs it.
+
+        The block gets a function that says whether a load is waiting for the loop meanwhile.
+        """
+        if not self.is_here() or self.blocked:
+            yield lambda: self.is_here() and bool(self.waiters)
+            return
+        self.blocked = True
+        try:
+            yield lambda: bool(self.waiters)
+        finally:
+            self.blocked = False
+            self.on_change()
+
     def is_usable(self) -> bool:
         """Whether this thread can wait for the loop now."""
         loop = self.get()
         if loop is None or self.blocked or running_loop() is not None:
             return False
-        return loop.is_running() or self.driver == threading.get_ident()
+        return loop.is_running() or self.driver == threads.task_id()
 
     def run(self, awaitable: Awaitable[T]) -> T:
         """Wait for a result on a thread that runs no loop. A temporary loop may stand in."""
@@ -94,12 +113,12 @@ class ProgramLoop:
             return asyncio.run(_result(awaitable))
         if not loop.is_running():
             return loop.run_until_complete(awaitable)
-        self.waiters.add(me := threading.get_ident())
+        self.waiters.add(me := threads.task_id())
         try:
             result, error = asyncio.run_coroutine_threadsafe(_outcome(awaitable), loop).result()
         finally:
             self.waiters.discard(me)
-        if error:
+        if error is not None:
             raise error
         return result[0]
 

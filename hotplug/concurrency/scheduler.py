@@ -1,34 +1,62 @@
-"""Sequences of steps with waits between them, written as generators.
+"""Runs tasks: sequences of steps with waits between them, written as generators.
 
-One thread steps them all: the loader, or the thread that starts or stops the host. So a chore
-needs no lock for what only chores touch, and must never block.
+One thread steps them all: the loader, or the thread that starts or stops the host. So a task needs
+no lock for what only tasks touch, and must never block. asyncio would not do here, because the
+stepping thread may itself be running a loop, and the scheduler is made anew after a fork.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Literal, NamedTuple
 
 from hotplug.base import log
 
 
 class Wait(NamedTuple):
+    """What a task yields. It goes on once `until()` is true or the deadline has passed."""
+
     until: Callable[[], object]
     deadline: float = math.inf
     on: Literal["thread", "loop"] | None = None
-    """Where plugin code is running for it. Such waits are short, and `sync` sits them out."""
+    """Where plugin code is running for the task. Such waits are short, so `sync` awaits them."""
 
 
 Task = Generator[Wait, None, None]
 
 
+class Wakeup:
+    """Call it to ask the stepping thread for a step. That is safe in any thread or finalizer."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
+
+    def __call__(self) -> None:
+        self._wake()
+
+    @contextlib.contextmanager
+    def redirected(self, wake: Callable[[], None]) -> Iterator[None]:
+        """Call `wake` instead for the length of the block, while another thread does the steps."""
+        usual, self._wake = self._wake, wake
+        try:
+            yield
+        finally:
+            self._wake = usual
+
+    def disconnect(self) -> None:
+        """Do nothing from now on. In a forked child, a call would wake the parent's thread."""
+        self._wake = lambda: None
+
+
 class Scheduler:
-    def __init__(self) -> None:
-        self.wake: Callable[[], None] = lambda: None
-        """Asks the stepping thread for a step. Safe from any thread, and from a finalizer."""
+    """The tasks of one host. It is true while it has any."""
+
+    def __init__(self, wake: Wakeup, clock: Callable[[], float] = time.monotonic) -> None:
+        self.wake, self._clock = wake, clock
         self._new: deque[Task] = deque()
         self._waiting: dict[Task, Wait] = {}
 
@@ -36,19 +64,32 @@ class Scheduler:
         return bool(self._new or self._waiting)
 
     def add(self, task: Task) -> None:
-        """Safe from any thread."""
+        """Have a task begin at the next step. Any thread may call this."""
         self._new.append(task)
         self.wake()
 
+    def every(
+        self, seconds: float, action: Callable[[], object], until: Callable[[], object]
+    ) -> Task:
+        """Return a task that runs `action` after each pause, even if an earlier run has raised."""
+        while True:
+            yield Wait(until, self._clock() + seconds)
+            if until():
+                return
+            try:
+                action()
+            except Exception:
+                log.internal_error("running a periodic check")
+
     def step(self) -> None:
-        """Take every chore as far as it can go now."""
+        """Take every task as far as it can go now."""
         progress = True
         while progress:
             progress = bool(self._new)
             while self._new:
                 self._advance(self._new.popleft())
             for task, wait in list(self._waiting.items()):
-                if _is_over(wait):
+                if self._is_over(wait):
                     progress = True
                     self._advance(task)
 
@@ -56,17 +97,17 @@ class Scheduler:
         return min((wait.deadline for wait in self._waiting.values()), default=math.inf)
 
     def is_busy(self, *places: str) -> bool:
+        """Whether any task has yet to begin, or waits for plugin code in one of these places."""
         return bool(self._new) or any(wait.on in places for wait in self._waiting.values())
 
     def _advance(self, task: Task) -> None:
         self._waiting.pop(task, None)
         try:
-            self._waiting[task] = next(wait for wait in task if not _is_over(wait))
+            self._waiting[task] = next(wait for wait in task if not self._is_over(wait))
         except StopIteration:
             pass
         except Exception:
-            log.internal_error("handing over between generations")
+            log.internal_error("running a task")
 
-
-def _is_over(wait: Wait) -> bool:
-    return bool(wait.until()) or time.monotonic() >= wait.deadline
+    def _is_over(self, wait: Wait) -> bool:
+        return bool(wait.until()) or self._clock() >= wait.deadline

@@ -31,9 +31,9 @@ def spawn(name: str, target: Work) -> threading.Thread:
 
     Raises `RuntimeError` if the process cannot have another thread.
     """
-    run, main = contextvars.Context().run, threading.main_thread()
-    if threading.get_native_id() in (os.getpid(), main.native_id):
-        unlisted_threads[thread_id()] = main
+    run = contextvars.Context().run
+    if is_main():
+        unlisted_threads[thread_id()] = threading.main_thread()
     kind = gevent_compat.thread_class()
     thread = kind(target=_run_marked, args=(run, target), name=f"hotplug-{name}", daemon=True)
     thread.start()
@@ -69,6 +69,11 @@ def task_id() -> TaskId:
     greenlet = gevent_compat.current_greenlet()
     is_spawned = getattr(greenlet, "parent", None) is not None
     return thread_id(), id(greenlet) if is_spawned else 0
+
+
+def is_main() -> bool:
+    """Whether this is the thread that runs signal handlers, in whichever of its greenlets."""
+    return threading.get_native_id() in (os.getpid(), threading.main_thread().native_id)
 
 
 def is_ours() -> bool:

@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Collecting(Protocol):
+    """The decorator for a hook point that returns a list of results, as type checkers see it."""
+
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self, function: Callable[P, Coroutine[Any, Any, R | None]], /

@@ -20,6 +20,8 @@ _BRAKE = 0.002
 
 
 class History:
+    """The recorded calls of one registry's historic hook points."""
+
     def __init__(self, loop: ProgramLoop) -> None:
         self.lock = locks.native_rlock()
         self.brake: locks.Flag | None = None
@@ -68,7 +70,7 @@ class History:
             provider.replayed[spec.slot] = done + len(backlog)
 
     def _replay_aside(self, call: Callable[..., Any], backlog: list[tuple[object, ...]]) -> None:
-        """A first load on a loop's own thread cannot wait for that loop, so another stands in."""
+        """Replay on a temporary loop: a first load on a loop's own thread cannot wait for it."""
         import asyncio
 
         errors: list[BaseException] = []

@@ -1,46 +1,57 @@
-"""A host from its start to its stop: the parts, how they are wired, and the two ends."""
+"""A host from its start to its stop. Higher layers use a host through this class."""
 
 from __future__ import annotations
 
-import sys
-import threading
+import enum
 import time
-import traceback
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
-from hotplug.base import log, reports
-from hotplug.base.errors import HotplugError, did_you_mean
-from hotplug.concurrency import threads
-from hotplug.concurrency.locks import PollingLock
-from hotplug.concurrency.pool import Pool
-from hotplug.concurrency.scheduler import Scheduler, Task, Wait
-from hotplug.extensions.adopt.warnings import Outposts
-from hotplug.hooks.dispatch import call_sites, pinning
+from hotplug.base.errors import HotplugError
+from hotplug.concurrency import locks, threads
+from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.registry import Registry
-from hotplug.host.events import EventLog, EventPublisher, Transition
-from hotplug.host.lifecycle import bulk_load, foreground, slow_log
-from hotplug.host.lifecycle.callbacks import Callbacks
-from hotplug.host.lifecycle.handover import Handover
-from hotplug.host.reload.loop import ReloadLoop, SyncRequest
-from hotplug.host.reload.queue import ReloadQueue
-from hotplug.host.reload.resolve import mismatch_failure
-from hotplug.host.reload.transaction import Reload
+from hotplug.host.events import EventLog
+from hotplug.host.lifecycle import foreground
+from hotplug.host.reload import checks
+from hotplug.host.reload.sync import SyncRequest
+from hotplug.host.runtime import Runtime
 from hotplug.host.shutdown import call_gate
+from hotplug.host.state import status
 from hotplug.host.state.host_state import HostState
+from hotplug.host.state.role import ProcessRole
 from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import importer
-from hotplug.loading.requirements import needs
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.trust import Trust
 from hotplug.sources.watch.scanner import Scanner
 
-_START_PATIENCE = 15.0
-"""How long a start waits for files that are being written, and for an installer."""
-_DECLARING = 0.5
-"""A pause after which a program is taken to have declared the hook points that it has."""
+_START_TIMEOUT = 15.0
+"""A start waits this long for files that are being written, and for an installer."""
+_POLL_EXTENSIONS_EVERY = 0.25
+
+
+class HostPhase(enum.Enum):
+    """Where a host is between its start and its stop."""
+
+    STARTING = "starting"
+    """The first load is under way, on the thread that called `start`."""
+    LOADED = "loaded"
+    """Its plugins serve, but it follows no changes, and has threads only once it is asked to."""
+    FOLLOWING = "following"
+    FINISHED = "finished"
+    """Its clean-ups have begun because the process is ending. Its plugins go on answering."""
+    STOPPED = "stopped"
+
+
+_SUCCESSORS = {
+    HostPhase.STARTING: (HostPhase.LOADED, HostPhase.FINISHED, HostPhase.STOPPED),
+    HostPhase.LOADED: (HostPhase.FOLLOWING, HostPhase.FINISHED, HostPhase.STOPPED),
+    HostPhase.FOLLOWING: (HostPhase.LOADED, HostPhase.FINISHED, HostPhase.STOPPED),
+    HostPhase.FINISHED: (HostPhase.STOPPED,),
+}
 
 
 class Service(Protocol):
@@ -49,261 +60,204 @@ class Service(Protocol):
     def __init__(self, engine: Engine) -> None: ...
 
     def stop(self) -> None:
-        """The host is stopping; its plugins are still live."""
+        """Let go of threads and descriptors. The host's plugins are still live."""
 
     def after_fork(self) -> None:
-        """In a forked child, on its only thread: drop what belongs to the parent."""
+        """In a forked child, on its only thread, drop what belongs to the parent."""
 
 
 S = TypeVar("S", bound=Service)
 
 
 class Engine:
+    """One run of a host. Its `state` and `catalog` survive a fork, and its `runtime` is rebuilt."""
+
     def __init__(
-        self, settings: Settings, registry: Registry, event_log: EventLog, trust: Trust
+        self, name: str, settings: Settings, registry: Registry, event_log: EventLog, trust: Trust
     ) -> None:
-        self.settings, self.registry, self.event_log = settings, registry, event_log
-        self.services: dict[type, Service] = {}
+        self.name, self.settings = name, settings
+        self.registry, self.event_log = registry, event_log
+        self.phase = HostPhase.STARTING
+        self.role = ProcessRole()
         self.instruments: list[str] = []
-        """The names of those that are attached."""
-        self.state = HostState(settings, registry)
+        """These are the names of the instruments that are attached."""
+        self.state = HostState(settings, registry, self._on_late_helper)
         self.catalog = Catalog(settings.group, trust)
-        self.has_loaded = False
-        self.renew(follows=True)
+        self.runtime = self._new_runtime(watches=settings.watch)
+        self.services: dict[type, Service] = {}
+        self._services_lock = locks.native_rlock()
         for folder in settings.plugins:
             self.catalog.add_folder(folder)
 
-    def renew(self, follows: bool) -> None:
-        """Make the parts that have threads and descriptors: at first, and again after a fork."""
-        settings, registry, event_log = self.settings, self.registry, self.event_log
-        self.is_following = False
-        self.scheduler = Scheduler()
-        self.callbacks = Callbacks(self.scheduler, registry.loop, settings.drain_timeout)
-        self.handover = Handover(self.scheduler, self.callbacks, settings.drain_timeout)
-        self.publisher = EventPublisher(self.state, event_log, self.scheduler, self.callbacks)
-        self.queue = ReloadQueue(self.state, self.handover, self.publisher)
-        self.scanner = Scanner(
-            self.catalog, settings.watch and follows, settings.poll, settle=settings.settle
-        )
-        self.reload_loop = ReloadLoop(
-            self.state, self.scanner, self.queue, self.scheduler, self.handover.lingering
-        )
-        self.pool = Pool()
-        self._declared_at: float | None = None
-        self._cleaning = PollingLock()
-        self.scheduler.wake = self.queue.wake = self.reload_loop.wake
-        self.state.on_live = lambda helper: self.handover.hand_over([helper], [])
-
-    def start(self, follow: bool = True) -> None:
-        """The first load, on this thread. The caller stops the engine if this raises."""
-        self.state.prefix = importer.attach(self.state)
-        self.registry.on_declare = self._on_declare
-        self.registry.loop.on_change = lambda: self.reload_loop.retry_soon()
-        self.service(Outposts)
-        self._first_scan()
-        self.catalog.check_start()
-        self.load_now(set(), self._check_required)
-        self.has_loaded = True
-        if follow:
-            self.follow()
-
-    def load_now(self, forced: set[str], check: Callable[[], None] = lambda: None) -> None:
-        """Load what is queued on this thread, before the loader has started."""
-        self.queue.queue(forced, forced)
-        self.registry.loop.driver = threading.get_ident()
-        try:
-            with bulk_load.bulk_load(len(self.state.units)):
-                while reload := self.queue.take():
-                    self._load(reload)
-                check()
-                self._drive(until_idle=False)
-        finally:
-            self.registry.loop.driver = None
-
-    def _load(self, reload: Reload) -> None:
-        after = min(slow_log.SLOW, self.settings.load_timeout)
-        remark = ": still loading after {:g} s; the start waits for it"
-        with slow_log.naming(self.pool, lambda: reload.prepared.current, remark, after):
-            self.queue.run(reload, first=True)
-        self.queue.tend()
-
-    def _drive(self, until_idle: bool) -> None:
-        if self.scheduler:
-            remark = " is still running after {:g} s"
-            with slow_log.naming(self.pool, lambda: self.callbacks.inline, remark, slow_log.SLOW):
-                foreground.drive(self.scheduler, self.callbacks, until_idle)
-
-    def follow(self) -> None:
-        """Start the threads. A host that does not follow starts them on its first `sync`."""
-        self.is_following = True
-        self._start_threads()
-
-    def _start_threads(self) -> None:
-        if not self.handover.stopping:
-            self.callbacks.submit = self.pool.submit
-            self.reload_loop.start(self.pool)
-
-    def service(self, kind: type[S]) -> S:
-        """This host's one instance of `kind`, made on first use."""
-        with self.state.lock:
-            if kind not in self.services:
-                self.services[kind] = kind(self)
-            return cast(S, self.services[kind])
+    # What higher layers use.
 
     @property
     def prefix(self) -> str:
+        """The package under which this host's plugins are modules."""
         return self.state.prefix
 
+    def is_stopping(self) -> bool:
+        return self.phase in (HostPhase.FINISHED, HostPhase.STOPPED)
+
     def live_generations(self) -> list[Generation]:
-        with self.state.lock:
-            return [record.live for record in self.state.records.values() if record.live]
+        return [live for _, _, live, _ in self.state.rows() if live]
 
-    def sync(self, forced: set[str], looks: bool = True) -> None:
-        if self.is_loading_here():
-            raise HotplugError("a plugin cannot wait for the host while it is loading")
-        loop = self.registry.loop
-        on_loop = loop.is_here()
-        if not self.is_following and loop.driver is None and self.has_loaded:
-            self._start_threads()
-        if on_loop:
-            loop.blocked = True
-        try:
-            done = self.reload_loop.ask(SyncRequest(forced, on_loop, looks)).done
-            while not done.wait(0.05 if on_loop else None) and not loop.waiters:
-                pass  # a load that already waits for this loop can only end after we return
-        finally:
-            if on_loop:
-                loop.blocked = False
-                self.reload_loop.retry_soon()
+    def service(self, kind: type[S]) -> S:
+        """Return this host's one instance of `kind`, which is made on first use."""
+        if kind not in self.services:
+            with self._services_lock:
+                if kind not in self.services:
+                    self.services[kind] = kind(self)
+        return cast(S, self.services[kind])
 
-    def look(self) -> None:
-        """As `sync`, except that a plugin which is loading does not wait."""
+    def every(self, seconds: float, action: Callable[[], object]) -> None:
+        """Run `action` on the loader again and again, until the host stops or the process forks."""
+        scheduler = self.runtime.scheduler
+        scheduler.add(scheduler.every(seconds, action, until=self.is_stopping))
+
+    def status(self) -> status.HostStatus:
+        runtime = self.runtime
+        lingering = runtime.collector.counts()
+        lingering.update(runtime.handover.draining())
+        plugins = status.of_plugins(self.state, lingering, runtime.callbacks.pending_by_plugin())
+        problems = [*(source.problem for source in self.catalog.sources), runtime.loop.stall()]
+        mode, instruments = runtime.scanner.mode, list(self.instruments)
+        return status.of_host(self.name, mode, instruments, plugins, list(filter(None, problems)))
+
+    def sync(
+        self, forced: set[str] | None = None, *, scans: bool = True, only: str | None = None
+    ) -> None:
+        """Return once all that is on disk is live or reported. `SyncRequest` has the options."""
+        self.refuse_if_loading_here()
+        if self.phase is HostPhase.LOADED and self.registry.loop.driver is None:
+            self.runtime.start_loader()
+        blocks_loop = self.registry.loop.is_here() or self.registry.loop.blocked
+        done = self.runtime.loop.ask(
+            SyncRequest(forced, scans=scans, only=only, blocks_loop=blocks_loop)
+        )
+        with self.registry.loop.blocking() as is_awaited:
+            # A load that already waits for this thread's loop can only end after we return.
+            while not done.wait(0.05) and not is_awaited():
+                if problem := self.runtime.loop.stall():
+                    raise HotplugError(problem.message)
+
+    def rescan(self) -> None:
+        """Do as `sync` does, except that a plugin which is loading does not wait."""
         if self.is_loading_here():
-            self.reload_loop.ask(SyncRequest(set(), on_loop=False))
+            self.runtime.loop.ask(SyncRequest())
         else:
-            self.sync(set())
+            self.sync()
 
     def is_loading_here(self) -> bool:
-        is_driving = self.registry.loop.driver == threading.get_ident()
-        return is_driving or any(reload.runs_here() for reload in self.queue.running)
+        is_driving = self.registry.loop.driver == threads.task_id()
+        return is_driving or any(reload.runs_here() for reload in self.runtime.queue.running)
 
-    def stop(self, at_exit: bool, signalled: bool = False) -> None:
-        """Retire everything. At exit, plugins answer to the last: a guard must not fail open."""
+    def refuse_if_loading_here(self) -> None:
+        if self.is_loading_here():
+            raise HotplugError("a plugin cannot wait for the host while it is loading")
+
+    # Starting.
+
+    def load(self) -> None:
+        """Do the first load, on this thread. The caller stops the engine if this raises."""
+        self.state.prefix = importer.attach(self.state)
+        self.registry.on_declare = self._on_declare
+        self.registry.loop.on_change = lambda: self.runtime.loop.retry_soon()
+        self.runtime.pool.open()
+        self._scan_until_settled()
+        self.catalog.check_start()
+        folders = [folder.path for folder in self.catalog.folders]
+        self.runtime.load_here(check=lambda: checks.check_required(self.state, folders))
+        self._move_to(HostPhase.LOADED)
+
+    def follow(self) -> None:
+        """Start the loader. A host that does not follow starts it on its first `sync`."""
+        if self._move_to(HostPhase.FOLLOWING):
+            self.runtime.start_loader()
+
+    def renew_runtime(self, follows: bool) -> None:
+        """In a forked child, make the runtime anew. No thread is started."""
+        locks.free_after_fork(self._services_lock)
+        self.state.overrides.command_lock.after_fork()
+        self.registry.loop.after_fork()
+        self._move_to(HostPhase.LOADED)
+        self.runtime = self._new_runtime(watches=self.settings.watch and follows)
+
+    def _new_runtime(self, watches: bool) -> Runtime:
+        scanner = Scanner(self.catalog, watches, self.settings.poll, settle=self.settings.settle)
+        runtime = Runtime(self.state, scanner, self.event_log, self.role, self.is_stopping)
+        runtime.scheduler.add(self._poll_extensions())
+        return runtime
+
+    def _scan_until_settled(self) -> None:
+        deadline, runtime = time.monotonic() + _START_TIMEOUT, self.runtime
+        runtime.loop.scan(everything=True, asked=True, first=True)
+        while self.catalog.unsettled and time.monotonic() < deadline:
+            runtime.scanner.wait(0.01)
+            runtime.loop.scan(asked=True, first=True)
+        runtime.scanner.relax()
+
+    # Stopping. After either of these, the caller runs `runtime.clean_up`.
+
+    def stop(self) -> None:
+        """Stop watching, unload every plugin, and schedule the clean-ups."""
+        has_cleaned_up = self.phase is HostPhase.FINISHED
+        if not has_cleaned_up:
+            self._stop_following()
+        with self.state.lock:
+            leaving = self.live_generations()
+            self.registry.commit((), leaving)
+            self.registry.close_extensions()
+            self.state.clear()
+            for generation in leaving:
+                generation.retire(self.state)
+            importer.detach(self.state.prefix)
+            self._move_to(HostPhase.STOPPED)
+            if not has_cleaned_up:
+                self.runtime.handover.start([], leaving)
+
+    def finish(self, signalled: bool) -> None:
+        """Stop watching and schedule the clean-ups, in a process that is ending.
+
+        The plugins stay registered. Otherwise a late call to, say, a permission hook would get no
+        answer and allow the action.
+        """
+        self._stop_following()
+        with self.state.lock:
+            self.registry.let_drain(call_gate.held_back if signalled else None)
+            foreground.cancel_calls(self.registry.loop)
+            self._move_to(HostPhase.FINISHED)
+            self.runtime.handover.start([], self.live_generations())
+
+    def _stop_following(self) -> None:
         for service in reversed(list(self.services.values())):
             service.stop()
-        self.registry.planner = None
-        self.reload_loop.stop()
-        self.queue.give_up_all()
-        self.scanner.watcher.close()
-        self.scanner.relax()
+        self.registry.builder.planner = None
+        self.runtime.stop_loader()
+        self.runtime.declarations.review_if_pending()
+        self.registry.on_declare = lambda mismatched: None
+
+    def _move_to(self, phase: HostPhase) -> bool:
+        """Enter a phase, unless the host is past it: SIGTERM may finish one that is starting."""
         with self.state.lock:
-            records = list(self.state.records.values())
-            leaving = [record.live for record in records if record.live]
-            if self._declared_at:
-                self.publisher.warn_unmatched(leaving)
-            self.registry.on_declare = lambda rejected: None
-            if at_exit:
-                self.registry.let_drain(call_gate.held_back if signalled else None)
-                foreground.cancel_calls(self.registry.loop)
-            else:
-                self.registry.commit((), leaving)
-                self.registry.close_extensions()
-                self.state.records.clear()
-                self.state.units = {}
-                for generation in leaving:
-                    generation.retire(self.state)
-                importer.detach(self.state.prefix)
-            self.handover.stopping = True
-            self.handover.hand_over([], leaving)
+            if is_allowed := phase in _SUCCESSORS.get(self.phase, ()):
+                self.phase = phase
+            return is_allowed
 
-    def clean_up(self) -> None:
-        """Run the clean-ups that `stop` has set up. Blocks until the last has returned."""
-        with self._cleaning:
-            self.callbacks.submit = None
-            try:
-                self._drive(until_idle=True)
-            finally:
-                self.pool.close()
+    # What the registry and the state call.
 
-    def try_clean_up(self) -> bool:
-        """Run those clean-ups that need no waiting, and say whether that was all of them."""
-        with self._cleaning:
-            self.callbacks.submit = None
-            self.scheduler.step()
-            if not self.scheduler:
-                self.pool.close()
-            return not self.scheduler
+    def _on_declare(self, mismatched: list[Provider]) -> None:
+        declarations, is_following = self.runtime.declarations, self.phase is HostPhase.FOLLOWING
+        falls_back = is_following and self.role.is_worker
+        fallbacks = declarations.fall_back(mismatched) if falls_back else None
+        declarations.report(mismatched)
+        if is_following:
+            declarations.await_loads(fallbacks)
 
-    def _first_scan(self) -> None:
-        deadline = time.monotonic() + _START_PATIENCE
-        self.reload_loop.scan(everything=True, asked=True, first=True)
-        while self.catalog.unsettled and time.monotonic() < deadline:
-            self.scanner.wait(0.01)
-            self.reload_loop.scan(asked=True, first=True)
-        self.scanner.relax()
+    def _on_late_helper(self, helper: Generation) -> None:
+        self.runtime.handover.start([helper], [])
 
-    def _check_required(self) -> None:
-        for name in self.settings.require:
-            record = self.state.records.get(name)
-            if record and record.is_plugin and record.serving:
-                continue
-            headline = f"the required plugin {name!r}"
-            if record and record.failure:
-                raise HotplugError(
-                    reports.render(f"{headline} did not load", record.failure.problem)
-                )
-            plugins = [unit.name for unit in self.state.units.values() if unit.is_plugin]
-            folders = ", ".join(log.short_path(folder.path) for folder in self.catalog.folders)
-            advice = did_you_mean(name, plugins) or "; add it, or do not require it"
-            raise HotplugError(f"{headline} is not in {folders} and not installed{advice}")
-
-    def _on_declare(self, rejected: list[Provider]) -> None:
-        """Runs on the thread that declared a hook point."""
-        transitions = []
-        with self.state.lock:
-            for provider in rejected:
-                record = self.state.records.get(provider.label)
-                if record and record.live and record.live.mismatch:
-                    record.failure = mismatch_failure(record.live, record.live.mismatch)
-                    transitions.append(
-                        Transition(record.name, record, record.live, None, None, record.failure)
-                    )
-            self.queue.queue({step.name for step in transitions})
-            is_first, self._declared_at = self._declared_at is None, time.monotonic()
-        self.publisher.announce(transitions)
-        if is_first:
-            self.scheduler.add(self._review_unmatched())
-        self.reload_loop.retry_soon()
-        self._wait_for_script_importers()
-
-    def _wait_for_script_importers(self) -> None:
-        """A script's next line may be its first call: load the plugins that waited for it."""
-        failures = [
-            record.failure for record in list(self.state.records.values()) if record.failure
-        ]
-        retries = [
-            failure.retry for failure in failures if isinstance(failure.retry, needs.Defined)
-        ]
-        is_due = any(retry.module == "__main__" and retry() for retry in retries)
-        if is_due and self.is_following and not threads.is_ours():
-            # Not for long: one of them may import a module that this thread is in the middle of.
-            self.reload_loop.ask(SyncRequest(set(), on_loop=True, looks=False)).done.wait(
-                slow_log.SLOW
-            )
-
-    def _review_unmatched(self) -> Task:
-        while not self.handover.stopping and time.monotonic() < (due := self._quiet_at()):
-            yield Wait(lambda: self.handover.stopping, due)
-        with self.state.lock:
-            self._declared_at = None
-            serving = [r.serving for r in self.state.records.values() if r.serving]
-        self.publisher.warn_unmatched(serving)
-
-    def _quiet_at(self) -> float:
-        return (self._declared_at or 0) + _DECLARING
-
-
-def is_inside_call() -> bool:
-    """Whether this thread holds tokens, and so cannot wait for generations to drain."""
-    frames = traceback.walk_stack(sys._getframe())
-    return pinning.is_pinned() or any(call_sites.holds_tokens(f.f_code) for f, _ in frames)
+    def _poll_extensions(self) -> Task:
+        """Catch what no import announces, such as a module that was loaded by hand."""
+        yield Wait(lambda: self.is_stopping() or self.registry.extensions)
+        self.every(_POLL_EXTENSIONS_EVERY, self.registry.poll_extensions)

@@ -1,7 +1,8 @@
-"""Tells the log and the subscribers what a change did. Each problem is told once."""
+"""Tells the log and the subscribers what each commit did, in the order of the commits."""
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,14 +11,16 @@ from typing import Literal, NamedTuple
 from hotplug.base import log, reports
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.text import some
+from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Scheduler, Task
+from hotplug.hooks.model.provider import Impl
 from hotplug.host.lifecycle.callbacks import Callbacks
 from hotplug.host.state.host_state import Failure, HostState, PluginRecord
-from hotplug.host.state.status import declared_hooks, shown_problem, unmatched
+from hotplug.host.state.status import declared_hooks, shown_problem, unmatched_in
 from hotplug.loading.generation import Generation
 
 Kind = Literal["loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored"]
-_MOST_NAMES = 12
+_MAX_NAMES = 12
 
 
 class Event(NamedTuple):
@@ -53,57 +56,74 @@ class EventLog:
 
 
 class EventPublisher:
+    """Turns transitions into events and log lines. Each problem is reported once.
+
+    Both are recorded under the state's lock, which fixes their order. The lines are written only
+    afterwards, because a log handler is the program's code and may block.
+    """
+
     def __init__(
         self, state: HostState, event_log: EventLog, scheduler: Scheduler, callbacks: Callbacks
     ) -> None:
         self._state, self._event_log = state, event_log
         self._scheduler, self._callbacks = scheduler, callbacks
         self._undelivered: dict[int, deque[Event]] = {}
+        self._unwritten: deque[Callable[[], None]] = deque()
+        self._writing = locks.native_lock()
 
-    def announce(self, transitions: list[Transition], first: bool = False) -> None:
-        troubled: dict[object, list[Transition]] = {}
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._unwritten) or self._writing.locked()
+
+    def record(self, transitions: list[Transition], first: bool = False) -> None:
+        """Record the events of one commit. The first load gets one line for all that went live."""
+        failed: dict[object, list[Transition]] = {}
         loaded = []
         for step in transitions:
             if step.failure is None:
                 step.record.reported = None
                 if kind := self._kind(step):
-                    self._emit(kind, step)
-                    loaded += [step.name] if first else []
-                    if not first:
-                        log.info(_describe(kind, step, self._is_rolled_back(step.name)))
+                    event = self._emit(kind, step)
+                    if first:
+                        loaded.append(step.name)
+                    else:
+                        self._unwritten.append(functools.partial(log.info, _describe(event)))
             elif self._is_news(step.record, step.failure):
                 self._emit("waiting" if _is_waiting(step) else "failed", step)
-                troubled.setdefault(step.failure.problem[:4], []).append(step)
+                failed.setdefault(step.failure.problem[:4], []).append(step)
         if loaded:
-            log.info(f"live: {some(loaded, _MOST_NAMES)}")
-        for group in troubled.values():
-            _report(group)
-        self.warn_unmatched(s.after for s in transitions if s.after and s.after is not s.before)
+            self._unwritten.append(functools.partial(log.info, f"live: {some(loaded, _MAX_NAMES)}"))
+        self._unwritten.extend(map(_failure_report, failed.values()))
+        if new := [s.after for s in transitions if s.after and s.after is not s.before]:
+            self._unwritten.append(functools.partial(self.warn_of_unmatched, new))
 
-    def warn_unmatched(self, generations: Iterable[Generation]) -> None:
-        """With no hook point declared yet, as before a script runs, there is nothing to say."""
+    def write_log(self) -> None:
+        """Write the recorded lines. If another thread is doing so, it writes these too."""
+        while self._unwritten and self._writing.acquire(blocking=False):
+            try:
+                while self._unwritten:
+                    self._unwritten.popleft()()
+            finally:
+                self._writing.release()
+                self._scheduler.wake()
+
+    def warn_of_unmatched(self, generations: Iterable[Generation]) -> None:
+        """Warn of implementations that have no hook point, once the program has declared any."""
         declared = declared_hooks(self._state.registry)
-        has_begun = any(not name.startswith("hotplug_") for name in declared)
-        for generation in generations if has_begun else ():
-            for hook in set(unmatched(generation, declared)) - generation.warned:
-                generation.warned.add(hook)
+        if all(name.startswith("hotplug_") for name in declared):
+            return
+        for generation in generations:
+            for hook in set(unmatched_in(generation.impls, declared)) - generation.warned:
                 advice = did_you_mean(hook, declared) or "; it is called once one is declared"
                 message = f"no hook point is named {hook!r}{advice}"
-                problem = generation.impls[hook][0].place.problem("mismatch", message)
-                headline = f"{generation.label}: an implementation is unmatched"
-                log.warning(reports.render(headline, problem), in_status=True)
+                warn_of_unmatched(generation, generation.impls[hook][0], message)
 
     def _kind(self, step: Transition) -> Kind | None:
         if step.after is not step.before:
             if step.after:
                 return "reloaded" if step.before else "loaded"
-            return "disabled" if step.name in self._state.disabled else "unloaded"
+            return "disabled" if self._state.overrides.is_disabled(step.name) else "unloaded"
         return "restored" if step.earlier and step.after else None
-
-    def _is_rolled_back(self, name: str) -> bool:
-        """By an operator. A new worker borrows earlier source in the same way, over nothing."""
-        rollback = self._state.rollbacks.get(name)
-        return bool(rollback and rollback.over)
 
     def _is_news(self, record: PluginRecord, failure: Failure) -> bool:
         unit = self._state.units.get(record.name)
@@ -112,39 +132,51 @@ class EventPublisher:
         is_news, record.reported = key != record.reported, key
         return is_news
 
-    def _emit(self, kind: Kind, step: Transition) -> None:
-        problem = shown_problem(step.failure, self._state)
-        count, is_back = self._state.counts.get(step.name, 0), self._is_rolled_back(step.name)
-        event = Event(kind, step.name, count, time.time(), problem, is_back and bool(step.after))
+    def _emit(self, kind: Kind, step: Transition) -> Event:
+        state = self._state
+        is_rolled_back = bool(step.after and state.overrides.rollback_of(step.name))
+        problem, count = shown_problem(step.failure, state), state.counts.get(step.name, 0)
+        event = Event(kind, step.name, count, time.time(), problem, is_rolled_back)
         self._event_log.history.append(event)
         for subscriber in self._event_log.subscribers:
             self._scheduler.add(self._deliver(subscriber, event))
+        return event
 
     def _deliver(self, subscriber: Callable[[Event], object], event: Event) -> Task:
-        """Each subscriber gets one event at a time, in order, and holds up no other."""
+        """Give a subscriber its events one at a time and in order, holding up no other."""
         queue = self._undelivered.setdefault(id(subscriber), deque())
         queue.append(event)
-        if len(queue) == 1:
+        if len(queue) > 1:
+            return  # The task for an earlier event delivers this one too.
+        try:
             while queue:
                 yield from self._callbacks.call(None, "a subscriber", subscriber, queue[0])
                 queue.popleft()
+        finally:
             del self._undelivered[id(subscriber)]
+
+
+def warn_of_unmatched(generation: Generation, impl: Impl, message: str) -> None:
+    generation.warned.add(impl.hook)
+    headline = f"{generation.label}: an implementation is unmatched"
+    log.warning(reports.render(headline, impl.place.problem("mismatch", message)), in_status=True)
 
 
 def _is_waiting(step: Transition) -> bool:
     return bool(step.failure and step.failure.problem.reason == "requirement" and not step.after)
 
 
-def _describe(kind: Kind, step: Transition, is_rolled_back: bool) -> str:
-    if step.after is None:
-        return f"{step.name}: {kind}"
-    if kind == "restored":
-        return f"{step.name}: back as it was, generation {step.after.number} keeps serving"
-    return f"{step.name}: generation {step.after.number} is live{' (rolled back)' * is_rolled_back}"
+def _describe(event: Event) -> str:
+    name, number = event.plugin, event.generation
+    if event.kind == "restored":
+        return f"{name}: back as it was, generation {number} keeps serving"
+    if event.kind in ("loaded", "reloaded"):
+        return f"{name}: generation {number} is live{' (rolled back)' * event.rolled_back}"
+    return f"{name}: {event.kind}"
 
 
-def _report(group: list[Transition]) -> None:
-    """One report for all the plugins that a problem stopped, led by the one that has it."""
+def _failure_report(group: list[Transition]) -> Callable[[], None]:
+    """Return what logs one report for all the plugins that a problem stopped, led by its own."""
     lead = min(group, key=lambda step: bool(step.failure and step.failure.culprit))
     assert lead.failure is not None
     serving = lead.record.serving
@@ -156,5 +188,5 @@ def _report(group: list[Transition]) -> None:
         headline = f"{lead.name}: load failed"
     text = reports.render(headline, lead.failure.problem)
     if others := [step.name for step in group if step is not lead]:
-        text += f"\n  held back with it: {some(others, _MOST_NAMES)}"
-    (log.warning if _is_waiting(lead) else log.error)(text, in_status=True)
+        text += f"\n  held back with it: {some(others, _MAX_NAMES)}"
+    return functools.partial(log.warning if _is_waiting(lead) else log.error, text, in_status=True)

@@ -1,142 +1,163 @@
-"""What an operator can do to a running host. Each waits for its effect."""
+"""What an operator can do to a running host. Each command waits for its effect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 
 from hotplug.base import reports
 from hotplug.base.errors import HotplugError, Problem, UsageError, did_you_mean
+from hotplug.concurrency.locks import wait_until
 from hotplug.host.engine import Engine
-from hotplug.host.state.host_state import HostState, PluginRecord, Rollback
+from hotplug.host.state.host_state import HostState, PluginRecord
+from hotplug.host.state.overrides import Rollback
 from hotplug.host.state.status import shown_problem
 from hotplug.sources.unit import Unit, same_source
 
+_Edit = Callable[[], set[str]]
+"""An edit of the overrides returns the names that may now be different."""
+
+
+@contextlib.contextmanager
+def exclusive(engine: Engine) -> Iterator[None]:
+    """Hold the lock that puts the commands which edit the overrides in order."""
+    engine.refuse_if_loading_here()
+    lock = engine.state.overrides.command_lock
+
+    def try_acquire() -> bool:
+        if not (has_it := lock.try_acquire()) and is_loop_awaited():
+            raise HotplugError("another command is waiting for this event loop; use a thread")
+        return has_it
+
+    with engine.registry.loop.blocking() as is_loop_awaited:
+        wait_until(try_acquire)
+    try:
+        yield
+    finally:
+        lock.release()
+
 
 def reload(engine: Engine, name: str | None) -> bool:
-    state = engine.state
+    """Apply what is on disk, and load `name` even if it is unchanged. Say whether that worked."""
     if name is None:
-        engine.sync(set())
-        with state.lock:
-            failures = [(r.failure.problem, r.live) for r in state.records.values() if r.failure]
-        for folder in engine.catalog.folders:
-            # A folder that is not there is no failure, unless plugins from it are still serving.
-            if folder.problem and (folder.problem.reason != "requirement" or folder.units):
-                return False
-        return all(problem.reason == "requirement" and not live for problem, live in failures)
+        engine.sync()
+        return _is_all_applied(engine)
+    state = engine.state
     if is_new := name not in state.disk:
-        engine.sync(set())
+        engine.sync(only=name)
     expect_plugin(engine, name)
-    with state.lock:
-        if name in state.disabled:
-            raise HotplugError(f"{name} is disabled; enable it first")
-        undone = state.rollbacks.pop(name, None)
-        forced = state.reconsider(undone.units) if undone else set()
-        live = state.live(name)
-        forced |= {name, *(n for n in (live.imports if live and live.unit.entry else ()))}
+    with exclusive(engine), state.lock:
+        _expect_enabled(state, name)
+        forced = state.reconsider(state.overrides.set_rollback(name, None)) | {name}
+        if (live := state.live(name)) and live.unit.entry:
+            forced.update(live.imports)  # An entry point's code is in its package.
         if name in state.records:
             state.records[name].reported = None
-    engine.sync(set() if is_new else forced)
+    engine.sync(None if is_new else forced, only=name)
     return _problem(state, name) is None
 
 
 def rollback(engine: Engine, name: str) -> None:
     state = engine.state
-    settle(engine)  # a save that was noticed only afterwards would end the rollback
+    settle(engine, name)  # A save that was noticed only afterwards would end the rollback.
     expect_plugin(engine, name)
-    with state.lock:
-        record = state.records.get(name)
-        if name in state.disabled:
-            raise HotplugError(f"{name} is disabled; enable it first")
-        earlier = _earlier(state, record) if record else None
-        if not earlier:
-            raise HotplugError(f"{name} has no earlier good source in this process to go back to")
-        before = state.rollbacks.get(name)
-        target = Rollback(earlier, {each: state.disk.get(each) for each in earlier})
-
-    engine.catalog.check_again(target.units.values())
-
-    def choose(chosen: Rollback | None) -> set[str]:
-        state.rollbacks.update({name: chosen}) if chosen else state.rollbacks.pop(name, None)
-        return {*target.units, *(before.units if before else ())}
-
-    _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
-
-
-def _earlier(state: HostState, record: PluginRecord) -> dict[str, Unit] | None:
-    """The latest good source that is neither serving, nor on disk and failing."""
-    for source in reversed(record.good[:-1] if record.serving else record.good):
-        if record.serving or not all(same_source(state.disk.get(n), source[n]) for n in source):
-            return source
-    return None
+    with exclusive(engine):
+        with state.lock:
+            _expect_enabled(state, name)
+            record, before = state.records.get(name), state.overrides.rollback_of(name)
+            if not (earlier := _earlier_source(state, record) if record else None):
+                raise HotplugError(
+                    f"{name} has no earlier good source in this process to go back to"
+                )
+            target = Rollback(earlier, {each: state.disk.get(each) for each in earlier})
+        engine.catalog.check_again(target.units.values())
+        choose = functools.partial(state.overrides.set_rollback, name)
+        _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
 
 
 def disable(engine: Engine, name: str) -> None:
     expect_plugin(engine, name)
     if name in engine.settings.require:
         raise HotplugError(f"{name} is required, so it cannot be disabled")
-    _try(
-        engine,
-        name,
-        "disabled",
-        lambda: _switch(engine.state, name, on=False),
-        lambda: _switch(engine.state, name, on=True),
-    )
+    set_disabled = functools.partial(engine.state.overrides.set_disabled, name)
+    with exclusive(engine):
+        _try(engine, name, "disabled", lambda: set_disabled(True), lambda: set_disabled(False))
 
 
 def enable(engine: Engine, name: str) -> bool:
-    if name not in engine.state.disabled:
+    overrides = engine.state.overrides
+    if not overrides.is_disabled(name):
         expect_plugin(engine, name)
-    elif pinned := engine.state.rollbacks.get(name):
-        try:
-            engine.catalog.check_again(pinned.units.values())
-        except HotplugError:  # its signer has been removed since, so what is on disk wins
-            with engine.state.lock:
-                engine.state.rollbacks.pop(name, None)
-                engine.queue.queue(engine.state.reconsider(pinned.units))
-    _apply(engine, lambda: _switch(engine.state, name, on=True))
+    with exclusive(engine):
+        if overrides.is_disabled(name) and (rolled_back := overrides.rollback_of(name)):
+            try:
+                engine.catalog.check_again(rolled_back.units.values())
+            except HotplugError:  # Its signer has been removed since, so what is on disk wins.
+                _queue(engine, lambda: overrides.set_rollback(name, None))
+        _queue(engine, lambda: overrides.set_disabled(name, False))
+    settle(engine, name)
     return _problem(engine.state, name) is None
 
 
-def settle(engine: Engine) -> None:
-    """Wait for all changes. If the host does not watch, those on disk are left for `reload`."""
-    engine.sync(set(), looks=engine.settings.watch)
+def settle(engine: Engine, name: str) -> None:
+    """Wait for a plugin's changes. If the host does not watch, those on disk wait for `reload`."""
+    engine.sync(scans=engine.settings.watch, only=name)
 
 
-def _switch(state: HostState, name: str, on: bool) -> set[str]:
-    (state.disabled.discard if on else state.disabled.add)(name)
-    return {name}
+def expect_plugin(engine: Engine, name: str) -> None:
+    """Raise `UsageError` unless a plugin of this name is live or on disk."""
+    if not _is_plugin(engine.state, name):
+        settle(engine, name)  # It may have been saved a moment ago.
+    if not _is_plugin(engine.state, name):
+        names = {*engine.state.disk, *engine.state.records}
+        known = [each for each in names if _is_plugin(engine.state, each)]
+        advice = did_you_mean(name, known) or "; `hotplug status` lists them"
+        raise UsageError(f"there is no plugin named {name!r}{advice}")
 
 
-def _apply(engine: Engine, edit: Callable[[], set[str]]) -> None:
+def _is_plugin(state: HostState, name: str) -> bool:
+    found = state.disk.get(name) or state.live(name)
+    return found is not None and found.is_plugin
+
+
+def _expect_enabled(state: HostState, name: str) -> None:
+    if state.overrides.is_disabled(name):
+        raise HotplugError(f"{name} is disabled; enable it first")
+
+
+def _is_all_applied(engine: Engine) -> bool:
+    """Whether nothing has failed. What waits for a need, and never served, is no failure."""
+    for folder in engine.catalog.folders:
+        if folder.problem and (folder.problem.reason != "requirement" or folder.units):
+            return False
+    failed = ((failure, live) for _, _, live, failure in engine.state.rows() if failure)
+    return all(failure.problem.reason == "requirement" and not live for failure, live in failed)
+
+
+def _earlier_source(state: HostState, record: PluginRecord) -> dict[str, Unit] | None:
+    """Return the latest good source that is neither serving, nor on disk and failing."""
+    for source in reversed(record.good[:-1] if record.serving else record.good):
+        if record.serving or not all(same_source(state.disk.get(n), source[n]) for n in source):
+            return source
+    return None
+
+
+def _queue(engine: Engine, edit: _Edit) -> None:
     with engine.state.lock:
-        engine.queue.queue(engine.state.reconsider(edit()))
-    settle(engine)
+        engine.runtime.queue.add(engine.state.reconsider(edit()))
 
 
-def _try(
-    engine: Engine, name: str, verb: str, do: Callable[[], set[str]], undo: Callable[[], set[str]]
-) -> None:
-    _apply(engine, do)
+def _try(engine: Engine, name: str, verb: str, edit: _Edit, undo: _Edit) -> None:
+    """Apply an edit. If that leaves the plugin with a problem, undo it and raise."""
+    _queue(engine, edit)
+    settle(engine, name)
     if problem := _problem(engine.state, name):
-        _apply(engine, undo)
+        _queue(engine, undo)
+        settle(engine, name)
         raise HotplugError(reports.render(f"{name} cannot be {verb}", problem))
 
 
 def _problem(state: HostState, name: str) -> Problem | None:
     with state.lock:
-        record = state.records.get(name)
-        return shown_problem(record.failure if record else None, state)
-
-
-def expect_plugin(engine: Engine, name: str) -> None:
-    if name not in _plugins(engine.state):
-        settle(engine)  # it may have been saved a moment ago
-    if name not in (known := _plugins(engine.state)):
-        advice = did_you_mean(name, known) or "; `hotplug status` lists them"
-        raise UsageError(f"there is no plugin named {name!r}{advice}")
-
-
-def _plugins(state: HostState) -> set[str]:
-    with state.lock:
-        found = [*state.disk.values(), *(r.live.unit for r in state.records.values() if r.live)]
-    return {unit.name for unit in found if unit.is_plugin}
+        return shown_problem(state.failures.get(name), state)

@@ -61,12 +61,17 @@ class Scope(Protocol):
     def admit(self, generation: Generation) -> None:
         """Check a generation before any of its code runs. Raises `LoadError`."""
 
+    def note_import(self, importer: Generation) -> None:
+        """Hear that a generation's `imports` or `retry_on` have grown."""
+
 
 class Generation(Provider):
     """One loaded version of a unit. It owns its modules, and runs each on first use.
 
     Any thread may import one of those modules, so `module_lock` guards the running of each.
     """
+
+    registry: Registry
 
     def __init__(
         self, unit: Unit, number: int, scope: Scope, registry: Registry, store: KeepStore

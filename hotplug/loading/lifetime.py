@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from hotplug.concurrency import locks
+from hotplug.concurrency import locks, sigterm, threads
 from hotplug.concurrency.locks import wait_until
 
 Callback = Callable[..., Any]
 
 
 class JobRequest(NamedTuple):
+    """A `background` function, with its options."""
+
     function: Callback
     once: bool
 
 
-class Kept:
+class KeptValue:
+    """The value of one `keep` key, and the generations that use it."""
+
     def __init__(self, value: Any, per_process: bool) -> None:
         self.value = value
         self.per_process = per_process
         self.is_inherited = False
-        """Made by the parent of this process, which is the one to close it."""
+        """It was made by the parent of this process, which is the one to close it."""
         self.holders: dict[Lifetime, Callback | None] = {}
-        """The generations that asked for it, each with the `close` that it gave."""
+        """These generations asked for it, each with the `close` that it gave."""
 
 
 class KeepStore:
@@ -33,15 +36,15 @@ class KeepStore:
 
     def __init__(self) -> None:
         self.lock = locks.native_rlock()
-        self.values: dict[str, Kept] = {}
-        self.making: dict[str, tuple[Lifetime, int]] = {}
-        """Who is running each key's factory, and on which thread."""
+        self.values: dict[str, KeptValue] = {}
+        self.making: dict[str, tuple[Lifetime, threads.TaskId]] = {}
+        """This says who is running each key's factory, and on which thread."""
         self.live: Lifetime | None = None
         self.is_wanted = True
-        """False once the plugin's source is gone, rather than disabled or waiting."""
+        """It is false once the plugin's source is gone, and true if it is disabled or waiting."""
 
-    def maker_of(self, key: str) -> int | None:
-        """The thread in the key's factory. A load that was given up may never finish that."""
+    def maker_of(self, key: str) -> threads.TaskId | None:
+        """Return the thread in a key's factory, unless its load was given up and may never end."""
         making = self.making.get(key)
         return making[1] if making and not making[0].closed else None
 
@@ -70,21 +73,30 @@ class KeepStore:
 
 
 class Lifetime:
+    """One generation's callbacks, and its share in the plugin's kept values."""
+
     def __init__(self, store: KeepStore, mentions: Callable[[str], bool]) -> None:
         self.store = store
         self.clean_ups: list[Callback] = []
         self.holds: deque[Callback] = deque()
-        """`while_live` generators that have not begun."""
+        """These `while_live` generators have not begun."""
         self.jobs: deque[JobRequest] = deque()
-        """`background` functions that have not begun."""
+        """These `background` functions have not begun."""
         self.begun_jobs: list[JobRequest] = []
-        """Those that have, for a forked worker to begin again."""
+        """These have begun. A forked worker begins them again."""
         self.closed = False
-        self.on_request: Callable[[], None] = lambda: None
-        """Tells the host of something registered after the commit."""
+        self.listener: Callable[[], None] = lambda: None
+        """The host sets this at the commit, to hear of callbacks that are registered later."""
+        self._released: list[Any] = []
+        """Values that nobody keeps any more stay here, so that no `__del__` runs on the loader."""
         self._mentions = mentions
         self._was_live = False
         self._late: set[str] = set()
+
+    def on_request(self) -> None:
+        """Tell the host that a callback has been registered."""
+        sigterm.catch()
+        self.listener()
 
     def go_live(self) -> None:
         self._was_live = True
@@ -100,7 +112,7 @@ class Lifetime:
     def keep(
         self, key: str, factory: Callable[[], Any], close: Callback | None, per_process: bool
     ) -> Any:
-        store, mine = self.store, (self, threading.get_ident())
+        store, mine = self.store, (self, threads.task_id())
         while True:
             with store.lock:
                 if kept := store.values.get(key):
@@ -108,7 +120,7 @@ class Lifetime:
                 if (thread := store.maker_of(key)) is None:
                     store.making[key] = mine
                     break
-            if thread == threading.get_ident():
+            if thread == threads.task_id():
                 raise RecursionError(f"the factory of keep({key!r}) asks for that same key")
             wait_until(lambda: store.maker_of(key) is None)
         try:
@@ -121,19 +133,21 @@ class Lifetime:
     def _store(self, key: str, value: Any, close: Callback | None, per_process: bool) -> Any:
         with self.store.lock:
             if not self.closed:
-                kept = self.store.values[key] = Kept(value, per_process)
+                kept = self.store.values[key] = KeptValue(value, per_process)
                 return self._hold(key, kept, close, per_process)
         if close:
             self.clean_ups.append(lambda: close(value))
             self.on_request()
         return value
 
-    def _hold(self, key: str, kept: Kept, close: Callback | None, per_process: bool) -> Any:
+    def _hold(self, key: str, kept: KeptValue, close: Callback | None, per_process: bool) -> Any:
         if not self.closed:
             if self._was_live and self not in kept.holders:
                 self._late.add(key)
             kept.holders[self] = None if kept.is_inherited else close
             kept.per_process = per_process
+            if kept.holders[self]:
+                sigterm.catch()
         return kept.value
 
     def release(self) -> list[tuple[str, Callback, Any]]:
@@ -145,20 +159,30 @@ class Lifetime:
                 if self not in kept.holders:
                     continue
                 close = kept.holders.pop(self)
-                self._bequeath(key, kept, close)
+                self._pass_on(key, kept, close)
                 # What cannot be closed waits out a failed load or a pause: a metric that is
                 # still registered could not be made a second time.
                 is_pause = self.store.live is None and self.store.is_wanted
                 if not kept.holders and (close or (self._was_live and not is_pause)):
-                    del self.store.values[key]
-                    closing += [(key, close, kept.value)] if close else []
+                    self._released.append(self.store.values.pop(key))
+                    if close:
+                        closing.append((key, close, kept.value))
         return closing
 
-    def _bequeath(self, key: str, kept: Kept, close: Callback | None) -> None:
-        """A key asked for inside a function passes to a successor that may still come to ask."""
-        heir = self.store.live
-        if key in self._late and heir and heir is not self and heir._mentions("keep"):
+    def _pass_on(self, key: str, kept: KeptValue, close: Callback | None) -> None:
+        """Keep a value for the next generation if it was first requested after loading.
+
+        That generation may not have called `keep` yet, so we guess: we search its source for
+        the key.
+        """
+        successor = self.store.live
+        if (
+            key in self._late
+            and successor
+            and successor is not self
+            and successor._mentions("keep")
+        ):
             literal = (f'"{key}"', f"'{key}'")
-            if any(map(heir._mentions, literal)) or not any(map(self._mentions, literal)):
-                kept.holders.setdefault(heir, close)
-                heir._late.add(key)
+            if any(map(successor._mentions, literal)) or not any(map(self._mentions, literal)):
+                kept.holders.setdefault(successor, close)
+                successor._late.add(key)

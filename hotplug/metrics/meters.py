@@ -16,7 +16,7 @@ from typing import Any
 
 from hotplug.base import exceptions
 from hotplug.concurrency.threads import thread_id
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 
 _STEPS = 16
 """Buckets for each doubling of time, so that a percentile is right to about 2%."""

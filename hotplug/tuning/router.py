@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 from hotplug.concurrency import locks
 from hotplug.hooks.dispatch import routing
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.tuning.winners.store import Store
@@ -24,12 +23,6 @@ class Router:
         self.stopped = locks.Flag()
         self.store = Store(engine, self.stopped)
         self._registry = engine.registry
-
-    @classmethod
-    def of(cls, engine: Engine) -> Router:
-        """`engine.service` takes the ledger's lock, which no holder of the registry's may take."""
-        found = engine.services.get(cls) or engine.services.setdefault(cls, cls(engine))
-        return cast(Router, found)
 
     def plan(self, spec: Spec, strategies: Sequence[Impl]) -> routing.Plan:
         """Plan one hook point's routing. This runs under the registry's lock."""

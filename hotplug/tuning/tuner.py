@@ -84,7 +84,7 @@ class Tuner:
     """
 
     def __init__(self, engine: Engine, hook: str, options: TuningOptions) -> None:
-        self._registry, self._router = engine.registry, Router.of(engine)
+        self._registry, self._router = engine.registry, engine.service(Router)
         self._options = options
         self.spec = self._find(hook)
         self.inputs = Inputs(self.spec, options.max_workloads)

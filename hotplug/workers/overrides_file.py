@@ -1,4 +1,4 @@
-"""The orders of a program that has no first process to keep them, as a JSON file.
+"""The overrides of a program that has no first process to keep them, as the JSON file `.orders`.
 
 It has earlier source, which the disk no longer does. Encrypted source is never written, and a
 host that checks signatures reads none.
@@ -12,23 +12,25 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hotplug.base.errors import Problem
-from hotplug.host.state.host_state import Rollback
-from hotplug.host.state.overrides import OverridesSnapshot
+from hotplug.host.state.overrides import Rollback
 from hotplug.host.state.settings import Settings
+from hotplug.host.state.snapshot import OverridesSnapshot
 from hotplug.sources.unit import SourceFile, Unit
 
 _VERSION = 1
 _BYTES = "latin-1"
 
 
-class Written(NamedTuple):
-    orders: OverridesSnapshot
+class StoredOverrides(NamedTuple):
+    """The contents of the file."""
+
+    snapshot: OverridesSnapshot
     standing: dict[str, str]
-    """Of all the orders, those whose source is left out too."""
+    """This has all the overrides, including those whose source the file leaves out."""
 
 
 def gist(given: OverridesSnapshot) -> object:
-    """Differs whenever the file would."""
+    """Return a small value that differs whenever the file would."""
     good = {
         name: [[unit.sha256 for unit in source.values()] for source in sources]
         for name, sources in given.good.items()
@@ -44,13 +46,13 @@ def write(stem: str, given: OverridesSnapshot) -> None:
         "stale": sorted(given.stale),
         "rollbacks": {
             name: [_pack(units), _pack(over)]
-            for name, (units, over) in given.rollbacks.items()
-            if _are_open([*units.values(), *over.values()])
+            for name, (units, over, _) in given.rollbacks.items()
+            if _may_be_written([*units.values(), *over.values()])
         },
         "good": {
             name: list(map(_pack, sources))
             for name, sources in given.good.items()
-            if _are_open(unit for source in sources for unit in source.values())
+            if _may_be_written(unit for source in sources for unit in source.values())
         },
     }
     draft = f"{stem}.draft-{os.getpid()}"
@@ -59,8 +61,8 @@ def write(stem: str, given: OverridesSnapshot) -> None:
     os.rename(draft, f"{stem}.orders")
 
 
-def read(path: str, settings: Settings) -> Written | None:
-    """`None` if the file is absent, damaged or of another version."""
+def read(path: str, settings: Settings) -> StoredOverrides | None:
+    """Return `None` if the file is absent, damaged or of another version."""
     try:
         with open(path, "rb") as file:
             content = json.load(file)
@@ -71,16 +73,17 @@ def read(path: str, settings: Settings) -> Written | None:
         rollbacks = {
             name: Rollback(_unpack(units), _unpack(over))
             for name, (units, over) in content["rollbacks"].items()
+            if over  # One over nothing was a worker's fallback, which lasts for one load.
         }
         good = {name: list(map(_unpack, sources)) for name, sources in content["good"].items()}
         stale = set(content["stale"]) & good.keys()
         found = OverridesSnapshot(set(content["disabled"]), rollbacks, good, stale)
-        return Written(found, dict(content["standing"]))
+        return StoredOverrides(found, dict(content["standing"]))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
-def _are_open(units: Iterable[Unit | None]) -> bool:
+def _may_be_written(units: Iterable[Unit | None]) -> bool:
     return not any(unit and (unit.plain or unit.proofs) for unit in units)
 
 

@@ -1,7 +1,8 @@
 """Makes one program of the workers of a supervisor that has no host.
 
-No process outlives the others to tell a new worker the orders, or to run the `once` jobs. So two
-files in the runtime folder stand in for it: the orders, and one that the first process locks.
+No process outlives the others to tell a new worker the overrides, or to run the `once` jobs. So two
+files in the runtime folder stand in for it: one has the overrides, and the first process locks the
+other.
 """
 
 from __future__ import annotations
@@ -10,8 +11,6 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import time
-from typing import TYPE_CHECKING
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
@@ -19,50 +18,48 @@ from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
 from hotplug.control.server.endpoint import Endpoint
-from hotplug.host.state import overrides
+from hotplug.host.engine import Engine
+from hotplug.host.state import snapshot
 from hotplug.workers import overrides_file
-from hotplug.workers.overrides_file import Written
+from hotplug.workers.overrides_file import StoredOverrides
 from hotplug.workers.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from hotplug.host.engine import Engine
 
 _TRY_EVERY = 1.0
 
 
 class Siblings:
-    """A service of the engine."""
+    """A service that joins this worker to the others of its supervisor."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._stem: str | None = None
         self._first: int | None = None
-        """The descriptor that holds the lock. A forked child does not inherit such a lock."""
+        """This descriptor holds the lock. A forked child does not inherit such a lock."""
         self._writing = locks.native_lock()
         self._written: object = None
 
     def join(self, supervisor: Supervisor) -> None:
-        """Before the first load. Without a runtime folder, the worker stays on its own."""
-        endpoint, handover = self._engine.service(Endpoint), self._engine.handover
-        alike = ascii((endpoint.name, endpoint.cwd, self._engine.settings.plugins)).encode()
+        """Join before the first load. Without a runtime folder, the worker stays on its own."""
+        endpoint = self._engine.service(Endpoint)
+        alike = ascii((self._engine.name, endpoint.cwd, self._engine.settings.plugins)).encode()
         program = f"{supervisor.pid}-{supervisor.started}-{hashlib.sha256(alike).hexdigest()[:16]}"
-        with contextlib.suppress(OSError, HotplugError):  # opening the socket will report it
+        with contextlib.suppress(OSError, HotplugError):  # Opening the socket reports it.
             folder = discovery.make_folder(None)
             endpoint.program, self._stem = program, os.path.join(folder, program)
-            handover.is_first_process = self._claim()
+            self._engine.role.is_first = self._claim()
 
-    def read(self) -> Written | None:
+    def read(self) -> StoredOverrides | None:
         if self._stem is None:
             return None
         return overrides_file.read(f"{self._stem}.orders", self._engine.settings)
 
     def follow(self) -> None:
-        """After the first load: keep the orders up to date, and stand by to become the first."""
+        """After the first load: keep the overrides up to date, and stand by to become the first."""
         if self._stem:
             engine = self._engine
-            engine.service(Endpoint).on_steered = self._write
+            engine.service(Endpoint).on_command = self._write
             engine.event_log.subscribers = [*engine.event_log.subscribers, self._on_event]
-            engine.scheduler.add(self._stand_by())
+            engine.runtime.scheduler.add(self._stand_by())
             self._on_event(None)
 
     def stop(self) -> None:
@@ -70,7 +67,7 @@ class Siblings:
         event_log.subscribers = [each for each in event_log.subscribers if each != self._on_event]
 
     def after_fork(self) -> None:
-        """This process has a parent to ask."""
+        """Leave the siblings, since this process has a parent to ask."""
         self._writing = locks.native_lock()
         self.stop()
         self._resign()
@@ -81,7 +78,7 @@ class Siblings:
 
     def _write(self) -> None:
         with self._writing:
-            now = overrides.of(self._engine.state)
+            now = snapshot.take(self._engine.state)
             gist = overrides_file.gist(now)
             if self._stem is None or gist == self._written:
                 return
@@ -95,14 +92,19 @@ class Siblings:
             self._written = gist
 
     def _stand_by(self) -> Task:
-        handover = self._engine.handover
-        while self._first is None and not handover.stopping:
-            yield Wait(lambda: handover.stopping, time.monotonic() + _TRY_EVERY)
-            with contextlib.suppress(OSError):
-                if self._stem and self._claim():
-                    self._begin_once_jobs()
-        yield Wait(lambda: handover.stopping and not handover.draining())
+        engine = self._engine
+        yield from engine.runtime.scheduler.every(
+            _TRY_EVERY,
+            self._take_over,
+            until=lambda: self._first is not None or engine.is_stopping(),
+        )
+        yield Wait(lambda: engine.is_stopping() and not engine.runtime.handover.draining())
         self._resign()
+
+    def _take_over(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._stem and self._claim():
+                self._begin_once_jobs()
 
     def _claim(self) -> bool:
         descriptor = os.open(f"{self._stem}.first", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -122,10 +124,8 @@ class Siblings:
 
     def _begin_once_jobs(self) -> None:
         engine = self._engine
-        engine.handover.is_first_process = True
-        with engine.state.lock:
-            live = [record.live for record in engine.state.records.values() if record.live]
-        for lifetime in (generation.lifetime for generation in live):
+        engine.role.is_first = True
+        for lifetime in (generation.lifetime for generation in engine.live_generations()):
             for job in list(lifetime.begun_jobs):
                 if job.once:
                     lifetime.begun_jobs.remove(job)

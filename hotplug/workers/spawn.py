@@ -1,7 +1,7 @@
 """The parent's side of spawn and forkserver: each new worker is sent what its hosts need.
 
 It travels in multiprocessing's own preparation data, over the pipe to that one child. So it is
-up to date, and no other subprocess sees it. `arrival.py` is the worker's side.
+up to date, and no other subprocess sees it. `api/spawned.py` is the worker's side.
 """
 
 from __future__ import annotations
@@ -10,19 +10,16 @@ import contextlib
 import functools
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hotplug.base import log
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
-from hotplug.host.state import overrides
+from hotplug.host.state import snapshot
 from hotplug.host.state.settings import Settings
 from hotplug.patching.import_hook import Imports
-from hotplug.workers import fork, inheritance
-
-if TYPE_CHECKING:
-    from hotplug.api.host import Host
+from hotplug.workers import hosts, inheritance
 
 _SPAWNERS = ("multiprocessing.spawn", "billiard.spawn")
 _BOOT = """
@@ -41,22 +38,24 @@ class HostBootstrap(NamedTuple):
     program: str
     cwd: str
     parent: str | None
-    orders: overrides.OverridesSnapshot
+    overrides: snapshot.OverridesSnapshot
     inheritance: inheritance.Inheritance
     runs_jobs: bool
     decryptors: list[bytes]
-    """Pickled one by one, and unpickled only once the main module is there."""
+    """They are pickled one by one, and unpickled only once the main module is there."""
 
 
 class WorkerBootstrap(NamedTuple):
+    """All that a spawned worker is sent."""
+
     bootstraps: list[HostBootstrap]
     logs_to_stderr: bool
     main_names: list[str]
-    """The names under which plugins import the running script."""
+    """Plugins import the running script under these names."""
 
 
 expected: list[HostBootstrap] = []
-"""In a worker: those whose hosts have not started yet."""
+"""In a worker, the hosts of these have not started yet."""
 _wrapped: set[str] = set()
 
 
@@ -65,15 +64,15 @@ def prepare() -> None:
     for name in set(_SPAWNERS) - _wrapped:
         if original := getattr(sys.modules.get(name), "get_preparation_data", None):
             _wrapped.add(name)
-            vars(sys.modules[name])["get_preparation_data"] = _adding_parcels(original, name)
+            vars(sys.modules[name])["get_preparation_data"] = _with_bootstraps(original, name)
     _imports.expect(set(_SPAWNERS) - _wrapped)
 
 
 _imports = Imports(prepare)
 
 
-def claim(host: Host) -> HostBootstrap | None:
-    """What the parent has sent for a host that is starting."""
+def claim(host: hosts.RunningHost) -> HostBootstrap | None:
+    """Return what the parent has sent for a host that is starting."""
     is_default = host.hookpoint is hookpoint
     for bootstrap in expected:
         is_alike = bootstrap.settings.plugins == host.settings.plugins
@@ -92,39 +91,42 @@ def is_fork_server() -> bool:
     return bool(inside) and all(frame.f_code.co_name != "_serve_one" for frame in inside)
 
 
-def _adding_parcels(original: Any, spawner: str) -> Any:
+def _with_bootstraps(original: Any, spawner: str) -> Any:
     @functools.wraps(original)
     def get_preparation_data(*arguments: Any, **named: Any) -> Any:
         data = original(*arguments, **named)
-        pairs = [(host, host._engine) for host in list(fork.hosts)]
-        bootstraps = [_pack(host, e) for host, e in pairs if e and fork.reaches_workers(e)]
-        return data | {"hotplug": _Boot(spawner, bootstraps)} if bootstraps else data
+        pairs = [(host, host._engine) for host in list(hosts.running)]
+        bootstraps = [_pack(host, e) for host, e in pairs if e and hosts.reaches_workers(e)]
+        return data | {"hotplug": _BootOnUnpickling(spawner, bootstraps)} if bootstraps else data
 
     return get_preparation_data
 
 
-def _pack(host: Host, engine: Engine) -> HostBootstrap:
+def _pack(host: hosts.RunningHost, engine: Engine) -> HostBootstrap:
     import pickle
 
     endpoint, decryptors = engine.service(Endpoint), []
     for suffix, (function, key) in host._decryptors.items():
-        with contextlib.suppress(Exception):  # the worker then reports the files it cannot read
+        with contextlib.suppress(Exception):  # The worker reports the files that it cannot read.
             decryptors.append(pickle.dumps((suffix, function, key)))
     return HostBootstrap(
-        host.settings._replace(name=endpoint.name),
+        host.settings._replace(name=engine.name),
         host.hookpoint is hookpoint,
         endpoint.program,
         endpoint.cwd,
         endpoint.socket,
-        overrides.of(engine.state),
+        snapshot.take(engine.state),
         inheritance.of(engine.catalog),
-        engine.handover.runs_jobs and not fork.is_in_callback(),
+        engine.role.runs_jobs and not hosts.is_in_callback(),
         decryptors,
     )
 
 
-class _Boot:
-    """Unpickled before the worker has the program's `sys.path`, on which hotplug may be."""
+class _BootOnUnpickling:
+    """Starts the worker's side when unpickled, before the worker has the program's `sys.path`.
+
+    It sets that first, because hotplug itself may be on it.
+    """
 
     def __init__(self, spawner: str, bootstraps: list[HostBootstrap]) -> None:
         self._spawner, self._bootstraps = spawner, bootstraps

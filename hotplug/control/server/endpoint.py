@@ -10,80 +10,100 @@ from typing import TYPE_CHECKING
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
-from hotplug.concurrency import locks
+from hotplug.base.exhaustion import is_shortage
+from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
-from hotplug.host.state import overrides
+from hotplug.host.engine import Engine
 
 if TYPE_CHECKING:
     from hotplug.control.server.server import Server
-    from hotplug.host.engine import Engine
-    from hotplug.host.state.status import HostStatus
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 
 
 class Endpoint:
-    """A service of the engine."""
-
-    status: Callable[[], HostStatus]
+    """A service that keeps a host's control socket open."""
 
     def __init__(self, engine: Engine) -> None:
         self.program = discovery.new_id()
-        self.name = self.cwd = ""
+        self.cwd = ""
         with contextlib.suppress(OSError):
             self.cwd = os.getcwd()
         self.folder: str | None = None
         self.socket: str | None = None
         self.parent: str | None = None
-        """The socket of the process that started this worker."""
+        """This is the socket of the process that started this worker."""
         self.inherited: dict[str, str] = {}
-        """The parent's standing orders, as this worker last knew them."""
+        """These are the parent's standing overrides, as this worker last knew them."""
         self.forked_at = 0.0
-        self.steering = locks.native_lock()
-        """Held by a command that changes the host, so that two cannot undo each other's work."""
-        self.on_steered: Callable[[], None] = lambda: None
+        self.on_command: Callable[[], None] = lambda: None
+        """It is called after each command that may have changed the overrides."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """In a worker, this applies the commands that it has missed."""
         self.warns = True
         self._engine = engine
         self._server: Server | None = None
         self._listed_as: tuple[str, float] | None = None
-        """The socket's name and the time of its first opening, which a second one keeps."""
+        """These are the socket's name and the time of its first opening, which a second keeps."""
+        self._is_stopped = False
 
     def open(self) -> None:
-        """Begin to listen. A program that cannot do so still runs."""
-        if not self._engine.settings.control:
-            return
-        from hotplug.control.server.server import Server
-
-        name, started = self._listed_as = self._listed_as or (discovery.new_id(), time.time())
-        try:
-            self.folder = discovery.make_folder(self.folder)
-            discovery.sweep(self.folder)
-            path = os.path.join(self.folder, f"{name}.sock")
-            worker = discovery.ProcessInfo(
-                os.getpid(), self.name, self.program, self.cwd, started, path
-            )
-            self._server, self.socket = Server(self._engine, worker, self.open), path
-        except HotplugError as error:
-            self._warn(str(error))
-        except OSError as error:
-            place = error.filename or self.folder
-            self._warn(
-                f"{place}: {error.strerror or error}; "
-                "set HOTPLUG_RUNTIME_DIR to a writable folder, or pass --no-control"
-            )
+        """Begin to listen. A program that cannot do so still runs, and tries again now and then."""
+        if self._engine.settings.control and (why := self._try_to_listen()):
+            if self.warns:
+                log.warning(f"no control socket, so commands cannot reach this program: {why}")
+            self._engine.runtime.scheduler.add(self._keep_trying())
 
     def stop(self) -> None:
-        while server := self._server:  # one that was opening its successor leaves that here
+        self._is_stopped = True
+        while server := self._server:  # One that was opening its successor leaves that here.
             self._server = None
             server.stop()
+        if self.folder and self._engine.role.is_first:
+            with contextlib.suppress(OSError):
+                discovery.sweep(self.folder)  # Workers with nothing to clean up end at once.
 
     def after_fork(self) -> None:
         server, self._server = self._server, None
+        self.warns = self.socket is not None  # If the parent has no socket, it has said so.
         self.parent, self.socket, self._listed_as = self.socket, None, None
-        self.forked_at, self.steering = time.time(), locks.native_lock()
-        self.inherited = overrides.of(self._engine.state).standing
+        self.forked_at, self.inherited = time.time(), self._engine.state.overrides.standing()
         if server:
             server.disown()
 
-    def _warn(self, why: str) -> None:
-        if self.warns:
-            log.warning(f"no control socket, so commands cannot reach this program: {why}")
-        self.warns = False  # nor do its workers
+    def _keep_trying(self) -> Task:
+        pause = _FIRST_PAUSE
+        while True:
+            yield Wait(lambda: self._is_stopped, time.monotonic() + pause)
+            if self._is_stopped or self._try_to_listen() is None:
+                break
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        if self._is_stopped:
+            self.stop()  # It may have been opened at the very moment of the stop.
+        else:
+            log.info("the control socket is open now")
+            self._engine.runtime.pool.submit(self.catch_up, urgent=True)
+
+    def _try_to_listen(self) -> str | None:
+        """Open the socket, or return why that failed."""
+        try:
+            self._listen()
+        except RuntimeError as error:  # It is a `HotplugError`, or no thread can start.
+            return str(error) if isinstance(error, HotplugError) else f"{error}; trying again"
+        except OSError as error:
+            advice = "set HOTPLUG_RUNTIME_DIR to a writable folder, or pass --no-control"
+            advice = "trying again" if is_shortage(error) else advice
+            return f"{error.filename or self.folder}: {error.strerror or error}; {advice}"
+        return None
+
+    def _listen(self) -> None:
+        from hotplug.control.server.server import Server
+
+        name, started = self._listed_as = self._listed_as or (discovery.new_id(), time.time())
+        self.folder = discovery.make_folder(self.folder)
+        discovery.sweep(self.folder)
+        path, engine = os.path.join(self.folder, f"{name}.sock"), self._engine
+        info = discovery.ProcessInfo(
+            os.getpid(), engine.name, self.program, self.cwd, started, path
+        )
+        self._server, self.socket = Server(engine, info, self.open), path

@@ -1,4 +1,4 @@
-"""The operations behind `status`, `events`, `reload` and the other commands that steer a host."""
+"""The operations behind `status`, `events`, `reload` and the other commands that change a host."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from hotplug.hooks.model.params import declaration, innermost
 from hotplug.host import operations
 from hotplug.host.engine import Engine
 from hotplug.host.events import Event
-from hotplug.host.state import overrides
 
 _FOLLOW_EVERY = 0.1
 
 
 def status(engine: Engine, request: Request) -> dict[str, Any]:
-    return engine.service(Endpoint).status().as_json()
+    return engine.status().as_json()
 
 
 def events(engine: Engine, request: Request) -> None:
@@ -41,26 +40,26 @@ def events(engine: Engine, request: Request) -> None:
 
 
 def reload(engine: Engine, request: Request) -> object:
-    return _steer(engine, request, operations.reload, request.get("name", str, None))
+    return _run_command(engine, request, operations.reload, request.get("name", str, None))
 
 
 def rollback(engine: Engine, request: Request) -> object:
-    return _steer(engine, request, operations.rollback, request.get("name", str))
+    return _run_command(engine, request, operations.rollback, request.get("name", str))
 
 
 def disable(engine: Engine, request: Request) -> object:
-    return _steer(engine, request, operations.disable, request.get("name", str))
+    return _run_command(engine, request, operations.disable, request.get("name", str))
 
 
 def enable(engine: Engine, request: Request) -> object:
-    return _steer(engine, request, operations.enable, request.get("name", str))
+    return _run_command(engine, request, operations.enable, request.get("name", str))
 
 
 def needs(engine: Engine, request: Request) -> object:
-    """What a client must know to install a plugin's dependencies. The host installs nothing."""
+    """Say what a client must know to install a plugin's dependencies. The host installs nothing."""
     name = request.get("name", str)
     operations.expect_plugin(engine, name)
-    operations.settle(engine)
+    operations.settle(engine, name)
     plugin = next((p for p in status(engine, request)["plugins"] if p["name"] == name), None)
     return {
         "python": sys.executable,
@@ -70,7 +69,7 @@ def needs(engine: Engine, request: Request) -> object:
 
 
 def hookpoints(engine: Engine, request: Request) -> object:
-    """What `hotplug new` needs: where plugins go, and the signatures that they can answer."""
+    """Tell `hotplug new` where plugins go, and the signatures that they can answer."""
     specs = [spec for spec in engine.registry.current.specs.values() if spec.module]
     hooks = {
         spec.name: {"parameters": declaration(spec.params), "is_async": spec.is_async}
@@ -78,31 +77,28 @@ def hookpoints(engine: Engine, request: Request) -> object:
         for spec in specs
     }
     folders = [folder.path for folder in engine.catalog.folders]
-    return {"folders": folders, "hooks": _adopted(engine) | hooks}
+    return {"folders": folders, "hooks": _extension_hooks(engine) | hooks}
 
 
 def standing_orders(engine: Engine, request: Request) -> object:
-    return overrides.of(engine.state).standing
+    return engine.state.overrides.standing()
 
 
 def catch_up(engine: Engine, request: Request) -> None:
-    from hotplug.workers.catch_up import catch_up
-
-    catch_up(engine)
+    engine.service(Endpoint).catch_up()
 
 
-def _steer(
+def _run_command(
     engine: Engine, request: Request, operation: Callable[[Engine, Any], bool | None], name: object
 ) -> object:
-    endpoint = engine.service(Endpoint)
-    with endpoint.steering:
-        if request.gone:  # it gave up while an earlier command was running
+    with operations.exclusive(engine):
+        if request.gone:  # The client gave up while an earlier command was running.
             return None
-        try:
-            succeeded = operation(engine, name) is not False
-        finally:
-            endpoint.on_steered()
-    now = endpoint.status().as_json()
+    try:
+        succeeded = operation(engine, name) is not False
+    finally:
+        engine.service(Endpoint).on_command()
+    now = engine.status().as_json()
     return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
 
 
@@ -111,7 +107,7 @@ def _event(event: Event) -> dict[str, Any]:
 
 
 def _doc(function: Callable[..., Any]) -> str | None:
-    """Nothing from an encrypted file, since `hotplug new` writes it to the disk."""
+    """Return a docstring, but none from an encrypted file: `hotplug new` writes it to the disk."""
     origin = origin_of(getattr(innermost(function), "__globals__", {}))
     is_secret = origin and any(
         isinstance(data, DecryptedSource) for data in origin.sources.values()
@@ -119,17 +115,10 @@ def _doc(function: Callable[..., Any]) -> str | None:
     return None if is_secret else inspect.getdoc(function)
 
 
-def _adopted(engine: Engine) -> dict[str, Any]:
-    project = engine.settings.adopt
-    if not project:
-        return {}
-    from hotplug.extensions.adopt.extension import AdoptExtension
-
-    managers = [each.manager for each in engine.registry.extension(AdoptExtension).managers()]
+def _extension_hooks(engine: Engine) -> dict[str, Any]:
     return {
-        name: {"parameters": ", ".join(spec.argnames), "is_async": False, "project": project}
-        | {"doc": _doc(spec.function)}
-        for manager in filter(None, managers)
-        for name, caller in list(vars(manager.hook).items())
-        if (spec := getattr(caller, "spec", None))
+        name: {"parameters": hook.parameters, "is_async": False, "project": extension.project}
+        | {"doc": _doc(hook.declaration)}
+        for extension in engine.registry.extensions.values()
+        for name, hook in extension.offered_hooks().items()
     }

@@ -81,14 +81,14 @@ def _refresh(engine: Engine, request: Request) -> None:
         unsaved = [entries.from_json(item) for item in request.get("unsaved", list, [])]
     except entries.Unusable as why:
         raise UsageError(f"the request cannot be used: {why}") from None
-    Router.of(engine).store.adopt(unsaved)
+    engine.service(Router).store.adopt(unsaved)
 
 
 def _forget(engine: Engine, request: Request) -> None:
     """Drop the winners after a cache has been cleared, if this program uses that cache."""
     is_tunable = any(spec.workload for spec in engine.registry.current.specs.values())
     if is_tunable and request.get("file", str) == _file(engine, request):
-        Router.of(engine).store.forget()
+        engine.service(Router).store.forget()
 
 
 def _file(engine: Engine, request: Request) -> str:

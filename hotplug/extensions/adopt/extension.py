@@ -5,70 +5,70 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import pluggy
 
-from hotplug.base.errors import Problem, UsageError
+from hotplug.base.errors import Problem, UsageError, closest
+from hotplug.concurrency import threads
 from hotplug.extensions.adopt import pluggy_private
 from hotplug.extensions.adopt.manager import AdoptedManager
-from hotplug.extensions.adopt.plugin import AdoptedPlugin, PluginProxy
-from hotplug.hooks.dispatch.call_sites import CallSites, Extension
-from hotplug.hooks.model.impls import Impl, find_impls
-from hotplug.hooks.model.provider import Provider
+from hotplug.extensions.adopt.plugin import AdoptedImpl, AdoptedPlugin, PluginProxy, distribution_of
+from hotplug.hooks.dispatch.call_sites import CallSites
+from hotplug.hooks.extension import Description, Extension, IsBorrowed, OfferedHook
+from hotplug.hooks.model.impls import find_impls
+from hotplug.hooks.model.provider import Impl, Provider
+from hotplug.hooks.registry import Registry
+from hotplug.host.state.status import unmatched_in
+from hotplug.loading.generation import Generation
 from hotplug.patching import layers
 
-if TYPE_CHECKING:
-    from hotplug.hooks.registry import Registry
-
 Call = Callable[..., Any]
+_NAME = "adopt"
 _begun: list[AdoptExtension] = []
 
 
-class Answer(NamedTuple):
-    guest: AdoptedPlugin
-    impl: Impl
-    hookimpl: pluggy.HookImpl
-
-
 class _Hook:
-    """The site of one hook name, which all the managers share."""
+    """The call site of one hook name, which all the managers share."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def entry(self, sites: CallSites) -> tuple[tuple[Answer, ...], list[object]]:
+    def entry(self, sites: CallSites) -> tuple[tuple[AdoptedImpl, ...], list[object]]:
         answers = tuple(
-            Answer(guest, impl, guest.serving(impl, sites.intercepted(impl)))
-            for guest in _guests(sites.providers)
-            for impl in reversed(guest.impls.get(self.name, ()))
+            AdoptedImpl(hot, impl, hot.serving(impl, sites.intercepted(impl)))
+            for hot in _plugins_of(sites.providers)
+            for impl in reversed(hot.impls.get(self.name, ()))
         )
         return answers, [sites.tokens[answer.impl.provider] for answer in answers]
 
 
 class AdoptExtension(Extension):
+    """The extension behind `--adopt`. Each hook name of the project is a call site."""
+
+    name = _NAME
+
     def __init__(self, registry: Registry) -> None:
-        super().__init__(registry)
-        self.project = ""
+        self.registry = registry
+        self._group = ""
         self.seen: frozenset[str] = frozenset()
         """The project names of all the managers that this process has had."""
         self.on_change: Callable[[], None] = lambda: None
         self._managed: WeakSet[AdoptedManager] = WeakSet()
         self._hooks: dict[str, _Hook] = {}
         self._wanted: set[str] = set()
-        self._stand_ins: WeakValueDictionary[tuple[str, str], PluginProxy] = WeakValueDictionary()
+        self._proxies: WeakValueDictionary[tuple[str, str], PluginProxy] = WeakValueDictionary()
         self._shown: list[PluginProxy] = []
         self._is_tidy = True
         self._layers: list[layers.Layer] = []
 
-    def begin(self, project: str) -> None:
+    def begin(self, project: str, group: str | None) -> None:
         if project == "hotplug":
             raise UsageError("hotplug's own hook points need no adoption; drop --adopt hotplug")
-        self.project = project
+        self.project, self._group = project, group or ""
         for name, method in self._overrides().items():
             function = getattr(pluggy.PluginManager, name)
             self._layers.append(layers.add_layer(function, functools.partial(_over, method)))
@@ -98,65 +98,97 @@ class AdoptExtension(Extension):
     def hook_names(self) -> set[str]:
         return {name for managed in self.managers() for name in managed.hooks()}
 
-    def serves(self, provider: Provider) -> bool:
-        guest = provider.guest
-        return guest is not None and any(managed.admits(guest) for managed in self.managers())
-
-    def guests(self) -> list[AdoptedPlugin]:
-        """Those of the commit that this thread sees."""
-        return _guests(self.registry.cell.cell_contents[0].providers)
+    def plugins(self) -> list[AdoptedPlugin]:
+        """Return the hot plugins of the commit that this thread sees."""
+        return _plugins_of(self.registry.cell.cell_contents[0].providers)
 
     def is_current(self, name: str, answers: object) -> bool:
         return self.registry.sites.get(self.hook(name), (None,))[0] is answers
 
-    def receive(
-        self, provider: Provider, plugin: object, module: str, is_borrowed: Callable[[Call], bool]
-    ) -> AdoptedPlugin | None:
-        """Collect what a plugin has marked with the project's own `hookimpl`."""
-        impls = find_impls(provider, plugin, is_borrowed, self.project)
-        if not impls:
-            return None
-        stand_in = self._stand_ins.setdefault((provider.label, module), PluginProxy(module))
-        return AdoptedPlugin(provider.label, plugin, stand_in, impls)
+    def collect(self, provider: Provider, plugin: object, is_borrowed: IsBorrowed) -> None:
+        """Find what a plugin has marked with the project's own `hookimpl`."""
+        assert isinstance(provider, Generation)
+        if not (impls := find_impls(provider, plugin, is_borrowed, self.project)):
+            return
+        entry = provider.unit.entry
+        module = entry.partition(":")[0] if entry else provider.root
+        proxy = self._proxies.setdefault((provider.label, module), PluginProxy(module))
+        hot = provider.extensions[_NAME] = AdoptedPlugin(provider.label, plugin, proxy, impls)
+        if entry:
+            hot.is_installed = True
+            hot.is_fixed = any(each.unit.fixed for each in provider.imports.values())
+            hot.distribution = distribution_of(self._group, provider.name)
+
+    def impls(self, provider: Provider) -> Mapping[str, list[Impl]]:
+        hot = _plugin_of(provider)
+        return hot.impls if hot else {}
+
+    def answered(self, provider: Provider) -> set[str]:
+        return self.hook_names().intersection(self.impls(provider))
+
+    def describe(self, provider: Provider) -> Description:
+        if (hot := _plugin_of(provider)) is None:
+            return Description()
+        if not (known := self.hook_names()):
+            why = f"the program has no hooks of the project {self.project!r} yet"
+            awaiting = dict.fromkeys(sorted(hot.impls), why)
+            return Description(awaiting=awaiting, uncalled=hot.uncalled())
+        missing = unmatched_in(hot.impls, known)
+        is_admitted = any(managed.admits(hot) for managed in self.managers())
+        return Description(
+            hooks=list(known.intersection(hot.impls)),
+            unmatched=missing,
+            suggestions={hook: guess for hook in missing if (guess := closest(hook, known))},
+            uncalled=[hook for hook in hot.uncalled() if hook in known and is_admitted],
+        )
+
+    def offered_hooks(self) -> Mapping[str, OfferedHook]:
+        return {
+            name: OfferedHook(", ".join(hook.spec.argnames), hook.spec.function)
+            for managed in self.managers()
+            for name, hook in managed.hooks().items()
+            if hook.spec
+        }
 
     def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
-        faults = {}
+        problems = {}
         for provider in providers:
-            if guest := provider.guest:
-                found = (managed.fault(guest) for managed in self.managers())
+            if hot := _plugin_of(provider):
+                found = (managed.mismatch(hot) for managed in self.managers())
                 if problem := next(filter(None, found), None):
-                    faults[provider] = problem
-        return faults
+                    problems[provider] = problem
+        return problems
 
     def is_behind(self, provider: Provider) -> bool:
-        return any(True for _ in self._backlog(provider.guest))
+        hot = _plugin_of(provider)
+        return hot is not None and any(True for _ in self._backlog(hot))
 
     def replay(self, provider: Provider) -> None:
         """The program's result callbacks wait for the commit, so a failure leaves no trace."""
-        guest = provider.guest
-        for caller, calls in list(self._backlog(guest)):
-            assert guest is not None
-            for impl in guest.impls[caller.name]:
-                hookimpl = guest.serving(impl, impl.function)
+        if (hot := _plugin_of(provider)) is None:
+            return
+        for caller, calls in list(self._backlog(hot)):
+            for impl in hot.impls[caller.name]:
+                hookimpl = hot.serving(impl, impl.function)
                 for kwargs, callback in calls:
                     results = pluggy_private.call_one(caller, hookimpl, kwargs)
                     if results and callback:
                         provider.deferred.append(functools.partial(callback, results[0]))
-            guest.replayed[caller] = guest.replayed.get(caller, 0) + len(calls)
+            hot.replayed[caller] = hot.replayed.get(caller, 0) + len(calls)
 
     def prepare(self, sites: CallSites) -> None:
-        guests = _guests(sites.providers)
-        self._wanted = {name for guest in guests for name in guest.impls}
+        plugins = _plugins_of(sites.providers)
+        self._wanted = {name for hot in plugins for name in hot.impls}
         for hook in map(self.hook, self._wanted):
             sites[hook] = hook.entry(sites)
-        for guest in guests:
-            guest.stand_in.__show__(guest.plugin)
-            guest.replayed.clear()
-        self.look()
-        self._shown += [guest.stand_in for guest in guests]
+        for hot in plugins:
+            hot.proxy.__show__(hot.plugin)
+            hot.replayed.clear()
+        self.poll()
+        self._shown += [hot.proxy for hot in plugins]
         self._is_tidy = False
 
-    def look(self) -> None:
+    def poll(self) -> None:
         with self.registry.lock:
             for managed in self.managers():
                 managed.take_over(self._wanted)
@@ -165,28 +197,24 @@ class AdoptExtension(Extension):
         if self._is_tidy:
             return
         self._is_tidy = True
-        live = {guest.stand_in for guest in _guests(self.registry.sites.providers)}
-        for stand_in in set(self._shown) - live:
-            stand_in.__show__(None)
+        live = {hot.proxy for hot in _plugins_of(self.registry.sites.providers)}
+        for proxy in set(self._shown) - live:
+            proxy.__show__(None)
         self._shown = list(live)
         for managed in self.managers():
             managed.forget()
 
-    def _backlog(
-        self, guest: AdoptedPlugin | None
-    ) -> Iterator[tuple[pluggy.HookCaller, list[Any]]]:
-        for managed in self.managers() if guest else ():
-            assert guest is not None
-            for name in guest.impls if managed.admits(guest) else ():
-                if caller := managed.callers.get(name):
-                    done = guest.replayed.get(caller, 0)
-                    if calls := pluggy_private.history(caller)[done:]:
-                        yield caller, calls
+    def _backlog(self, hot: AdoptedPlugin) -> Iterator[tuple[pluggy.HookCaller, list[Any]]]:
+        """Yield each historic hook that has calls which a plugin has not had, and those calls."""
+        for managed in filter(lambda managed: managed.admits(hot), self.managers()):
+            for caller in filter(None, map(managed.callers.get, hot.impls)):
+                if calls := pluggy_private.history(caller)[hot.replayed.get(caller, 0) :]:
+                    yield caller, calls
 
     def _adopt(self, manager: pluggy.PluginManager) -> None:
         project = vars(manager).get("project_name")
         if not isinstance(project, str) or "hook" not in vars(manager):
-            return  # still being made, on another thread, which then comes here itself
+            return  # Another thread is still making it, and then comes here itself.
         with self.registry.lock:
             self.seen |= {project}
             if project != self.project or isinstance(
@@ -198,7 +226,7 @@ class AdoptExtension(Extension):
 
     def _changed(self, managed: AdoptedManager) -> None:
         """The program has added hooks or plugins. A plugin that no longer fits goes out first."""
-        if any(map(managed.fault, _guests(self.registry.sites.providers))):
+        if any(map(managed.mismatch, _plugins_of(self.registry.sites.providers))):
             self.registry.review()
         with self.registry.lock:
             if managed in self._managed:
@@ -231,7 +259,7 @@ class AdoptExtension(Extension):
 
     def _change(self, call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
         """pluggy checks the program's plugins alone: a hot one must not make the program fail."""
-        managed, thread = self._ours(manager), threading.get_ident()
+        managed, thread = self._ours(manager), threads.task_id()
         if managed is None or thread in managed.registering:
             return call(manager, *args, **kwargs)
         managed.registering.add(thread)
@@ -242,13 +270,13 @@ class AdoptExtension(Extension):
             self._changed(managed)
 
     def _discover(self, call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
-        managed, thread = self._ours(manager), threading.get_ident()
-        threads = set() if managed is None else managed.discovering
-        threads.add(thread)
+        managed, thread = self._ours(manager), threads.task_id()
+        discovering = set() if managed is None else managed.discovering
+        discovering.add(thread)
         try:
             return call(manager, *args, **kwargs)
         finally:
-            threads.discard(thread)
+            discovering.discard(thread)
 
     def _hookcallers(self, call: Call, manager: Any, plugin: object) -> Any:
         """A plugin that was listed a moment ago and has gone since has no hooks, not `None`."""
@@ -268,8 +296,8 @@ class AdoptExtension(Extension):
 
     def _packages(self, present: Call, call: Call, manager: Any) -> Any:
         managed = self._ours(manager)
-        guests = [] if managed is None else managed.guests()
-        hot = [(each.stand_in, present(each.distribution)) for each in guests if each.distribution]
+        plugins = [] if managed is None else managed.hot_plugins()
+        hot = [(each.proxy, present(each.distribution)) for each in plugins if each.distribution]
         return [*call(manager), *hot]
 
 
@@ -290,8 +318,13 @@ def _over(method: Call, inner: Call) -> Call:
     return functools.partial(method, inner)
 
 
-def _guests(providers: Iterable[Provider]) -> list[AdoptedPlugin]:
-    return [provider.guest for provider in providers if provider.guest]
+def _plugin_of(provider: Provider) -> AdoptedPlugin | None:
+    hot: AdoptedPlugin | None = provider.extensions.get(_NAME)
+    return hot
+
+
+def _plugins_of(providers: Iterable[Provider]) -> list[AdoptedPlugin]:
+    return list(filter(None, map(_plugin_of, providers)))
 
 
 def _existing_managers() -> list[pluggy.PluginManager]:

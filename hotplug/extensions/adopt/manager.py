@@ -7,40 +7,50 @@ manager at once, and a failed load has nothing to undo.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import pluggy
 
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.reports import summary
+from hotplug.concurrency import threads
 from hotplug.extensions.adopt import pluggy_private
-from hotplug.extensions.adopt.plugin import AdoptedPlugin
-from hotplug.hooks.dispatch.call_sites import blame
-from hotplug.hooks.model.impls import Impl
+from hotplug.extensions.adopt.plugin import AdoptedImpl, AdoptedPlugin
+from hotplug.hooks.dispatch.call_sites import CallSite, blame
+from hotplug.hooks.model.provider import Impl
+from hotplug.hooks.registry import Registry
 
-if TYPE_CHECKING:
-    from hotplug.extensions.adopt.extension import AdoptExtension, Answer
+
+class ManagerOwner(Protocol):
+    """What an adopted manager needs from the extension that all the managers share."""
+
+    registry: Registry
+
+    def hook(self, name: str) -> CallSite: ...
+
+    def plugins(self) -> list[AdoptedPlugin]: ...
+
+    def is_current(self, name: str, answers: object) -> bool: ...
 
 
 class AdoptedManager(MutableMapping[str, object]):
-    """Takes the place of the manager's table of names, and so lives as long as the manager."""
+    """hotplug's part of a manager. It replaces the table of names, so it lives as long as that."""
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    def __init__(self, manager: pluggy.PluginManager, adoption: AdoptExtension) -> None:
+    def __init__(self, manager: pluggy.PluginManager, adoption: ManagerOwner) -> None:
         self.manager, self._adoption = manager, adoption
         self.own: dict[str, object] = pluggy_private.names_of(manager)
         self.callers: dict[str, pluggy.HookCaller] = {}
         """The hooks that have been taken over."""
         self._lists: list[pluggy_private.Own] = []
-        self.registering: set[int] = set()
-        """Threads on which pluggy is validating. It sees only the program's own plugins there."""
-        self.discovering: set[int] = set()
-        """Threads on which it is loading entry points. It passes over those that it sees."""
+        self.registering: set[threads.TaskId] = set()
+        """pluggy is validating on these threads, and sees only the program's own plugins there."""
+        self.discovering: set[threads.TaskId] = set()
+        """pluggy is loading entry points on these threads, and passes over those that it sees."""
         self._dropped: WeakSet[AdoptedPlugin] = WeakSet()
         self._verified: WeakSet[Impl] = WeakSet()
         """Each is verified once, since pluggy warns of a deprecated hook as it does that."""
@@ -54,7 +64,7 @@ class AdoptedManager(MutableMapping[str, object]):
         self.forget()
 
     def hooks(self) -> dict[str, pluggy.HookCaller]:
-        """Not one that has no name yet, because it is still being unpickled."""
+        """Return the manager's hooks, except one that has no name yet as it is being unpickled."""
         return {
             name: hook
             for name, hook in vars(self.manager.hook).copy().items()
@@ -62,7 +72,7 @@ class AdoptedManager(MutableMapping[str, object]):
         }
 
     def take_over(self, wanted: Collection[str]) -> None:
-        """Historic hooks are always taken, so that a replay knows which calls it has missed."""
+        """Take over these hooks, and all historic ones so that a replay knows what it missed."""
         for name, caller in self.hooks().items():
             if type(caller) is pluggy.HookCaller and (name in wanted or caller.is_historic()):
                 cell, key = self._adoption.registry.cell, self._adoption.hook(name)
@@ -75,17 +85,17 @@ class AdoptedManager(MutableMapping[str, object]):
         for own in self._lists:
             own.memo = (None, [])
 
-    def admits(self, guest: AdoptedPlugin) -> bool:
-        """False if the program has blocked or unregistered it, or has registered it itself."""
-        if guest.name in self.own or guest in self._dropped:
+    def admits(self, hot: AdoptedPlugin) -> bool:
+        """Whether a plugin answers here: not if the program blocked, removed or registered it."""
+        if hot.name in self.own or hot in self._dropped:
             return False
-        return not any(map(guest.is_same, list(self.own.values())))
+        return not any(map(hot.is_same, list(self.own.values())))
 
-    def fault(self, guest: AdoptedPlugin) -> Problem | None:
-        if not guest.is_installed and (message := self._conflict(guest)):
-            return next(iter(guest.hookimpls)).place.problem("conflict", message)
+    def mismatch(self, hot: AdoptedPlugin) -> Problem | None:
+        if not hot.is_installed and (message := self._conflict(hot)):
+            return next(iter(hot.hookimpls)).place.problem("conflict", message)
         hooks = self.hooks()
-        for impl, hookimpl in guest.hookimpls.items() if self.admits(guest) else ():
+        for impl, hookimpl in hot.hookimpls.items() if self.admits(hot) else ():
             caller = hooks.get(impl.hook)
             if caller and caller.has_spec() and impl not in self._verified:
                 try:
@@ -95,24 +105,26 @@ class AdoptedManager(MutableMapping[str, object]):
                 self._verified.add(impl)
         return None
 
-    def _conflict(self, guest: AdoptedPlugin) -> str | None:
+    def _conflict(self, hot: AdoptedPlugin) -> str | None:
         for name, plugin in list(self.own.items()):
-            if plugin is None or guest.is_same(plugin):
+            if plugin is None or hot.is_same(plugin):
                 continue
-            if guest.is_copy(plugin):
+            if hot.is_copy(plugin):
                 return (
                     f"the program has loaded this file too, as {name!r}, and would call it twice; "
                     "give the program and hotplug a plugins folder each"
                 )
-            if name == guest.name:
+            if name == hot.name:
                 return f"the program has its own plugin named {name!r}; rename this file"
         return None
 
     # What a taken-over hook asks for, on the calling thread.
 
-    def merge(self, name: str, own: pluggy_private.Own, answers: tuple[Answer, ...]) -> list[Any]:
+    def merge(
+        self, name: str, own: pluggy_private.Own, answers: tuple[AdoptedImpl, ...]
+    ) -> list[Any]:
         edition = self._edition
-        ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.guest)]
+        ours = [answer.hookimpl for answer in reversed(answers) if self.admits(answer.plugin)]
         impls = pluggy_private.inserted(own, ours)
         own.memo = (answers, impls)
         lasts = edition == self._edition and name in self.callers
@@ -125,22 +137,22 @@ class AdoptedManager(MutableMapping[str, object]):
         return registry.history.record(history, call, lambda: registry.sites[key])
 
     def is_hiding(self) -> bool:
-        return threading.get_ident() in self.registering
+        return threads.task_id() in self.registering
 
-    def raised(self, answers: tuple[Answer, ...]) -> None:
+    def raised(self, answers: tuple[AdoptedImpl, ...]) -> None:
         blame((answer.impl for answer in answers), pluggy_private.is_call_loop)
 
     # The table of names.
 
-    def guests(self) -> list[AdoptedPlugin]:
+    def hot_plugins(self) -> list[AdoptedPlugin]:
         if self.is_hiding():
             return []
-        guests = [guest for guest in self._adoption.guests() if self.admits(guest)]
-        is_discovering = threading.get_ident() in self.discovering
-        return [guest for guest in guests if not (is_discovering and guest.is_fixed)]
+        hot_plugins = [hot for hot in self._adoption.plugins() if self.admits(hot)]
+        is_discovering = threads.task_id() in self.discovering
+        return [hot for hot in hot_plugins if not (is_discovering and hot.is_fixed)]
 
     def copy(self) -> dict[str, object]:
-        return self.own | {guest.name: guest.stand_in for guest in reversed(self.guests())}
+        return self.own | {hot.name: hot.proxy for hot in reversed(self.hot_plugins())}
 
     def __getitem__(self, name: str) -> object:
         return self.own[name] if name in self.own else self.copy()[name]
@@ -153,7 +165,7 @@ class AdoptedManager(MutableMapping[str, object]):
         if name in self.own:
             del self.own[name]
         else:  # until its next generation
-            self._dropped.update(guest for guest in self.guests() if guest.name == name)
+            self._dropped.update(hot for hot in self.hot_plugins() if hot.name == name)
         self.forget()
 
     def __iter__(self) -> Iterator[str]:

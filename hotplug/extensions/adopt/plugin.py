@@ -8,12 +8,12 @@ import inspect
 import os
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pluggy
 
 from hotplug.extensions.adopt import pluggy_private
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 
 
 class PluginProxy(ModuleType):
@@ -47,17 +47,17 @@ class AdoptedPlugin:
     """One generation's implementations of the adopted project's hooks."""
 
     def __init__(
-        self, name: str, plugin: object, stand_in: PluginProxy, impls: dict[str, list[Impl]]
+        self, name: str, plugin: object, proxy: PluginProxy, impls: dict[str, list[Impl]]
     ) -> None:
-        self.name, self.plugin, self.stand_in, self.impls = name, plugin, stand_in, impls
+        self.name, self.plugin, self.proxy, self.impls = name, plugin, proxy, impls
         self.hookimpls = {
-            impl: pluggy_private.new_impl(stand_in, name, impl.function, impl.options)
+            impl: pluggy_private.new_impl(proxy, name, impl.function, impl.options)
             for each in impls.values()
             for impl in each
         }
         self.is_installed = False
         self.is_fixed = False
-        """Installed, and never to be reloaded, so the program may as well load it itself."""
+        """It is installed and can never be reloaded, so the program may as well load it itself."""
         self.distribution: Any = None
         self.called: set[Impl] = set()
         self.replayed: dict[object, int] = {}
@@ -67,7 +67,7 @@ class AdoptedPlugin:
         return sorted({impl.hook for impl in self.hookimpls if impl not in self.called})
 
     def serving(self, impl: Impl, function: Callable[..., Any]) -> pluggy.HookImpl:
-        """pluggy's record of an implementation. Its first call is noted; later ones are direct."""
+        """Return pluggy's record of an implementation, which notes its first call and no other."""
 
         @functools.wraps(impl.function)
         def first_call(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class AdoptedPlugin:
         if plugin is self.plugin:
             return True
         both = type(plugin) is ModuleType and type(self.plugin) is ModuleType
-        return both and vars(plugin).get("__name__") == self.stand_in.__name__
+        return both and vars(plugin).get("__name__") == self.proxy.__name__
 
     def is_copy(self, plugin: object) -> bool:
         """Whether it is a module that the program made from the same file."""
@@ -102,11 +102,21 @@ class AdoptedPlugin:
         return False
 
 
+class AdoptedImpl(NamedTuple):
+    """One hot implementation of an adopted hook, with pluggy's record of it."""
+
+    plugin: AdoptedPlugin
+    impl: Impl
+    hookimpl: pluggy.HookImpl
+
+
 def distribution_of(group: str, name: str) -> Any:
-    """An entry point's package, with its metadata in memory: an installer may remove the files."""
+    """Return an entry point's package with its metadata in memory: an installer may remove it."""
     import importlib.metadata
 
     class Remembered(importlib.metadata.PathDistribution):
+        """A distribution that has read its metadata files already."""
+
         def __init__(self, found: importlib.metadata.Distribution) -> None:
             self._found = found
             names = ("METADATA", "PKG-INFO", "entry_points.txt")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from types import FunctionType
 
-from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.params import Kind, Params, innermost, params_of
+from hotplug.hooks.model.provider import Impl
 from hotplug.patching import layers
 
 

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
+from types import FrameType
 from typing import Any, TypeVar
 
 from hotplug.base.errors import UsageError
 from hotplug.base.origin import origin_of
-from hotplug.hooks.model.impls import Impl
+from hotplug.extensions.around import wrappers
+from hotplug.extensions.around.extension import AroundExtension
+from hotplug.hooks import registry
 from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.model.spec import Errors
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MARK = "hotplug_around"
-has_marked = False
-"""Whether `find_wrappers` could find anything in this process."""
-
-
-class Wrapper(Impl):
-    """One wrapper of one target. Its `hook` is the target, as the plugin wrote it."""
-
-    def __init__(
-        self, provider: Provider, target: str, function: Callable[..., Any], errors: Errors
-    ) -> None:
-        options: Any = {}
-        super().__init__(provider, target, function, options)
-        self.isolate = errors == "isolate"
 
 
 def around(target: str, *, errors: Errors = "raise") -> Callable[[F], F]:
@@ -46,37 +33,16 @@ def around(target: str, *, errors: Errors = "raise") -> Callable[[F], F]:
     owner = _loading_plugin(sys._getframe(1))
 
     def mark(function: F) -> F:
-        global has_marked
         if not callable(function):
             raise UsageError(f"@around({target!r}) goes directly on a function, not {function!r}")
+        registry.extensions_in_use.add(AroundExtension)
         if owner:
-            owner.wrappers = (*owner.wrappers, Wrapper(owner, target, function, errors))
+            wrappers.add(wrappers.Wrapper(owner, target, function, errors))
         else:
-            has_marked = True
-            marked = getattr(function, "__func__", function)
-            setattr(marked, _MARK, {**getattr(marked, _MARK, {}), target: errors})
+            wrappers.mark(function, target, errors)
         return function
 
     return mark
-
-
-def find_wrappers(
-    provider: Provider, plugin: object, is_borrowed: Callable[[Callable[..., Any]], bool]
-) -> tuple[Wrapper, ...]:
-    """The wrappers that a plugin names but did not make: a helper's, or an installed package's."""
-    functions = []
-    for name in dir(plugin):
-        value = inspect.getattr_static(plugin, name, None)
-        if type(value) in (staticmethod, classmethod, MethodType):
-            value = value.__func__
-        if type(value) is FunctionType and _MARK in vars(value):
-            functions.append(getattr(plugin, name))
-    return tuple(
-        Wrapper(provider, target, function, errors)
-        for function in dict.fromkeys(functions)
-        if not is_borrowed(function)
-        for target, errors in getattr(function, _MARK).items()
-    )
 
 
 def _check(target: object, errors: object) -> None:
@@ -102,7 +68,7 @@ def _check(target: object, errors: object) -> None:
 
 
 def _loading_plugin(caller: FrameType) -> Provider | None:
-    """The folder plugin whose top-level code is running, directly or through functions."""
+    """Return the folder plugin whose top-level code is running, directly or through functions."""
     frame: FrameType | None = caller
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back

@@ -7,25 +7,24 @@ import sys
 import weakref
 from collections.abc import Callable, Collection
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotplug.base.errors import Problem
 from hotplug.base.origin import origin_of
-from hotplug.extensions.around import checks
-from hotplug.extensions.around.decorator import Wrapper
+from hotplug.extensions.around import checks, wrappers
 from hotplug.extensions.around.isolation import isolated
-from hotplug.hooks.dispatch.call_sites import CallSites, Extension, blame
+from hotplug.extensions.around.wrappers import Wrapper
+from hotplug.hooks.dispatch.call_sites import CallSites, blame
+from hotplug.hooks.extension import Description, Extension, IsBorrowed
 from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.registry import Registry
 from hotplug.patching import import_hook, layers, lookup
 from hotplug.patching.lookup import Found
-
-if TYPE_CHECKING:
-    from hotplug.hooks.registry import Registry
 
 Call = Callable[..., Any]
 
 
-class _Site(layers.Layer):
+class _WrappedFunction(layers.Layer):
     """A wrapped function. Each commit has its own chain of wrappers for it."""
 
     __slots__ = ("commits", "owner")
@@ -34,18 +33,18 @@ class _Site(layers.Layer):
         super().__init__(function, owner.registry.cell)
         self.owner = owner
         self.commits: list[weakref.ref[CallSites]] = []
-        """Those that wrap it. One that is over stays alive while it is pinned."""
+        """These commits wrap it. One that has been replaced stays alive while it is pinned."""
 
     def entry(self, sites: CallSites) -> Any:
         bound = self.owner.bound
-        found = ((w, bound[w.hook]) for w in _wrappers(sites.providers) if w.hook in bound)
+        found = ((w, bound[w.hook]) for w in wrappers.of(sites.providers) if w.hook in bound)
         return self.chain({w: each for w, each in found if each.function is self.function}, sites)
 
-    def chain(self, wrappers: dict[Wrapper, Found], sites: CallSites) -> Any:
-        """The first wrapper is the outermost. Each is given a `call` that looks like the target."""
+    def chain(self, targets: dict[Wrapper, Found], sites: CallSites) -> Any:
+        """Make an entry. The first wrapper is outermost, and each `call` looks like the target."""
         call: Call = self.inner
         kind = self.inner.__code__.co_flags & layers.KINDS
-        for wrapper, found in reversed(wrappers.items()):
+        for wrapper, found in reversed(targets.items()):
             function, below = sites.intercepted(wrapper), call
             if below is not self.inner:
                 below = functools.update_wrapper(functools.partial(below), self.inner)
@@ -55,7 +54,7 @@ class _Site(layers.Layer):
                 call = MethodType(function, below)
             if found.is_meant:
                 call = _only_for(found.is_meant, call, below)
-        return call, [sites.tokens[wrapper.provider] for wrapper in wrappers], wrappers
+        return call, [sites.tokens[wrapper.provider] for wrapper in targets], targets
 
     def raised(self, entry: Any) -> None:
         below = self.inner.__code__
@@ -63,32 +62,58 @@ class _Site(layers.Layer):
 
 
 class AroundExtension(Extension):
+    """The extension behind `@hotplug.around`. Each wrapped function is a call site."""
+
+    name = wrappers.NAME
+
     def __init__(self, registry: Registry) -> None:
-        super().__init__(registry)
+        self.registry = registry
         self.bound: dict[str, Found] = {}
-        """The targets of the current commit that exist. Never edited."""
+        """These are the current commit's targets that exist. The dict is replaced, never edited."""
         self._seen: dict[str, object] = {}
-        self._sites: dict[FunctionType, _Site] = {}
-        self._imports = import_hook.Imports(self.look)
+        self._sites: dict[FunctionType, _WrappedFunction] = {}
+        self._imports = import_hook.Imports(self.poll)
+
+    def collect(self, provider: Provider, plugin: object, is_borrowed: IsBorrowed) -> None:
+        wrappers.add_marked(provider, plugin, is_borrowed)
+
+    def answered(self, provider: Provider) -> set[str]:
+        return {wrapper.hook for wrapper in wrappers.of([provider])}
+
+    def describe(self, provider: Provider) -> Description:
+        """List the targets. One in a module that is nowhere to be found counts as unmatched too."""
+        targets, bound = sorted(self.answered(provider)), self.bound
+        absent = {name: lookup.find(name) for name in targets if name not in bound}
+        awaiting = {name: it.waiting or it.fault or "it is new" for name, it in absent.items()}
+        lost = {name: part for name in absent if (part := lookup.missing_module(name))}
+        awaiting |= {name: f"there is no module {part!r} yet" for name, part in lost.items()}
+        wraps = [name for name in targets if name in bound]
+        return Description(unmatched=list(lost), wraps=wraps, awaiting=awaiting)
+
+    def retry_key(self, provider: Provider) -> Callable[[], object]:
+        targets = sorted(self.answered(provider))
+        return lambda: list(map(lookup.state, targets))
 
     def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
         faults: dict[Provider, Problem] = {}
-        for wrapper in _wrappers(providers):
-            if wrapper.provider not in faults and (message := _fault(wrapper)):
+        for wrapper in wrappers.of(providers):
+            if wrapper.provider not in faults and (message := self._mismatch(wrapper)):
                 faults[wrapper.provider] = wrapper.place.problem("mismatch", message)
         return faults
 
     def prepare(self, sites: CallSites) -> None:
-        wrappers = _wrappers(sites.providers)
-        self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in wrappers})
-        self._seen = {wrapper.hook: lookup.state(wrapper.hook) for wrapper in wrappers}
+        live = wrappers.of(sites.providers)
+        self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in live})
+        self._seen = {wrapper.hook: lookup.state(wrapper.hook) for wrapper in live}
         self.bound = {name: each for name in self._seen if (each := self._find(name)).function}
         chains: dict[FunctionType, dict[Wrapper, Found]] = {}
-        for wrapper in wrappers:
+        for wrapper in live:
             if found := self.bound.get(wrapper.hook):
                 chains.setdefault(found.function, {})[wrapper] = found
         for function, chain in chains.items():
-            site = self._sites[function] = self._sites.get(function) or _Site(function, self)
+            site = self._sites[function] = self._sites.get(function) or _WrappedFunction(
+                function, self
+            )
             sites[site] = site.chain(chain, sites)
             site.commits = [each for each in site.commits if each() is not None]
             site.commits.append(weakref.ref(sites))
@@ -112,9 +137,17 @@ class AroundExtension(Extension):
         """Whether a target has appeared, or its module has finished or been run again."""
         return any(lookup.state(target) != state for target, state in self._seen.items())
 
-    def look(self) -> None:
+    def poll(self) -> None:
         if self.has_moved():
             self.registry.review(rebuild=True)
+
+    def _mismatch(self, wrapper: Wrapper) -> str | None:
+        found = lookup.find(wrapper.hook)
+        if found.function:
+            return checks.mismatch(wrapper, found.function)
+        if wrapper.provider.has_been_live and not wrapper.provider.mismatch:
+            return None if wrapper.hook in self.bound else found.fault
+        return found.fault or lookup.misspelling(wrapper.hook)
 
     def _find(self, target: str) -> Found:
         """A target keeps its function, and so its earlier references, until it is defined anew.
@@ -127,7 +160,7 @@ class AroundExtension(Extension):
         return new if new.function and _redefines(new.function, old.function) else old
 
     def _follow_on(self) -> bool:
-        self.look()
+        self.poll()
         return self._awaits_script()
 
     def _awaits_script(self) -> bool:
@@ -137,7 +170,7 @@ class AroundExtension(Extension):
 
 
 def _redefines(new: FunctionType, old: FunctionType) -> bool:
-    """True for the same function, and after its module has been run again."""
+    """Whether `new` is the same function, or its successor after its module has been run again."""
     one, other = _undecorated(new), _undecorated(old)
     if one is other:
         return new is old
@@ -157,17 +190,3 @@ def _only_for(is_meant: Callable[[object], bool], wrapped: Call, below: Call) ->
         return (wrapped if args and is_meant(args[0]) else below)(*args, **kwargs)
 
     return choose
-
-
-def _wrappers(providers: Collection[Provider]) -> list[Wrapper]:
-    return [wrapper for provider in providers for wrapper in provider.wrappers]
-
-
-def _fault(wrapper: Wrapper) -> str | None:
-    found = lookup.find(wrapper.hook)
-    if found.function:
-        return checks.mismatch(wrapper, found.function)
-    if wrapper.provider.has_been_live and not wrapper.provider.mismatch:
-        bound = wrapper.provider.registry.extension(AroundExtension).bound
-        return None if wrapper.hook in bound else found.fault
-    return found.fault or lookup.misspelling(wrapper.hook)

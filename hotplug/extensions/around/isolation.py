@@ -10,7 +10,7 @@ from typing import Any
 
 from hotplug.base import exceptions
 from hotplug.hooks.dispatch import failures, recursion
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.patching.layers import KINDS
 
 Call = Callable[..., Any]

@@ -25,8 +25,8 @@ from typing import Any
 
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch import failures, recursion, wrappers
-from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.params import Kind, Params, Shape
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
 
 _MAX_UNROLLED = 32

@@ -1,4 +1,4 @@
-"""Places outside hook points where plugins answer: wrapped functions and adopted pluggy hooks.
+"""The places outside hook points where plugins answer, which extensions add.
 
 The first item of each commit's table is a `CallSites`, which has an entry for each such place. So
 they switch in the same assignment as hook points, follow the same pins, and drain by their tokens.
@@ -7,83 +7,45 @@ they switch in the same assignment as hook points, follow the same pins, and dra
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from hotplug.base.errors import Problem
 from hotplug.hooks.dispatch import failures
-from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.params import innermost
-from hotplug.hooks.model.provider import Provider
-
-if TYPE_CHECKING:
-    from hotplug.hooks.registry import Registry
+from hotplug.hooks.model.provider import Impl, Provider
 
 Interceptor = Callable[[Impl], Impl]
-"""Gives a stand-in for an implementation, such as a copy whose `function` measures each call."""
+"""Returns what to call in an implementation's place, such as a copy that measures each call."""
 
 
-class Site(Protocol):
+class CallSite(Protocol):
+    """One place where plugins answer, such as a wrapped function."""
+
     def entry(self, sites: CallSites) -> Any:
-        """What a call of this site holds in that commit. Runs on any thread, with no lock."""
+        """Return what a call of this site holds in a commit. It runs on any thread, unlocked."""
 
 
-class CallSites(dict[Site, Any]):
-    """One commit's entries. One that was not needed before is made on first use."""
+class CallSites(dict[CallSite, Any]):
+    """One commit's entry for each call site. One that is missing is made on first use."""
 
     def __init__(
-        self, providers: Iterable[Provider], interceptors: Sequence[Interceptor], hold: bool = True
+        self,
+        providers: Iterable[Provider],
+        interceptors: Sequence[Interceptor],
+        with_tokens: bool = True,
     ) -> None:
-        self.providers = [provider for provider in providers if provider.wrappers or provider.guest]
-        self.tokens = {provider: provider.token if hold else None for provider in self.providers}
+        self.providers = [provider for provider in providers if provider.extensions]
+        self.tokens = {each: each.token if with_tokens else None for each in self.providers}
         self.interceptors = interceptors
 
-    def __missing__(self, site: Site) -> Any:
+    def __missing__(self, site: CallSite) -> Any:
         return self.setdefault(site, site.entry(self))
 
     def intercepted(self, impl: Impl) -> Callable[..., Any]:
-        for tap in self.interceptors:
-            impl = tap(impl)
+        for interceptor in self.interceptors:
+            impl = interceptor(impl)
         return impl.function
-
-
-class Extension:
-    """One kind of site, as a commit deals with it. The registry's lock guards its state."""
-
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
-
-    def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
-        """Find the members that do not fit the program as it now is."""
-        raise NotImplementedError
-
-    def hook_names(self) -> set[str]:
-        """The hooks that it offers to plugins."""
-        return set()
-
-    def serves(self, provider: Provider) -> bool:
-        """Whether any of those reach the member through this outpost."""
-        return False
-
-    def is_behind(self, provider: Provider) -> bool:
-        """Whether `replay` has something to do."""
-        return False
-
-    def replay(self, provider: Provider) -> None:
-        """Give a member that is not live yet the historic calls that it has not had."""
-
-    def prepare(self, sites: CallSites) -> None:
-        """Just before the switch: make the program's calls look at the table."""
-
-    def look(self) -> None:
-        """Now and then, without the lock: notice what has changed in the program."""
-
-    def tidy(self) -> None:
-        """After it, and now and then: let go of what the current commit does not need."""
-
-    def close(self) -> None:
-        """Leave the program as it was found."""
 
 
 def holds_tokens(code: CodeType) -> bool:

@@ -1,4 +1,4 @@
-"""The function that users hold and call: a stable front for each commit's generated call.
+"""A caller: the function that users hold, which passes each call on to the current commit.
 
 Its one free variable is the registry's cell, which holds the current table. A call reads its
 entry from that table once, and keeps it in a local until it returns. The entry holds the tokens
@@ -20,45 +20,45 @@ from hotplug.patching import layers
 FILENAME = "<hotplug hook point>"
 _TEMPLATE = """\
 def outer(_hotplug_table):
-    {async_}def front({declaration}):
+    {async_}def caller({declaration}):
         _hotplug_entry = {lookup}
         try:
             return {await_}_hotplug_entry[0]({names})
         finally:
             del _hotplug_entry
-        _hotplug_table  # never reached; every front has this one free variable
-    return front
+        _hotplug_table  # never reached; every caller has this one free variable
+    return caller
 """
 
 
 def new_caller(cell: CellType, is_async: bool) -> FunctionType:
-    """A front that still has to be aimed."""
+    """Make a caller that has yet to be bound."""
     return FunctionType(_code((), is_async, "None"), {"__name__": __name__}, closure=(cell,))
 
 
-def bind_to_table(front: FunctionType, spec: Spec, index: int) -> None:
-    _bind(front, spec, f"_hotplug_table[{index}]")
-    front.__globals__.pop("_hotplug_lookup", None)
+def bind_to_table(caller: FunctionType, spec: Spec, index: int) -> None:
+    _bind(caller, spec, f"_hotplug_table[{index}]")
+    caller.__globals__.pop("_hotplug_lookup", None)
 
 
-def bind_to_lookup(front: FunctionType, spec: Spec, lookup: Callable[..., object]) -> None:
-    """Make `front` get its entry from `lookup(*arguments)` instead of the table."""
-    front.__globals__["_hotplug_lookup"] = lookup
-    _bind(front, spec, f"_hotplug_lookup({', '.join(spec.slot[1])})")
+def bind_to_lookup(caller: FunctionType, spec: Spec, lookup: Callable[..., object]) -> None:
+    """Make `caller` get its entry from `lookup(*arguments)` instead of the table."""
+    caller.__globals__["_hotplug_lookup"] = lookup
+    _bind(caller, spec, f"_hotplug_lookup({', '.join(spec.slot[1])})")
 
 
-def _bind(front: FunctionType, spec: Spec, lookup: str) -> None:
+def _bind(caller: FunctionType, spec: Spec, lookup: str) -> None:
     assert spec.body is not None
-    functools.update_wrapper(front, spec.body)
+    functools.update_wrapper(caller, spec.body)
     code = _code(spec.params, spec.is_async, lookup)
-    code = code.replace(co_name=front.__name__, co_qualname=front.__qualname__)
+    code = code.replace(co_name=caller.__name__, co_qualname=caller.__qualname__)
     optional = [param for param in spec.params if param.optional]
     defaults = tuple(spec.defaults[p.name] for p in optional if p.kind < Kind.STAR)
     keywords: Any = {p.name: spec.defaults[p.name] for p in optional if p.kind is Kind.KEYWORD}
-    layers.set_code(front, code)
-    front.__defaults__ = defaults or None
-    front.__kwdefaults__ = keywords or None
-    layers.share_defaults(front)
+    layers.set_code(caller, code)
+    caller.__defaults__ = defaults or None
+    caller.__kwdefaults__ = keywords or None
+    layers.share_defaults(caller)
 
 
 @functools.lru_cache(maxsize=512)

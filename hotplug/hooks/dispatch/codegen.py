@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch.call_builder import CallBuilder, split_wrappers
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
 
 if TYPE_CHECKING:

@@ -3,70 +3,99 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from hotplug.concurrency.event_loop import ProgramLoop
-from hotplug.hooks.dispatch.call_sites import CallSites
-from hotplug.hooks.dispatch.call_sites import Interceptor as Interceptor
+from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.codegen import compile_call
-from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.order import call_order
-from hotplug.hooks.model.provider import Provider, owner_of
+from hotplug.hooks.dispatch.routing import Planner
+from hotplug.hooks.model.lineup import Lineup
+from hotplug.hooks.model.provider import Impl, Provider, Token, owner_of
 from hotplug.hooks.model.spec import Slot, Spec
 
-if TYPE_CHECKING:
-    from hotplug.hooks.dispatch.routing import Planner
+Entry = tuple[Callable[..., Any], list[Token | None]]
+"""An entry is a generated call, with the tokens of the generations that it can reach."""
+Gate = Callable[[Callable[..., Any], bool], Callable[..., Any]]
+"""Given a generated call and whether it is async, a gate returns what to call in its place."""
 
-Entry = tuple[Callable[..., Any], object]
-"""A generated call, and the tokens of the generations that it can reach."""
-
-FIRST_SLOT = 1
-"""Where hook points begin in a table. Before them comes the commit's `CallSites`."""
+_FIRST_SLOT = 1
+_token_of = attrgetter("provider.token")
 
 
 class Commit(NamedTuple):
-    providers: tuple[Provider, ...]
-    """The live plugins, in the listed order."""
+    """The plugins and hook points that callers see between two switches."""
+
+    lineup: Lineup
     specs: Mapping[str, Spec]
     table: list[Any]
-    """The `CallSites`, and then an `Entry` for each slot."""
-    tokens: object
-    """Every member's token, so that a pin keeps them all from draining."""
+    """It has the `CallSites`, and then an `Entry` for each slot."""
+    tokens: object = None
+    """Once the program uses pins, these are all the plugins' tokens, for a pin to hold."""
+
+    @property
+    def providers(self) -> tuple[Provider, ...]:
+        """The live plugins, in the listed order."""
+        return self.lineup.providers
+
+    def with_tokens(self) -> Commit:
+        return self._replace(tokens=[provider.token for provider in self.providers])
 
 
-def build(
-    providers: tuple[Provider, ...],
-    specs: Mapping[str, Spec],
-    slots: Iterable[Slot],
-    previous: Commit,
-    touched: set[str],
-    loop: ProgramLoop,
-    sites: CallSites,
-    planner: Planner | None,
-) -> Commit:
-    """Make a commit, generating calls only for the hook points named in `touched`."""
-    table: list[object] = [sites]
-    for index, slot in enumerate(slots, FIRST_SLOT):
-        spec = specs[slot[0]]
-        if spec.name not in touched:
-            table.append(previous.table[index])
-        else:
-            impls = call_order(providers, spec.name)
-            for tap in sites.interceptors:
-                impls = [tap(impl) for impl in impls]
-            found = entry(spec, impls, loop, planner)
-            table.append(found if slot == spec.slot else _adapt(slot, spec, found))
-    return Commit(providers, specs, table, [provider.token for provider in providers])
+class TableBuilder:
+    """Generates the entries of a registry's tables, and knows the place of each."""
 
+    def __init__(self, loop: ProgramLoop) -> None:
+        self.planner: Planner | None = None
+        self.interceptors: tuple[Interceptor, ...] = ()
+        self._loop = loop
+        self._slots: list[Slot] = []
+        self._indexes: dict[str, dict[Slot, int]] = {}
 
-def entry(
-    spec: Spec, impls: list[Impl], loop: ProgramLoop, planner: Planner | None = None
-) -> Entry:
-    tokens = [impl.provider.token for impl in impls]
-    owner = owner_of(spec.body) if spec.firstresult else None
-    if owner is not None:
-        tokens.append(owner.token)  # the body is that generation's code too
-    return compile_call(spec, impls, loop, planner), tokens
+    def index_of(self, slot: Slot) -> int:
+        """Return a slot's place in every table from now on."""
+        indexes = self._indexes.setdefault(slot[0], {})
+        if slot not in indexes:
+            indexes[slot] = _FIRST_SLOT + len(self._slots)
+            self._slots.append(slot)
+        return indexes[slot]
+
+    def name_at(self, index: int) -> str:
+        return self._slots[index - _FIRST_SLOT][0]
+
+    def updated(
+        self, table: list[Any], lineup: Lineup, specs: Iterable[Spec], sites: CallSites
+    ) -> list[Any]:
+        """Return a copy of a table with these call sites, and new entries for these hook points."""
+        table = table.copy()
+        table[0] = sites
+        for spec in specs:
+            self.index_of(spec.slot)
+            table += [None] * (_FIRST_SLOT + len(self._slots) - len(table))
+            impls = lineup.impls.get(spec.name, [])
+            for interceptor in self.interceptors:
+                impls = [interceptor(impl) for impl in impls]
+            entry = self.entry(spec, impls)
+            for slot, index in self._indexes[spec.name].items():
+                table[index] = entry if slot == spec.slot else _adapt(slot, spec, entry)
+        return table
+
+    def entry(self, spec: Spec, impls: list[Impl]) -> Entry:
+        tokens = list(map(_token_of, impls))
+        if spec.firstresult and (owner := owner_of(spec.body)):
+            tokens.append(owner.token)  # The body may run, and it is that generation's code.
+        return compile_call(spec, impls, self._loop, self.planner), tokens
+
+    def without_tokens(self, table: list[Any], gate: Gate | None) -> list[Any]:
+        """Return a table whose calls hold no tokens, and first pass `gate` if there is one."""
+        entries = zip(self._slots, table[_FIRST_SLOT:], strict=True)
+        calls = [gate(call, slot[2]) if gate else call for slot, (call, _) in entries]
+        sites = CallSites(table[0].providers, self.interceptors, with_tokens=False)
+        return [sites, *((call, []) for call in calls)]
+
+    def with_new_tokens(self, table: list[Any], new: Mapping[Token | None, Token]) -> list[Any]:
+        entries = [(call, list(map(new.get, tokens))) for call, tokens in table[_FIRST_SLOT:]]
+        return [CallSites(table[0].providers, self.interceptors), *entries]
 
 
 def _adapt(old: Slot, spec: Spec, target: Entry) -> Entry:

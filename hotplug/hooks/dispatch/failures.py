@@ -6,7 +6,7 @@ import time
 
 from hotplug.base import exceptions, log, reports
 from hotplug.hooks.dispatch import recursion
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 
 _REMIND_AFTER = 60.0
 _MAX_KINDS = 32

@@ -7,23 +7,36 @@ import inspect
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
-if TYPE_CHECKING:
-    from hotplug.hooks.dispatch.commit import Commit, Entry
-    from hotplug.hooks.registry import Registry
+from hotplug.hooks.dispatch.commit import Commit, Entry
 
 F = TypeVar("F", bound=Callable[..., Any])
-_pin: ContextVar[dict[Registry, Commit] | None] = ContextVar("hotplug_pin", default=None)
-_registries: list[weakref.ref[Registry]] = []
+
+
+class Pinnable(Protocol):
+    """The part of a registry that a pin needs."""
+
+    current: Commit
+
+    def pin(self) -> Commit: ...
+
+    def late_entry(self, pinned: Commit, index: int) -> Entry: ...
+
+
+_pin: ContextVar[dict[Pinnable, Commit] | None] = ContextVar("hotplug_pin", default=None)
+_registries: list[weakref.ref[Pinnable]] = []
 
 
 class PinAwareTable:
-    """Takes the table's place from the first pin on, so that other programs never pay for it."""
+    """A table that answers from the pinned commit, if there is one.
+
+    It takes the plain table's place at the first pin, so a program that never pins pays nothing.
+    """
 
     __slots__ = ("_registry",)
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Pinnable) -> None:
         self._registry = registry
 
     def __getitem__(self, index: int) -> Entry:
@@ -36,7 +49,7 @@ class PinAwareTable:
         return entry
 
 
-def track(registry: Registry) -> None:
+def track(registry: Pinnable) -> None:
     _registries.append(weakref.ref(registry, _registries.remove))
 
 
@@ -59,7 +72,7 @@ class pinned:
         _pin.set(self._commits)
 
     def __exit__(self, *_: object) -> None:
-        self._commits.clear()  # copies of this context, in tasks that outlive the block, let go too
+        self._commits.clear()  # Tasks that outlive the block share this dict, and so let go too.
         _pin.set(self._previous)
 
     def __call__(self, function: F) -> F:

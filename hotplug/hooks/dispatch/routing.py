@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hotplug.base import log, reports
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
 
 Run = Callable[..., Any]

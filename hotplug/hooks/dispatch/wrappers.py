@@ -13,7 +13,7 @@ import pluggy
 
 from hotplug.base import exceptions, reports
 from hotplug.hooks.dispatch import failures, recursion
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 
 WrapperGenerator = Generator[None, Any, Any]
 

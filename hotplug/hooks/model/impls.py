@@ -11,59 +11,12 @@ from typing import Any
 import pluggy
 
 from hotplug.base.errors import Problem, did_you_mean
-from hotplug.base.origin import origin_of
-from hotplug.base.reports import Place
-from hotplug.hooks.model.params import Kind, Params, innermost, params_of, shape_of
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.params import Kind, Params
+from hotplug.hooks.model.provider import Impl, Provider
 from hotplug.hooks.model.spec import Spec
 
 hookimpl = pluggy.HookimplMarker("hotplug")
 _DATA = frozenset({str, bytes, int, float, bool, tuple, list, dict, set, type(None), ModuleType})
-
-
-class Impl:
-    """One implementation, with pluggy's options."""
-
-    def __init__(
-        self,
-        provider: Provider,
-        name: str,
-        function: Callable[..., Any],
-        options: pluggy.HookimplOpts,
-    ) -> None:
-        self.provider = provider
-        self.function = function
-        self.options = options
-        self.hook = options.get("specname") or name
-        self.wrapper = bool(options.get("wrapper"))
-        self.hookwrapper = bool(options.get("hookwrapper"))
-        self.wraps = self.wrapper or self.hookwrapper
-        self.tryfirst = bool(options.get("tryfirst"))
-        self.trylast = bool(options.get("trylast"))
-        self.optional = bool(options.get("optionalhook"))
-        self.variants: dict[str, Any] = getattr(function, "hotplug_variants", {})
-        """The values that tuning tries for some parameters, which no caller passes."""
-        self.params = tuple(p for p in params_of(function) if p.name not in self.variants)
-        self.flags = _flags(function) | _flags(innermost(function))
-        self.awaited = "yes" if _flags(function) & inspect.CO_COROUTINE else "no"
-        if self.awaited == "no" and self.flags & inspect.CO_COROUTINE:
-            self.awaited = "maybe"  # a plain decorator over an `async def`
-        self.shape = shape_of(self.params, self.awaited, self.hookwrapper)
-        self.failures: dict[tuple[str, int | None], tuple[int, float]] = {}
-        """For each kind of error: how often it was raised, and when it was last logged."""
-
-    @property
-    def place(self) -> Place:
-        """Its `def` line."""
-        inner = innermost(self.function)
-        if not isinstance(inner, FunctionType):
-            return Place(next(iter(self.provider.sources), "?"), 1, origin=self.provider)
-        code, origin = inner.__code__, origin_of(inner.__globals__) or self.provider
-        below = origin.lines(code.co_filename)[code.co_firstlineno - 1 :]
-        starts = (text.lstrip().startswith(("def ", "async def ")) for text in below)
-        decorated = bool(below) and below[0].lstrip().startswith("@")
-        skip = next((n for n, start in enumerate(starts) if start), 0) if decorated else 0
-        return Place(code.co_filename, code.co_firstlineno + skip, origin=origin)
 
 
 def find_impls(
@@ -115,11 +68,6 @@ def _own_mark(value: object, mark: str) -> Any:
         return object.__getattribute__(value, "__dict__").get(mark)
     except Exception:
         return None
-
-
-def _flags(function: object) -> int:
-    code = getattr(function, "__code__", None)
-    return code.co_flags if inspect.iscode(code) else 0
 
 
 def mismatch(impl: Impl, spec: Spec) -> Problem | None:

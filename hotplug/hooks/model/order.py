@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.provider import Impl, Provider
 
 
 def listed(providers: Iterable[Provider]) -> tuple[Provider, ...]:
@@ -39,12 +38,12 @@ def listed(providers: Iterable[Provider]) -> tuple[Provider, ...]:
 
 
 def _ahead(providers: list[Provider]) -> list[set[int]]:
-    """For each member, the positions of those that must come before it."""
+    """Return, for each plugin, the positions of those that must come before it."""
     position = {provider.label: index for index, provider in enumerate(providers)}
     ahead: list[set[int]] = [set() for _ in providers]
     for index, provider in enumerate(providers):
         ahead[index].update(position[name] for name in provider.after if name in position)
-        for name in position.keys() & provider.before:
+        for name in filter(position.__contains__, provider.before):
             ahead[position[name]].add(index)
         ahead[index].discard(index)
     return ahead
@@ -60,17 +59,21 @@ def _break_cycle(ahead: list[set[int]]) -> int:
 
 
 def call_order(providers: tuple[Provider, ...], hook: str) -> list[Impl]:
-    """The order in which pluggy calls `providers` when they are registered last to first.
+    """Return the order in which pluggy calls `providers` when they are registered last to first."""
+    return arrange([impl for each in reversed(providers) for impl in each.impls.get(hook, ())])
+
+
+def arrange(registered: list[Impl]) -> list[Impl]:
+    """Return the order in which pluggy calls implementations that were registered in this one.
 
     pluggy's own `register` takes time in proportion to the plugins present, which would make
     each commit quadratic. This gives the same order in one pass.
     """
-    impls = [impl for provider in reversed(providers) for impl in provider.impls.get(hook, ())]
-    wrappers = _arrange([impl for impl in impls if impl.wraps])
-    return wrappers + _arrange([impl for impl in impls if not impl.wraps])
+    wrappers = _by_priority([impl for impl in registered if impl.wraps])
+    return wrappers + _by_priority([impl for impl in registered if not impl.wraps])
 
 
-def _arrange(registered: list[Impl]) -> list[Impl]:
+def _by_priority(registered: list[Impl]) -> list[Impl]:
     first: deque[Impl] = deque()  # the unbroken run of tryfirst implementations at the front
     rest: deque[Impl] = deque()
     for impl in registered:

@@ -1,26 +1,27 @@
-"""What one generation brings to a commit."""
+"""A generation as hook points see it, and its implementations."""
 
 from __future__ import annotations
 
 import enum
+import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+import pluggy
 
 from hotplug.base.errors import Problem
 from hotplug.base.origin import Origin, origin_of
-from hotplug.hooks.model.params import innermost
-
-if TYPE_CHECKING:
-    from hotplug.extensions.adopt.plugin import AdoptedPlugin
-    from hotplug.extensions.around.decorator import Wrapper
-    from hotplug.hooks.model.impls import Impl
-    from hotplug.hooks.model.spec import Slot, Spec
-    from hotplug.hooks.registry import Registry
+from hotplug.base.reports import Place
+from hotplug.hooks.model.params import innermost, params_of, shape_of
+from hotplug.hooks.model.spec import Slot, Spec
 
 
 class Token:
-    """Held by each call that may reach a generation: when it dies, the last has returned."""
+    """An object that each call holds for each generation that it may reach.
+
+    Once a retired generation's token is freed, its last call has returned.
+    """
 
     __slots__ = ("__weakref__",)
 
@@ -43,39 +44,43 @@ _SUCCESSORS = {
 }
 
 
-class Provider(Origin):
-    """The part of a generation that the registry deals with."""
+class ProviderRegistry(Protocol):
+    """The part of a registry that a plugin's `@hookpoint` needs."""
 
-    wrappers: tuple[Wrapper, ...] = ()
-    """What it puts `around` the program's functions, outermost first."""
+    def declare(self, spec: Spec, owner: Provider | None) -> Callable[..., Any]: ...
+
+
+class Provider(Origin):
+    """The part of a generation that the registry deals with: what it declares and implements."""
+
     tolerated_mismatch: Problem | None = None
-    """Like `rejected`, for a required plugin, which keeps serving as far as it can."""
-    guest: AdoptedPlugin | None = None
-    """What it brings to the managers of an adopted project."""
-    strays: tuple[str, ...] = ()
-    """If it answers nothing: its functions that are marked for pluggy, which nothing calls."""
+    """It is like `mismatch`, but of a required plugin, which keeps serving as far as it can."""
+    unreachable: tuple[str, ...] = ()
+    """These are the names of its marked functions that nothing can call."""
 
     def __init__(
-        self, label: str, number: int, sources: Mapping[str, bytes], registry: Registry
+        self, label: str, number: int, sources: Mapping[str, bytes], registry: ProviderRegistry
     ) -> None:
         super().__init__(label, number, sources)
         self.registry = registry
-        self.token: Token | None = Token()
         self.state = GenerationState.LOADING
+        self.token: Token | None = Token()
         self.is_plugin = True
         self.required = False
         self.impls: dict[str, list[Impl]] = {}
-        """By hook point name, each list in the order in which pluggy would register it."""
+        """They are by hook point name, each list in the order in which pluggy would register it."""
+        self.extensions: dict[str, Any] = {}
+        """This is what it brings to each extension that it uses, by the extension's name."""
         self.before: tuple[str, ...] = ()
         self.after: tuple[str, ...] = ()
         self.declared: dict[str, Spec] = {}
         self.private: list[tuple[FunctionType, str]] = []
-        """The fronts that its declarations returned before its commit, and their names."""
+        """These are the callers that its declarations returned before its commit, with names."""
         self.deferred: list[Callable[[], object]] = []
-        """Calls of its own historic hook points, to be made once it is live."""
+        """These calls of its own historic hook points are made once it is live."""
         self.replayed: dict[Slot, int] = {}
         self.mismatch: Problem | None = None
-        """Set when a hook point declared later shows that it does not fit."""
+        """It is set when the program, changing after the commit, shows that this does not fit."""
         self.errors = 0
 
     @property
@@ -87,7 +92,57 @@ class Provider(Origin):
         self.state = state
 
 
+class Impl:
+    """One implementation, with pluggy's options."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        name: str,
+        function: Callable[..., Any],
+        options: pluggy.HookimplOpts,
+    ) -> None:
+        self.provider = provider
+        self.function = function
+        self.options = options
+        self.hook = options.get("specname") or name
+        self.wrapper = bool(options.get("wrapper"))
+        self.hookwrapper = bool(options.get("hookwrapper"))
+        self.wraps = self.wrapper or self.hookwrapper
+        self.tryfirst = bool(options.get("tryfirst"))
+        self.trylast = bool(options.get("trylast"))
+        self.optional = bool(options.get("optionalhook"))
+        self.variants: dict[str, Any] = getattr(function, "hotplug_variants", {})
+        """Tuning tries these values for some parameters, which no caller passes."""
+        self.params = tuple(p for p in params_of(function) if p.name not in self.variants)
+        self.flags = _flags(function) | _flags(innermost(function))
+        self.awaited = "yes" if _flags(function) & inspect.CO_COROUTINE else "no"
+        if self.awaited == "no" and self.flags & inspect.CO_COROUTINE:
+            self.awaited = "maybe"  # It is a plain decorator over an `async def`.
+        self.shape = shape_of(self.params, self.awaited, self.hookwrapper)
+        self.failures: dict[tuple[str, int | None], tuple[int, float]] = {}
+        """This says how often each kind of error was raised, and when it was last logged."""
+
+    @property
+    def place(self) -> Place:
+        """The line of its `def`."""
+        inner = innermost(self.function)
+        if not isinstance(inner, FunctionType):
+            return Place(next(iter(self.provider.sources), "?"), 1, origin=self.provider)
+        code, origin = inner.__code__, origin_of(inner.__globals__) or self.provider
+        below = origin.lines(code.co_filename)[code.co_firstlineno - 1 :]
+        starts = (text.lstrip().startswith(("def ", "async def ")) for text in below)
+        decorated = bool(below) and below[0].lstrip().startswith("@")
+        skip = next((n for n, start in enumerate(starts) if start), 0) if decorated else 0
+        return Place(code.co_filename, code.co_firstlineno + skip, origin=origin)
+
+
+def _flags(function: object) -> int:
+    code = getattr(function, "__code__", None)
+    return code.co_flags if inspect.iscode(code) else 0
+
+
 def owner_of(function: Callable[..., Any] | None) -> Provider | None:
-    """The generation whose source defines `function`."""
+    """Return the generation whose source defines `function`."""
     origin = origin_of(getattr(innermost(function), "__globals__", {})) if function else None
     return origin if isinstance(origin, Provider) else None

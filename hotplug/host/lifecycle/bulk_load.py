@@ -12,7 +12,7 @@ _NEVER = 2**30
 
 @contextlib.contextmanager
 def bulk_load(units: int) -> Iterator[None]:
-    """All that a load makes stays alive, so each full pass over it would find nothing to free."""
+    """Put off full collections for a large load. All that it makes stays, so they free nothing."""
     usual = gc.get_threshold()
     if units >= _LARGE:
         gc.set_threshold(*usual[:2], _NEVER)

@@ -1,4 +1,4 @@
-"""Runs plugins' callbacks for chores: plain ones on a thread, async ones on the program's loop."""
+"""Runs plugins' callbacks for tasks: plain ones on a thread, async ones on the program's loop."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log, reports
 from hotplug.concurrency.event_loop import ProgramLoop
+from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
-from hotplug.concurrency.threads import Work
 from hotplug.loading.generation import Generation
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class CallbackRun:
 
     def __init__(self, owner: Generation | None, what: str, wake: Callable[[], None]) -> None:
         self.owner, self.what, self._wake = owner, what, wake
-        self.finished = self.failed = False
+        self.began = self.finished = self.failed = False
         self.value: Any = None
 
     @property
@@ -44,6 +44,8 @@ class CallbackRun:
 
     def execute(self, function: Callable[[], Any], interruptible: bool = False) -> None:
         try:
+            self.began = True
+            self._wake()
             self.value = function()
         except BaseException as error:
             if interruptible and isinstance(error, KeyboardInterrupt):
@@ -68,7 +70,7 @@ class AsyncCallbackRun(CallbackRun):
 
     def start(self, loop: asyncio.AbstractEventLoop, make: Callable[[], Awaitable[Any]]) -> None:
         self.loop = loop
-        self.began = self.cancelled = False
+        self.cancelled = False
         self._task: asyncio.Task[None] | None = None
         self._soon(functools.partial(self._create, make))
 
@@ -85,7 +87,7 @@ class AsyncCallbackRun(CallbackRun):
         self._soon(lambda: self._task and self._task.cancel())
 
     def _soon(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so `over` is true
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so `over` is true.
             self.loop.call_soon_threadsafe(callback, context=contextvars.Context())
 
     def _create(self, make: Callable[[], Awaitable[Any]]) -> None:
@@ -110,17 +112,26 @@ def runs_callback(frame: FrameType) -> bool:
 
 
 class Callbacks:
-    def __init__(self, scheduler: Scheduler, loop: ProgramLoop, patience: float) -> None:
+    """Runs callbacks for tasks, logs what they raise, and waits for none for ever."""
+
+    def __init__(self, scheduler: Scheduler, pool: Pool, loop: ProgramLoop, timeout: float) -> None:
         self.loop = loop
-        self.patience = max(patience, 1.0)
-        """Seconds after which the next callback no longer waits for one that has not returned."""
-        self.submit: Callable[[Work], None] | None = None
-        """Hands a job to another thread. While it is `None`, callbacks run on the stepping one."""
+        self.timeout = max(timeout, 1.0)
+        """After this many seconds, the next callback no longer waits for one that still runs."""
+        self.run_inline = True
+        """Plain callbacks run on the stepping thread at a start or a stop, and else in the pool."""
         self.pending: dict[CallbackRun, str] = {}
-        """The runs that cannot begin yet, and why, for `status`."""
+        """These runs cannot begin yet, for the reason that `status` shows."""
         self.inline = _NOTHING
-        """What runs on the stepping thread, and since when."""
-        self._scheduler = scheduler
+        """This says what runs on the stepping thread, and since when."""
+        self._scheduler, self._pool = scheduler, pool
+
+    def pending_by_plugin(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for run, why in self.pending.copy().items():
+            if run.owner:
+                found.setdefault(run.owner.label, []).append(f"{run.what} {why}")
+        return found
 
     def wake(self) -> None:
         self._scheduler.wake()
@@ -132,25 +143,26 @@ class Callbacks:
         run, work = CallbackRun(owner, what, self.wake), functools.partial(function, *arguments)
         if inspect.iscoroutinefunction(function):
             return (yield from self._await(run, work))
-        if self.submit:
-            self.submit(functools.partial(run.execute, work))
+        if not self.run_inline:
+            self._pool.submit(functools.partial(run.execute, work))
+            yield Wait(lambda: run.began, on="thread")  # Its time in the queue is not its fault.
         else:
             self.inline = (run.title, time.monotonic())
             run.execute(work, interruptible=True)
             self.inline = _NOTHING
-        yield from self.sit_out(run)
+        yield from self.await_end(run)
         if inspect.isawaitable(run.value):
             return (yield from self._await(run, lambda: run.value))
         return run.over and not run.failed
 
-    def sit_out(self, run: CallbackRun) -> Task:
-        deadline = time.monotonic() + self.patience
+    def await_end(self, run: CallbackRun) -> Task:
+        deadline = time.monotonic() + self.timeout
         if isinstance(run, AsyncCallbackRun):
             yield Wait(lambda: run.over, deadline, "loop")
         else:
             yield Wait(lambda: run.over, deadline, "thread")
         if not run.over:
-            log.warning(f"{run.title} has not returned after {self.patience:g} s; going on")
+            log.warning(f"{run.title} has not returned after {self.timeout:g} s; going on")
 
     def wait_for(self, run: CallbackRun, why: str, until: Callable[[], object]) -> Task:
         self.pending[run] = why
@@ -165,7 +177,7 @@ class Callbacks:
             if loop := self.loop.get():
                 task = AsyncCallbackRun(run.owner, run.what, self.wake)
                 task.start(loop, make)
-                yield from self.sit_out(task)
+                yield from self.await_end(task)
                 if task.began and task.over and task.was_cut_short:
                     log.warning(f"{task.title} was cut short, as the program ended its event loop")
                     return False

@@ -2,17 +2,25 @@
 
 A module and its functions form a cycle, so only the garbage collector can free a generation, and
 left to itself it lets hundreds pile up. A full collection pauses the program, so it is rationed.
+A collection runs plugins' `__del__` methods, which may block, so it gets a worker thread.
 """
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 import sys
 import time
 import weakref
+from collections import Counter
+from collections.abc import Callable
 
-from hotplug.concurrency import threads
+from hotplug.base import log
+from hotplug.concurrency import locks, threads
+from hotplug.concurrency.pool import Pool
+from hotplug.concurrency.thread_handle import ThreadHandle
+from hotplug.host.lifecycle import slow_log
 from hotplug.loading.generation import Generation
 
 _YOUNG_EVERY = 4
@@ -27,60 +35,103 @@ widening intervals: a health check that polls `status` must not keep pausing the
 
 
 class Collector:
-    def __init__(self) -> None:
-        self.due = math.inf
+    """Runs the garbage collector for one host, one collection at a time."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.lock = locks.native_rlock()
+        """It is held during a collection. A child that was forked then could never collect."""
         self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()
-        """Never counted: the frames of threads that a fork left behind hold them for good."""
+        """These are never counted: frames of threads that a fork left behind hold them for good."""
+        self._pool = pool
+        self._due = math.inf
         self._retired: set[weakref.ref[Generation]] = set()
-        self._untested: list[weakref.ref[Generation]] = []
+        self._untested: set[weakref.ref[Generation]] = set()
         self._since_young = 0
         self._cost = self._added = self._collected = self._pause = 0.0
+        self._collecting: tuple[ThreadHandle, float] | None = None
+        self._has_warned = False
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a collection has been running for so long that a finalizer must be blocking."""
+        collecting = self._collecting
+        return collecting is not None and time.monotonic() > collecting[1] + slow_log.SLOW
 
     def add(self, generation: Generation) -> None:
         if generation in self.inherited:
             return
         self._retired.add(weakref.ref(generation, self._retired.discard))
-        self._untested.append(weakref.ref(generation))
+        self._untested.add(weakref.ref(generation))
         self._since_young, self._pause = self._since_young + 1, 0.0
         self._added = time.monotonic()
-        self.due = time.monotonic() + (0 if self._since_young >= _YOUNG_EVERY else _QUIET)
+        self._due = self._added + (0 if self._since_young >= _YOUNG_EVERY else _QUIET)
 
-    def tend(self) -> None:
-        """Called by the loader, between changes."""
-        if time.monotonic() < self.due:
-            return
-        is_quiet = self._since_young < _YOUNG_EVERY
-        self._since_young, self.due = 0, math.inf if is_quiet else time.monotonic() + _QUIET
+    def tick(self) -> float:
+        """Begin a collection if one is due, and return when the loader is to call again."""
+        now = time.monotonic()
+        if collecting := self._collecting:
+            if self.is_stuck and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    f"a finalizer has not returned after {slow_log.SLOW:g} s, and until it does "
+                    "Python collects no garbage; clean up in on_unload, not in __del__"
+                    + slow_log.where_is(collecting[0])
+                )
+            return now + _QUIET
+        if now >= self._due:
+            is_quiet = self._since_young < _YOUNG_EVERY
+            self._since_young, self._due = 0, math.inf if is_quiet else now + _QUIET
+            self._begin(functools.partial(self._collect_some, is_quiet))
+        return self._due
+
+    def counts(self) -> Counter[str]:
+        """Count the survivors by plugin, after a collection: one may be garbage by now."""
+        if self._retired and not self.is_stuck:
+            self._begin(self._test_survivors).wait(slow_log.SLOW)
+        held = filter(None, (reference() for reference in self._retired.copy()))
+        return Counter(each.label for each in held if each.has_been_live and each.unit.files)
+
+    def _begin(self, collect: Callable[[], None]) -> locks.Flag:
+        done = locks.Flag()
+
+        def run() -> None:
+            with self.lock:
+                self._collecting, self._has_warned = (ThreadHandle(), time.monotonic()), False
+                try:
+                    collect()
+                finally:
+                    self._collecting = None
+                    done.set()
+
+        self._pool.submit(run, urgent=True)
+        return done
+
+    def _collect_some(self, is_quiet: bool) -> None:
         if gc.isenabled():
             gc.collect(1)
-        self._untested = [ref for ref in self._untested if ref()]
+        self._untested -= {reference for reference in self._untested.copy() if not reference()}
         if len(self._untested) >= _FULL_AT or (is_quiet and self._cost < _CHEAP):
-            self._collect()
+            self._collect_fully()
 
-    def counts(self) -> dict[str, int]:
-        """By plugin, after a collection. One that was held at the last may be garbage by now."""
-        untested, until = list(self._untested), time.monotonic() + _LETTING_GO
+    def _test_survivors(self) -> None:
+        untested, until = self._untested.copy(), time.monotonic() + _LETTING_GO
         is_recent = time.monotonic() < self._added + _LETTING_GO
         if time.monotonic() > self._collected + max(self._cost * _REST, self._pause):
             self._pause = min(max(self._pause * 2, _LETTING_GO), _LONGEST_PAUSE)
-            self._untested += self._retired.copy()
-        self._collect()
-        # The thread that ran its last callback may not have let go of it quite yet.
+            self._untested |= self._retired.copy()
+        self._collect_fully()
+        # The thread that ran a generation's last callback may not have let go of it quite yet.
         while is_recent and time.monotonic() < until and any(ref() for ref in untested):
             threads.sleep(_LETTING_GO / 4)
-            self._untested += untested
-            self._collect()
-        counts: dict[str, int] = {}
-        for reference in self._retired.copy():
-            if (generation := reference()) and generation.has_been_live and generation.unit.files:
-                counts[generation.label] = counts.get(generation.label, 0) + 1
-        return counts
+            self._untested |= untested
+            self._collect_fully()
 
-    def _collect(self) -> None:
-        untested, self._untested = self._untested, []
+    def _collect_fully(self) -> None:
+        untested = self._untested.copy()
+        self._untested -= untested
         if not gc.isenabled() or not any(reference() for reference in untested):
             return
-        # `Optional[PluginClass]` and the like are cached by `typing`, generation and all.
+        # `typing` caches `Optional[PluginClass]` and the like, and with them the generation.
         for clear in getattr(sys.modules.get("typing"), "_cleanups", ()):
             clear()
         started = time.thread_time()

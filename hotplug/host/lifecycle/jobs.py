@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any, Protocol
 
+from hotplug.base import log
 from hotplug.base.errors import UsageError
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
@@ -18,9 +19,12 @@ from hotplug.loading.lifetime import Callback
 
 _ONE_YIELD = "a @while_live generator must yield exactly once"
 _DONE = object()
+_RETRY_PAUSE = 0.1
 
 
 class Job(Protocol):
+    """A `while_live` generator or a `background` function of one generation."""
+
     function: Callback
 
     @property
@@ -31,25 +35,31 @@ class Job(Protocol):
     def end(self) -> Task: ...
 
 
-def hold(owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler) -> Job:
+def while_live(
+    owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler
+) -> Job:
     what = f"@while_live {_name(function)}"
     if not inspect.isasyncgenfunction(innermost(function)):
-        return _Hold(owner, what, function, callbacks)
-    return _OnLoop(owner, what, _hold_async, function, callbacks, scheduler)
+        return _WhileLive(owner, what, function, callbacks)
+    return _LoopJob(owner, what, _while_live_async, function, callbacks, scheduler)
 
 
-def job(owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler) -> Job:
+def background(
+    owner: Generation, function: Callback, callbacks: Callbacks, scheduler: Scheduler
+) -> Job:
     what = f"@background {_name(function)}"
     if not inspect.iscoroutinefunction(innermost(function)):
-        return _OnThread(CallbackRun(owner, what, callbacks.wake), function, callbacks)
-    return _OnLoop(owner, what, _job_async, function, callbacks, scheduler)
+        return _ThreadJob(CallbackRun(owner, what, callbacks.wake), function, callbacks)
+    return _LoopJob(owner, what, _job_async, function, callbacks, scheduler)
 
 
 def inherit(owner: Generation, parents: Job, callbacks: Callbacks) -> Job | None:
-    """In a forked child: a plain generator that stands at its `yield` can be carried on here."""
-    if not isinstance(parents, _Hold) or parents.generator is None:
+    """In a forked child, carry on with a job if it is a plain generator at its `yield`."""
+    if not isinstance(parents, _WhileLive) or parents.generator is None:
         return None
-    carried = _Hold(owner, f"@while_live {_name(parents.function)}", parents.function, callbacks)
+    carried = _WhileLive(
+        owner, f"@while_live {_name(parents.function)}", parents.function, callbacks
+    )
     carried.generator = parents.generator
     return carried
 
@@ -58,7 +68,9 @@ def _name(function: Callback) -> str:
     return str(getattr(function, "__name__", "function"))
 
 
-class _Hold:
+class _WhileLive:
+    """A plain `while_live` generator, whose two parts run as two callbacks."""
+
     def __init__(self, owner: Generation, what: str, function: Callback, callbacks: Callbacks):
         self._call = functools.partial(callbacks.call, owner, what)
         self.function = function
@@ -74,7 +86,7 @@ class _Hold:
         self.over = True
 
     def _enter(self) -> None:
-        with self._lock:  # if this part is slow, the other still comes after it
+        with self._lock:  # If this part is slow, the other still comes after it.
             generator = self.function()
             if next(generator, _DONE) is _DONE:
                 raise UsageError(_ONE_YIELD)
@@ -88,7 +100,9 @@ class _Hold:
                 raise UsageError(_ONE_YIELD)
 
 
-class _OnThread:
+class _ThreadJob:
+    """A plain `background` function, on a thread of its own."""
+
     def __init__(self, run: CallbackRun, function: Callback, callbacks: Callbacks) -> None:
         self._run, self.function, self._callbacks = run, function, callbacks
         self._stop = locks.Flag()
@@ -98,21 +112,29 @@ class _OnThread:
         return self._run.over
 
     def begin(self) -> Task:
+        yield from self._start_thread()
+        self._callbacks.pending.pop(self._run, None)
+
+    def _start_thread(self) -> Task:
         run = self._run
         work = functools.partial(run.execute, functools.partial(self.function, self._stop))
-        try:
-            threads.spawn(f"background-{run.owner and run.owner.label}", work)
-        except RuntimeError as error:
-            run.report(error)
-            run.finish()
-        yield from ()
+        while not self._stop.is_set():
+            try:
+                threads.spawn(f"background-{run.owner and run.owner.label}", work)
+                return
+            except RuntimeError as error:
+                if run not in self._callbacks.pending:
+                    self._callbacks.pending[run] = "is waiting for a thread"
+                    log.warning(f"{run.title} is waiting for a thread ({error})")
+            yield Wait(self._stop.is_set, time.monotonic() + _RETRY_PAUSE)
+        run.finish()
 
     def end(self) -> Task:
         self._stop.set()
-        yield from self._callbacks.sit_out(self._run)
+        yield from self._callbacks.await_end(self._run)
 
 
-class _OnLoop:
+class _LoopJob:
     """A task that waits for a loop, and begins again on a new one if the program replaces it."""
 
     def __init__(
@@ -141,14 +163,14 @@ class _OnLoop:
 
     def end(self) -> Task:
         if self._task and self._task.began:
-            yield self._until_ready()  # cancelling it halfway would skip the part after `yield`
+            yield self._until_ready()  # Cancelling it halfway would skip the part after `yield`.
         self._ending = True
         if self._task:
             self._task.cancel()
-            yield from self._callbacks.sit_out(self._task)
+            yield from self._callbacks.await_end(self._task)
 
     def _until_ready(self) -> Wait:
-        deadline = time.monotonic() + self._callbacks.patience
+        deadline = time.monotonic() + self._callbacks.timeout
         return Wait(lambda: self._ready or (self._task and self._task.over), deadline, "loop")
 
     def _supervise(self) -> Task:
@@ -180,8 +202,8 @@ async def _job_async(function: Callback, ready: Callable[[], None]) -> None:
     await function()
 
 
-async def _hold_async(function: Callback, ready: Callable[[], None]) -> None:
-    """Both parts run in one task, as `async with` blocks round the `yield` expect."""
+async def _while_live_async(function: Callback, ready: Callable[[], None]) -> None:
+    """Run both parts in one task, as `async with` blocks round the `yield` expect."""
     import asyncio
 
     generator: AsyncGenerator[Any, None] = function()

@@ -13,7 +13,7 @@ from hotplug.concurrency.thread_handle import ThreadHandle
 
 SLOW = 2.0
 Current = Callable[[], tuple[str, float]]
-"""What is running now, and since when."""
+"""Such a function says what is running now, and since when."""
 
 
 @contextlib.contextmanager
@@ -27,17 +27,16 @@ def naming(pool: Pool, current: Current, remark: str, after: float) -> Iterator[
             name, since = current()
             if name != named and time.monotonic() > since + after:
                 named = name
-                log.warning(f"{name}{remark.format(after)}{_shown(where)}")
+                log.warning(f"{name}{remark.format(after)}{where_is(where)}")
 
-    with contextlib.suppress(RuntimeError):  # no thread can start
-        pool.open()
-        pool.submit(watch)
+    pool.submit(watch, urgent=True)
     try:
         yield
     finally:
         done.set()
 
 
-def _shown(where: ThreadHandle) -> str:
+def where_is(where: ThreadHandle) -> str:
+    """Return the line of plugin code that a thread is in, to append to a message."""
     place = reports.culprit(where.places())
     return "".join(f"\n  {line}" for line in str(place).split("\n")) if place else ""

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 
-from hotplug.base.errors import LoadError, Problem, did_you_mean
+from hotplug.base import log, reports
+from hotplug.base.errors import HotplugError, LoadError, Problem, did_you_mean
 from hotplug.base.origin import origin_of
+from hotplug.host.reload.needs_graph import NeedsGraph
 from hotplug.host.state.host_state import HostState
-from hotplug.host.state.status import adopted_hooks
 from hotplug.loading.generation import Generation
 from hotplug.loading.requirements import needs
-from hotplug.loading.requirements.metadata import NO_NEEDS, Needs, read_needs
-from hotplug.sources.unit import SourceFile, Unit, package_unit
+from hotplug.loading.requirements.metadata import NO_NEEDS
+from hotplug.sources.unit import Unit
 
 
 def as_loadable(state: HostState, unit: Unit) -> Unit:
-    """An installed package that the program has imported itself is not ours to replace."""
+    """Mark an installed package as fixed if the program has imported it: it is not ours then."""
     module = sys.modules.get(unit.module or "")
     if module is None or unit.fixed:
         return unit
@@ -25,25 +25,41 @@ def as_loadable(state: HostState, unit: Unit) -> Unit:
     return unit if is_ours else unit._replace(fixed=True)
 
 
-def check(state: HostState, units: Mapping[str, Unit], generation: Generation) -> None:
+def check(state: HostState, graph: NeedsGraph, generation: Generation) -> None:
     """Raise `LoadError` if none of the generation's code may run."""
-    unit, verdict = generation.unit, state.records[generation.name].verdict
-    if verdict and verdict[0] is units.get(unit.name):
-        raise LoadError(verdict[1])
+    unit, timed_out = generation.unit, state.records[generation.name].timed_out
+    if timed_out and timed_out[0] is graph.units.get(unit.name):
+        raise LoadError(timed_out[1])
     if unit.problem:
         raise LoadError(unit.problem)
     if unit.fixed:
         _check_fixed(state, unit)
-    generation.needs = declared = _needs_of(unit, units)
+    generation.needs = declared = graph.needs_of(unit.name)
     generation.before, generation.after = declared.before, declared.after
-    if declared.plugins and (cycle := _cycle(unit.name, units)):
+    if declared.plugins and (cycle := graph.cycle_through(unit.name)):
         message = f"its needs form a cycle: {' needs '.join(cycle)}; remove one of them"
         raise needs.Unmet(declared.unmet(message))
     if declared is not NO_NEEDS:
         needs.check(declared)
 
 
+def check_required(state: HostState, folders: list[str]) -> None:
+    """Raise `HotplugError` if the first load has left a required plugin without service."""
+    for name in state.settings.require:
+        record = state.records.get(name)
+        if record and record.is_plugin and record.serving:
+            continue
+        headline = f"the required plugin {name!r}"
+        if record and record.failure:
+            raise HotplugError(reports.render(f"{headline} did not load", record.failure.problem))
+        plugins = [unit.name for unit in state.units.values() if unit.is_plugin]
+        advice = did_you_mean(name, plugins) or "; add it, or do not require it"
+        places = ", ".join(map(log.short_path, folders))
+        raise HotplugError(f"{headline} is not in {places} and not installed{advice}")
+
+
 def check_still_answers(state: HostState, generation: Generation) -> None:
+    """Raise `LoadError` if a required plugin would stop answering something."""
     old = state.records[generation.name].serving
     if not (generation.required and old):
         return
@@ -57,20 +73,19 @@ def check_still_answers(state: HostState, generation: Generation) -> None:
 
 def _answered(state: HostState, generation: Generation) -> set[str]:
     hooks = generation.impls.keys() & state.registry.current.specs.keys()
-    if generation.guest:
-        hooks |= generation.guest.impls.keys() & adopted_hooks(state.registry)
-    return hooks | {wrapper.hook for wrapper in generation.wrappers}
+    return hooks.union(*(each.answered(generation) for each in state.registry.extensions.values()))
 
 
 def missing_plugins(state: HostState, generation: Generation, absent: list[str]) -> Problem:
-    plugins = [name for name, unit in state.disk.items() if unit.is_plugin]
+    """Explain why each of the plugins that a generation needs is not there."""
 
     def why(name: str) -> str:
-        if name in state.disabled:
+        if state.overrides.is_disabled(name):
             return f"needs the plugin {name!r}, which is disabled; enable it"
-        if name in plugins:
+        if name in state.disk and state.disk[name].is_plugin:
             return f"needs the plugin {name!r}, which is not live; mend that first"
-        guess = did_you_mean(name, set(plugins) - {generation.name})
+        plugins = {unit.name for unit in list(state.disk.values()) if unit.is_plugin}
+        guess = did_you_mean(name, plugins - {generation.name})
         return f"needs the plugin {name!r}, which is absent{guess or '; add it'}"
 
     return generation.needs.unmet("\n".join(map(why, absent)))
@@ -83,30 +98,3 @@ def _check_fixed(state: HostState, unit: Unit) -> None:
         message = f"the package {unit.module} {why}, so it cannot be reloaded; restart the program"
         raise LoadError(Problem("restart-needed", message, unit.path))
     state.fixed[unit.name] = unit
-
-
-def _needs_of(unit: Unit, units: Mapping[str, Unit]) -> Needs:
-    file = _entry_file(unit.entry, units) if unit.entry else unit.files.get("")
-    return read_needs(file) if file and not unit.module else NO_NEEDS
-
-
-def _entry_file(entry: str, units: Mapping[str, Unit]) -> SourceFile | None:
-    module = root = entry.partition(":")[0]
-    while root and package_unit(root) not in units:
-        root = root.rpartition(".")[0]
-    return units[package_unit(root)].files.get(module.removeprefix(root)) if root else None
-
-
-def _cycle(start: str, units: Mapping[str, Unit]) -> list[str] | None:
-    """A chain of needs that leads back to `start`, going by the source on disk."""
-    paths, seen = [[start]], {start}
-    for path in paths:
-        try:
-            following = _needs_of(units[path[-1]], units).plugins
-        except (KeyError, LoadError):
-            continue
-        if start in following:
-            return [*path, start]
-        paths += [[*path, name] for name in following if name not in seen]
-        seen.update(following)
-    return None

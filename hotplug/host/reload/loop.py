@@ -1,199 +1,175 @@
-"""The loader thread: it scans, starts changes and steps chores, and never runs plugin code."""
+"""The loader thread. It scans, starts reloads and steps the scheduler, and runs no plugin code.
+
+`ReloadLoop.apply_next_change` is the path of every save.
+"""
 
 from __future__ import annotations
 
-import functools
-import math
 import threading
 import time
-from collections import deque
+from collections.abc import Callable
 
-from hotplug.base import log
+from hotplug.base import log, reports
+from hotplug.base.errors import Problem
 from hotplug.base.exhaustion import is_shortage
 from hotplug.concurrency import locks, switch_interval, threads
 from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler
+from hotplug.concurrency.thread_handle import ThreadHandle
+from hotplug.host.events import EventPublisher
 from hotplug.host.lifecycle.collector import Collector
 from hotplug.host.reload.queue import ReloadQueue
+from hotplug.host.reload.retries import Retries
+from hotplug.host.reload.sync import SyncRequest, SyncRequests
 from hotplug.host.state.host_state import HostState
-from hotplug.loading.requirements.needs import FromOutside
 from hotplug.sources.watch.scanner import HURRIED, Scanner
 
 _LONGEST_SLEEP = 2.0
-_CALLBACK_WAIT = 2.0
-"""How long `sync` waits for callbacks, once everything is live."""
-
-
-class SyncRequest:
-    """A `sync`: first the files settle, then their changes end, then their callbacks return."""
-
-    def __init__(self, forced: set[str], on_loop: bool, looks: bool = True) -> None:
-        self.done = locks.Flag()
-        self.looks = looks
-        """False to wait for what is queued, and leave the disk alone."""
-        self.forced = forced
-        self.places = ("thread",) if on_loop else ("thread", "loop")
-        self.unsettled: set[str] | None = None
-        self.ticket: int | None = None
-        self.callbacks_until: float | None = None
-        self.made = time.monotonic()
+_STOP_TIMEOUT = 5.0
+_SHORTEST_STALL = 10.0
 
 
 class ReloadLoop:
+    """The loader thread of one host, and what it does in each turn."""
+
     def __init__(
         self,
         state: HostState,
         scanner: Scanner,
-        changes: ReloadQueue,
+        queue: ReloadQueue,
         scheduler: Scheduler,
-        lingering: Collector,
+        pool: Pool,
+        publisher: EventPublisher,
+        collector: Collector,
     ) -> None:
-        self._state, self._scanner, self._changes = state, scanner, changes
-        self._scheduler, self._lingering = scheduler, lingering
-        self._incoming: deque[SyncRequest] = deque()
-        self._requests: list[SyncRequest] = []
-        self._stopping = False
-        self._retry_at, self._retry_pause = 0.0, 0.01
+        self.turn_lock = locks.native_rlock()
+        """It is held during each turn, so that a fork can come between two turns."""
+        self._state, self._scanner, self._queue, self._pool = state, scanner, queue, pool
+        self._scheduler, self._publisher, self._collector = scheduler, publisher, collector
+        self._retries = Retries(state, scanner, queue)
+        timeout = state.settings.load_timeout
+        self._requests = SyncRequests(scanner.catalog, queue, self._retries, timeout)
         self._thread: threading.Thread | None = None
-        self.turn = locks.native_rlock()
-        """Held while the loader changes anything, so that a fork can come between two turns."""
+        self._in_turn: tuple[ThreadHandle, float] | None = None
+        self._is_stopped = False
 
-    def start(self, pool: Pool) -> None:
-        """Harmless if it runs."""
-        if self._thread is None:
-            with self.turn:
-                if self._thread is None and not self._stopping:
-                    pool.open()
-                    self._thread = threads.spawn("loader", functools.partial(self._run, pool))
+    def apply_next_change(self, run: Callable[[threads.Work], None], first: bool = False) -> bool:
+        """Take the next change from the disk to the callers, and say whether there was one.
 
-    def stop(self) -> None:
-        self._stopping = True
-        self.wake()
-        threads.join(self._thread)
-        self._release_all()
+        `run` chooses the thread for plugin code. The first load has scanned the disk already.
+        """
+        if not first:
+            self._scan_and_queue()
+        if (reload := self._queue.claim_next()) is None:
+            return False
 
-    def wake(self) -> None:
-        self._scanner.watcher.wake()
+        def load() -> None:
+            with reload.running(first):
+                reload.prepare()
+                with reload.commit() as plan:
+                    reload.retire(plan)
+                reload.report()
 
-    def retry_soon(self) -> None:
-        """Something has happened that a waiting plugin may have been waiting for."""
-        self._retry_at, self._retry_pause = 0.0, 0.01
-        self.wake()
-
-    def ask(self, request: SyncRequest) -> SyncRequest:
-        self._incoming.append(request)
-        self.wake()
-        if self._stopping:
-            request.done.set()
-        return request
+        run(load)
+        return True
 
     def scan(self, *, everything: bool = False, asked: bool = False, first: bool = False) -> None:
         """Look at the disk, and queue what has changed."""
         if found := self._scanner.scan(everything=everything, asked=asked, first=first):
             with self._state.lock:
-                renames = self._scanner.catalog.take_renames()
-                self._changes.queue(self._state.update(found, renames))
+                names = self._state.update(found, self._scanner.catalog.take_renames())
+                self._queue.add(names, is_release=self._scanner.found_release)
 
-    def _run(self, pool: Pool) -> None:
-        due = 0.0
-        while not self._stopping:
+    def start(self) -> None:
+        """Start the thread, unless it runs. Raises `RuntimeError` if the system has none."""
+        if self._thread is None:
+            with self.turn_lock:
+                if self._thread is None and not self._is_stopped:
+                    self._thread = threads.spawn("loader", self._run)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._scanner.watcher.wake()
+        threads.join(self._thread, _STOP_TIMEOUT)
+        self._requests.release_all()
+
+    def ask(self, request: SyncRequest) -> locks.Flag:
+        """Have the loader take up a request, and return the flag that it sets at the end."""
+        self._requests.add(request)
+        self._scanner.watcher.wake()
+        if self._is_stopped:
+            request.done.set()
+        return request.done
+
+    def retry_soon(self) -> None:
+        self._retries.hurry()
+        self._scanner.watcher.wake()
+
+    def stall(self) -> Problem | None:
+        """Return a problem if the loader has been in one turn for too long.
+
+        It loads no plugin itself, but a finalizer, a decryptor or a log handler can block it.
+        """
+        limit, in_turn = max(self._state.settings.load_timeout, _SHORTEST_STALL), self._in_turn
+        if in_turn is None or time.monotonic() < in_turn[1] + limit:
+            return None
+        message = (
+            f"the loader has been blocked for over {limit:g} s, so no change is applied; "
+            "`hotplug stacks` shows where, and the program needs a restart if that does not pass"
+        )
+        return reports.from_stack("timeout", message, in_turn[0].places())
+
+    def _run(self) -> None:
+        due, me = 0.0, ThreadHandle()
+        while not self._is_stopped:
             try:
                 self._scanner.wait(min(max(due - time.monotonic(), 0), _LONGEST_SLEEP))
-                with self.turn:
-                    due = self._turn(pool)
+                with self.turn_lock:
+                    self._in_turn = (me, time.monotonic())
+                    due = self._turn()
             except Exception as error:
                 if not is_shortage(error):
                     log.internal_error("watching")
-                    self._release_all()
+                    self._requests.release_all()
                 self._scanner.rescan_soon()
                 due = time.monotonic() + 1
                 threads.sleep(0.2)
+            self._in_turn = None
         self._scanner.relax()
         switch_interval.restore(self)
 
-    def _turn(self, pool: Pool) -> float:
-        new = [self._incoming.popleft() for _ in range(len(self._incoming))]
-        self._requests += new
-        self.scan(everything=any(request.looks for request in new), asked=self._is_asked())
-        self._retry(now=bool(new))
-        for request in self._requests:
-            self._queue_when_settled(request)
-        self._changes.tend()
-        if reload := self._changes.take():
-            switch_interval.lower(self, HURRIED)
-            pool.submit(functools.partial(self._changes.run, reload))
-            self._retry_at, self._retry_pause = 0.0, 0.01
-            del reload
-        due = self._changes.tend()
+    def _turn(self) -> float:
+        """Do all that is due, and return when more will be."""
+        self._queue.tick()
+        self.apply_next_change(self._run_on_worker)
         self._scheduler.step()
         self._scanner.relax()
-        if not self._changes.is_hurried():
+        due = self._queue.tick()
+        if not self._queue.is_hurried():
             switch_interval.restore(self)
-            self._lingering.tend()
-        self._requests = [request for request in self._requests if not self._answer(request)]
+            due = min(due, self._collector.tick())
+        self._requests.answer(self._has_callbacks)
         return min(
             due,
-            self._scanner.next_due(self._is_asked()),
+            self._pool.tick(),
+            self._scanner.next_due(self._requests.await_files),
             self._scheduler.next_deadline(),
-            self._retry_at,
-            math.inf if self._changes.is_hurried() else self._lingering.due,
-            *(request.callbacks_until or math.inf for request in self._requests),
+            self._retries.due,
+            self._requests.next_deadline,
         )
 
-    def _is_asked(self) -> bool:
-        return any(request.looks and request.ticket is None for request in self._requests)
+    def _scan_and_queue(self) -> None:
+        new = self._requests.take_new()
+        self.scan(everything=any(each.scans for each in new), asked=self._requests.await_files)
+        self._retries.poll(asked=bool(new))
+        self._requests.queue_settled()
 
-    def _retry(self, now: bool) -> None:
-        """Try again the plugins whose needs may have been met, at widening intervals."""
-        if not now and time.monotonic() < self._retry_at:
-            return
-        state, environment = self._state, self._scanner.catalog.environment
-        if self._changes.running and not now:
-            self._retry_at = time.monotonic() + self._retry_pause
-            return
-        with state.lock:
-            records = list(state.records.values())
-        waiting = {r.name: r.failure.retry for r in records if r.failure and r.failure.retry}
-        longest = 0.5 if waiting else _LONGEST_SLEEP
-        self._retry_pause = min(self._retry_pause * 2, longest) if waiting else longest
-        self._retry_at = time.monotonic() + self._retry_pause
-        sample = next((record.live for record in records if record.live), None)
-        if sample and sample.visibility.has_lost_lines():
-            for record in records:
-                if record.live and record.name not in state.claimed:
-                    record.live.visibility.renew_lines()
-        outside = {name for name, retry in waiting.items() if isinstance(retry, FromOutside)}
-        if outside and (now or self._scanner.mode != "off"):
-            environment.refresh()
-            outside = outside if environment.busy or environment.arriving else set()
-        ready = waiting.keys() - outside - state.claimed
-        self._changes.queue({name for name in ready if waiting[name]()})
+    def _run_on_worker(self, load: threads.Work) -> None:
+        switch_interval.lower(self, HURRIED)
+        self._pool.submit(load, urgent=True)
+        self._retries.hurry()
 
-    def _queue_when_settled(self, request: SyncRequest) -> None:
-        if request.ticket is not None:
-            return
-        catalog = self._scanner.catalog
-        unsettled = set(catalog.unsettled) if request.looks else set()
-        request.unsettled = (
-            unsettled if request.unsettled is None else request.unsettled & unsettled
-        )
-        # A file that never stops changing must not hold a `sync` for ever.
-        patience = max(min(self._state.settings.load_timeout, 60), 5)
-        if not request.unsettled or time.monotonic() > request.made + patience:
-            self._retry(now=request.made < time.monotonic() - 0.05)
-            request.ticket = self._changes.queue(request.forced, request.forced)
-
-    def _answer(self, request: SyncRequest) -> bool:
-        if request.ticket is None or not self._changes.is_done(request.ticket):
-            return False
-        now = time.monotonic()
-        request.callbacks_until = request.callbacks_until or now + _CALLBACK_WAIT
-        if self._scheduler.is_busy(*request.places) and now < request.callbacks_until:
-            return False
-        request.done.set()
-        return True
-
-    def _release_all(self) -> None:
-        requests, self._requests = [*self._requests, *self._incoming], []
-        for request in requests:
-            request.done.set()
+    def _has_callbacks(self, request: SyncRequest) -> bool:
+        places = ("thread",) if request.blocks_loop else ("thread", "loop")
+        is_logging = self._queue.is_reporting() or self._publisher.is_writing
+        return is_logging or self._scheduler.is_busy(*places)

@@ -1,4 +1,4 @@
-"""Prepare: runs the new generations of a change, with nothing yet visible to callers."""
+"""Prepare: runs the new generations of a reload, with nothing yet visible to callers."""
 
 from __future__ import annotations
 
@@ -6,79 +6,104 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Set
 
 from hotplug.base import reports
 from hotplug.base.exhaustion import RetryWhenFreed, is_shortage
-from hotplug.extensions.adopt import warnings
-from hotplug.hooks.model.impls import find_impls
-from hotplug.hooks.model.provider import owner_of
-from hotplug.host.reload import checks
+from hotplug.host.reload import checks, discover
+from hotplug.host.reload.needs_graph import NeedsGraph
+from hotplug.host.reload.outdated import OutdatedCheck
 from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading.generation import Generation
-from hotplug.loading.imports import prebind, resolve
+from hotplug.loading.imports import prebind
 from hotplug.loading.requirements import needs
-from hotplug.sources.unit import Unit, same
+
+_NOTHING = ("", math.inf)
 
 
 class Restart(BaseException):
-    """The change has been given up, or has run into another: it must begin again."""
+    """The reload has been given up, or has run into another: it must begin again."""
 
 
 class Preparation:
-    """The `Scope` of the generations that one change loads. One thread drives it."""
+    """The generations that one reload loads, and their `Scope` until the commit.
 
-    def __init__(self, state: HostState, seeds: set[str], forced: set[str]) -> None:
+    One thread drives it. While that thread is in plugin code, the loader may call `split`.
+    """
+
+    def __init__(
+        self, state: HostState, forced: Set[str], is_abandoned: Callable[[], bool]
+    ) -> None:
         self.state, self.prefix, self.units = state, state.prefix, state.units
         self.names: set[str] = set()
-        """Every name that this change has claimed."""
+        """The reload has claimed these names, so no other touches them."""
         self.fresh: dict[str, Generation] = {}
         self.failures: dict[str, Failure] = {}
         self.relied_on: dict[str, Generation] = {}
-        """The live generations that fresh ones import. They must still be live at the commit."""
-        self.void = False
-        self.interruptible = False
-        """Whether Ctrl-C can arrive on this thread, and so must pass."""
-        self.current: tuple[str, float] = ("", math.inf)
-        """The unit that is being loaded, and since when."""
+        """Fresh generations import these live ones, which must still be live at the commit."""
         self.in_the_way: set[str] = set()
-        self._forced = forced
-        self._first_hit: dict[int, str] = {}
-        self._outdated: dict[str, bool] = {}
-        self._todo: deque[str] = deque()
-        self._unbound: deque[Generation] = deque()
-        self._claim(state.affected(seeds))
+        """The reload needs these names and cannot have them now, so it must begin again."""
+        self.interruptible = False
+        """This says whether Ctrl-C can arrive on the driving thread, and so must pass."""
+        self.current = _NOTHING
+        """This is the unit whose code is running, and since when."""
+        self._forced, self._is_abandoned = forced, is_abandoned
+        self._outdated = OutdatedCheck(state, self.units, forced)
+        self._needs = NeedsGraph(state, self.units)
+        self._first_to_fail: dict[int, str] = {}
+        self._requests: set[tuple[str, str]] = set()
+        """Each pair is a unit whose code was running, and a unit that it asked for."""
+        self._unloaded: deque[str] = deque()
+        self._unfinished: deque[Generation] = deque()
+
+    @property
+    def must_restart(self) -> bool:
+        return bool(self.in_the_way) or self._is_abandoned()
+
+    def claim(self, names: set[str]) -> None:
+        """Take on these names, under the state's lock. Raises `Restart` if one is not to be had."""
+        new = names - self.names
+        moved = {name for name in new if self.state.units.get(name) is not self.units.get(name)}
+        if clash := moved | (new & self.state.claimed):
+            self.in_the_way |= clash
+            raise Restart
+        self.names |= new
+        self.state.claimed |= new
+        self._unloaded.extend(sorted(new))
 
     def run(self) -> None:
-        while self._todo or self._unbound:
-            if self._unbound:
-                generation = self._unbound.popleft()
+        """Load every claimed plugin that is outdated, with all that it imports."""
+        while self._unloaded or self._unfinished:
+            if self._unfinished:
+                generation = self._unfinished.popleft()
                 self.attempt(generation, functools.partial(self._finish, generation))
-            elif (name := self._todo.popleft()) not in self.fresh and self._must_load(name):
+            elif (name := self._unloaded.popleft()) not in self.fresh and self._must_load(name):
                 self.provide(name)
-        for name, generation in self.fresh.items():
-            if generation.failure and name not in self.failures:
-                self.blame(generation, generation.failure)
+        for name, generation in list(self.fresh.items()):
+            if generation.failure is not None and name not in self.failures:
+                self.attempt(generation, generation.admit)  # This raises the failure again.
 
     def attempt(self, generation: Generation, step: Callable[[], None]) -> None:
-        """Run plugin code under the clock. What it raises becomes the generation's fault."""
+        """Run plugin code under the clock. What it raises becomes the generation's failure."""
+        if self.fresh.get(generation.name) is not generation:
+            return  # `split` has given it to another reload.
         self.current = (generation.name, time.monotonic())
         try:
             step()
         except BaseException as error:
-            if self.interruptible and isinstance(error, KeyboardInterrupt):
+            if self.interruptible and issubclass(type(error), KeyboardInterrupt):
                 raise
-            if self.void:  # nobody is waiting for the outcome, and the host may have stopped
+            if self.must_restart:  # Nobody waits for the outcome, and the host may have stopped.
                 raise Restart from None
             generation.fail(error)
-            self.blame(generation, error)
+            self.failures[generation.name] = self._failure(generation, error)
         finally:
-            self.current = ("", math.inf)
-        if self.void:
+            with self.state.lock:
+                self.current = _NOTHING
+        if self.must_restart:
             raise Restart
 
-    def blame(self, generation: Generation, error: BaseException) -> None:
+    def _failure(self, generation: Generation, error: BaseException) -> Failure:
         problem = reports.from_error(error)
         if early := needs.too_early(error):
             module = "the program" if early.module == "__main__" else early.module
@@ -86,131 +111,111 @@ class Preparation:
             problem = problem._replace(reason="requirement", message=message)
         problem = problem if problem.file else problem._replace(file=generation.unit.path)
         watches = watched(generation)
-        if generation.is_plugin and isinstance(error, ImportError | AttributeError):
+        if generation.is_plugin and issubclass(type(error), ImportError | AttributeError):
             # In an import cycle, it may be another plugin's way in that made a helper fail.
-            watches |= {self._first_hit.setdefault(id(error), generation.name)} - {generation.name}
+            first = self._first_to_fail.setdefault(id(error), generation.name)
+            watches |= {first} - {generation.name}
         retry = needs.retry_after(error)
         if is_shortage(error):
-            record = self.state.records.get(generation.name)
-            earlier = record and record.failure and record.failure.retry
-            retry = RetryWhenFreed(generation.unit.sha256, earlier)
-        self.failures[generation.name] = Failure(problem, watches, retry)
-
-    def is_outdated(self, name: str) -> bool:
-        """Whether the live generation differs from what a fresh start would load."""
-        if name not in self._outdated:
-            live = self.state.live(name)
-            self._outdated[name] = live is None or any(map(self._has_moved, live.import_closure()))
-        return self._outdated[name]
-
-    def provide(self, name: str) -> Generation:
-        with self.state.lock:
-            if self.void:
-                raise Restart
-            if name in self.fresh:
-                return self.fresh[name]
-            live = self.state.live(name)
-            if live and not self.is_outdated(name):
-                return self.relied_on.setdefault(name, live)
-            if name not in self.units:
-                raise self.state.absent(name)
-            if name not in self.names:
-                self._claim(self.state.affected([name]) if live else {name})
-            unit = checks.as_loadable(self.state, self.units[name])
-            generation = self.fresh[name] = self.state.new_generation(unit, self)
-            self._unbound.append(generation)
-            return generation
-
-    def admit(self, generation: Generation) -> None:
-        checks.check(self.state, self.units, generation)
-        for name in generation.needs.plugins:
-            if name in self.names and self._must_load(name):
-                needed = self.provide(name)
-                if not needed.is_running(needed.root):
-                    self._try_first(needed)
-        absent = [name for name in generation.needs.plugins if not self._is_present(name)]
-        if absent:
-            raise needs.Unmet(checks.missing_plugins(self.state, generation, absent))
-        prebind.bind_look_ups(generation, self.state.live(generation.name))
-
-    def _try_first(self, generation: Generation) -> None:
-        try:
-            self._start(generation)
-        except (Exception, SystemExit) as error:
-            generation.fail(error)
-
-    def _is_present(self, name: str) -> bool:
-        if name in self.fresh and not self.fresh[name].failure:
-            return self.fresh[name].is_plugin
-        record = self.state.records.get(name)
-        return bool(record and record.is_plugin and record.serving and name in self.units)
-
-    def _claim(self, names: set[str]) -> None:
-        new = names - self.names
-        moved = {name for name in new if self.state.units.get(name) is not self.units.get(name)}
-        if clash := moved | (new & self.state.claimed):
-            self.in_the_way |= clash
-            self.void = True
-            raise Restart
-        self.names |= new
-        self.state.claimed |= new
-        self._todo.extend(sorted(new))
+            earlier = self.state.failures.get(generation.name)
+            retry = RetryWhenFreed(generation.unit.sha256, earlier and earlier.retry)
+        return Failure(problem, watches, retry)
 
     def _must_load(self, name: str) -> bool:
-        return name in self.units and self.units[name].is_plugin and self.is_outdated(name)
-
-    def _has_moved(self, live: Generation) -> bool:
-        if live.name in self._forced or self.state.live(live.name) is not live:
-            return True
-        now = self.units.get(live.name)
-        if not same(now and now._replace(fixed=live.unit.fixed or now.fixed), live.unit):
-            return True
-        if live.mismatch and not self.state.registry.check([live], [live]):
-            return True  # the hook point that it did not fit has changed again
-        retry_on: Iterable[tuple[str, Unit | None]] = list(live.retry_on.items())
-        return any(not same(self.units.get(name), unit) for name, unit in retry_on) or any(
-            self.state.live(name) for name in list(live.failed_imports)
-        )
-
-    def _start(self, generation: Generation) -> object:
-        """Run a plugin's top-level code, and return the object that has its implementations."""
-        if not generation.unit.entry:
-            return generation.module(generation.root)
-        generation.admit()
-        module, _, attributes = generation.unit.entry.partition(":")
-        found = resolve.import_module(generation, module)
-        return functools.reduce(getattr, filter(None, attributes.split(".")), found)
+        unit = self.units.get(name)
+        return unit is not None and unit.is_plugin and self._outdated.is_outdated(name)
 
     def _finish(self, generation: Generation) -> None:
         generation.admit()
         if generation.is_plugin:
-            plugin = self._start(generation)
-            is_borrowed = functools.partial(_is_borrowed, generation)
-            generation.impls = find_impls(generation, plugin, is_borrowed)
-            warnings.collect(self.state, generation, plugin, is_borrowed)
+            discover.collect_answers(generation, discover.run_plugin(generation))
             checks.check_still_answers(self.state, generation)
         prebind.bind_imports(generation, self.state.live)
 
+    # Letting the others go on without a slow load.
+
+    def unrelated_to_current(self) -> set[str]:
+        """Return the claimed names that have no link to the running unit, direct or not."""
+        index, links = self.state.dependencies(), {name: set[str]() for name in self.names}
+        pairs = [*self._requests, *self.state.former.items()]
+        pairs += [(name, other) for name in self.names for other in index.dependencies_of(name)]
+        for name, generation in self.fresh.items():
+            pairs += [(name, other) for other in (*generation.retry_on, *generation.needs.plugins)]
+        for one, other in pairs:
+            if one in links and other in links:
+                links[one].add(other)
+                links[other].add(one)
+        related = [self.current[0]]
+        for name in related:
+            related += links.pop(name, ())
+        return set(links)
+
+    def split(self, names: set[str], other: Preparation) -> None:
+        """Give these names, with what has been loaded of them, to a new preparation."""
+        other.units, other.names, other._forced = self.units, names, self._forced
+        other._outdated = OutdatedCheck(self.state, self.units, self._forced)
+        other._needs = NeedsGraph(self.state, self.units)
+        other.relied_on, other._requests = dict(self.relied_on), set(self._requests)
+        self.names = self.names - names
+        for name in [name for name in self.fresh if name in names]:
+            other.fresh[name] = self.fresh.pop(name)
+            other.fresh[name].scope = other
+        for name in names.intersection(self.failures):
+            other.failures[name] = self.failures.pop(name)
+        other._unloaded.extend(name for name in self._unloaded if name in names)
+        other._unfinished.extend(each for each in self._unfinished if each.name in names)
+        self._unloaded = deque(name for name in self._unloaded if name not in names)
+
+    # The methods of `Scope`.
+
+    def provide(self, name: str) -> Generation:
+        with self.state.lock:
+            if self.must_restart:
+                raise Restart
+            self._requests.add((self.current[0], name))
+            if name in self.fresh:
+                return self.fresh[name]
+            live = self.state.live(name)
+            if live and not self._outdated.is_outdated(name):
+                return self.relied_on.setdefault(name, live)
+            if name not in self.units:
+                raise self.state.absent(name)
+            if name not in self.names:
+                self.claim(self.state.affected([name]) if live else {name})
+            unit = checks.as_loadable(self.state, self.units[name])
+            generation = self.fresh[name] = self.state.new_generation(unit, self)
+            self._unfinished.append(generation)
+            return generation
+
+    def admit(self, generation: Generation) -> None:
+        checks.check(self.state, self._needs, generation)
+        for name in [*self._needs.take_load_order(), *generation.needs.plugins]:
+            if name != generation.name and name in self.names and self._must_load(name):
+                self._load_needed(self.provide(name))
+        if absent := [name for name in generation.needs.plugins if not self._is_present(name)]:
+            raise needs.Unmet(checks.missing_plugins(self.state, generation, absent))
+        prebind.bind_look_ups(generation, self.state.live(generation.name))
+
+    def note_import(self, importer: Generation) -> None:
+        """Do nothing: the commit indexes all of a generation's imports."""
+
+    def _load_needed(self, generation: Generation) -> None:
+        if not generation.is_running(generation.root):
+            try:
+                discover.run_plugin(generation)
+            except (Exception, SystemExit) as error:
+                generation.fail(error)
+
+    def _is_present(self, name: str) -> bool:
+        if name in self.fresh and self.fresh[name].failure is None:
+            return self.fresh[name].is_plugin
+        record = self.state.records.get(name)
+        return bool(record and record.is_plugin and record.serving and name in self.units)
+
 
 def watched(generation: Generation) -> frozenset[str]:
-    """The names on which the outcome of a load depended."""
+    """Return the names on which the outcome of a load depended."""
     names = set(generation.needs.plugins)
     for each in generation.import_closure():
         names.update(each.retry_on, [each.name])
     return frozenset(names - {generation.name})
-
-
-def _is_borrowed(generation: Generation, function: Callable[..., Any]) -> bool:
-    """Whether an implementation was imported from another plugin, which answers with it itself."""
-    owner = owner_of(function)
-    if not isinstance(owner, Generation) or owner is generation:
-        return False
-    if owner.unit.module:
-        return not generation.unit.entry or _is_sibling_entry(generation, function)
-    top = owner.modules.get(owner.root) if owner.is_plugin else None
-    return top is not None and any(value is function for value in list(vars(top).values()))
-
-
-def _is_sibling_entry(generation: Generation, function: Callable[..., Any]) -> bool:
-    module, own = function.__module__, (generation.unit.entry or "").partition(":")[0]
-    return module != own and any(unit.entry == module for unit in generation.scope.units.values())

@@ -1,12 +1,13 @@
-"""Decides what of a prepared change goes live. Runs under the ledger's lock.
+"""Decides which of a reload's generations go live. It runs under the state's lock.
 
 Every live generation imports only live generations. So a fresh generation goes ahead only with
-all that it imports, and one that stays holds on to all that it imports. Faults spread along those
+all that it imports, and one that stays holds on to all that it imports. Failures spread along those
 two rules until nothing changes; whatever they do not reach goes live.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hotplug.base.errors import Problem
@@ -18,22 +19,26 @@ from hotplug.loading.generation import Generation
 
 
 class CommitPlan(NamedTuple):
+    """The generations that a commit makes live and retires, and the failures that it records."""
+
     joining: list[Generation]
     leaving: list[Generation]
     failures: dict[str, Failure]
 
 
-def settle(prepared: Preparation) -> CommitPlan:
-    return _Settlement(prepared).run()
+def resolve(prepared: Preparation) -> CommitPlan:
+    return _Resolver(prepared).run()
 
 
-class _Settlement:
+class _Resolver:
+    """The working state of one `resolve`."""
+
     def __init__(self, prepared: Preparation) -> None:
         self.state, self.units, self.fresh = prepared.state, prepared.units, prepared.fresh
         self.failures = dict(prepared.failures)
         self.old = {name: live for name in prepared.names if (live := self.state.live(name))}
         self.held: set[str] = set()
-        """Plugins that would be unloaded, and stay because they are required or imported."""
+        """These plugins would be unloaded, and stay because they are required or imported."""
         self.unloading: dict[str, Failure | None] = {}
 
     def run(self) -> CommitPlan:
@@ -50,15 +55,11 @@ class _Settlement:
             elif failure and (name not in self.failures or self.failures[name].culprit):
                 self.failures[name] = failure
         plugins = [generation for generation in self._going_ahead() if generation.is_plugin]
-        joining = {
-            g.name: g
-            for plugin in plugins
-            for g in plugin.import_closure()
-            if g.state is GenerationState.LOADING
-        }
+        reached = _with_imports(plugins, set())
+        joining = {each.name: each for each in reached if each.state is GenerationState.LOADING}
         leaving = [g for name, g in self.old.items() if name in joining or name in self.unloading]
         return CommitPlan(
-            list(joining.values()), leaving + self._unused(joining, leaving), self.failures
+            list(joining.values()), leaving + self._unused(plugins, leaving), self.failures
         )
 
     def _going_ahead(self) -> list[Generation]:
@@ -81,7 +82,7 @@ class _Settlement:
                     self.failures[name] = Failure(Problem("requirement", message, live.unit.path))
 
     def _find_unloading(self) -> None:
-        """Plugins that end with no successor: removed, unfit, or left without one they need."""
+        """Find the plugins with no successor: removed, unfit, or left without one they need."""
         self.unloading = {}
         staying = {
             name: live
@@ -119,7 +120,7 @@ class _Settlement:
             self.failures[generation.name] = failure
 
     def _doubled(self, generation: Generation) -> Failure | None:
-        """A renamed plugin is never live under both names."""
+        """Return a failure if a renamed plugin would be live under both its names."""
         old = self.state.former.get(generation.name)
         if not (old and generation.is_plugin and self._will_serve(old)):
             return None
@@ -133,16 +134,23 @@ class _Settlement:
             for name, live in self.old.items()
             if live.is_plugin and not self._is_replaced(name) and name not in self.unloading
         ]
-        for importer in (*stayers, *self._going_ahead()):
-            for imported in importer.import_closure()[1:]:
-                name = imported.name
-                if imported.state is not GenerationState.LIVE:
-                    continue
-                if self._is_replaced(name) and importer.name in self.failures:
-                    self._hold_back(name, importer.name, watched(self.fresh[name]))
-                elif name in self.unloading and name not in self.held:
-                    self.held.add(name)
-                    self.failures[name] = self.unloading[name] or _imported_by(importer, imported)
+        seen: set[Generation] = set()
+        # Those that failed come first, since only they hold back what they import.
+        importers = sorted(
+            (*stayers, *self._going_ahead()), key=lambda g: g.name not in self.failures
+        )
+        for importer in importers:
+            for imported in _with_imports(importer.imports.copy().values(), seen):
+                if imported.state is GenerationState.LIVE:
+                    self._hold_import(importer, imported)
+
+    def _hold_import(self, importer: Generation, imported: Generation) -> None:
+        name = imported.name
+        if self._is_replaced(name) and importer.name in self.failures:
+            self._hold_back(name, importer.name, watched(self.fresh[name]))
+        elif name in self.unloading and name not in self.held:
+            self.held.add(name)
+            self.failures[name] = self.unloading[name] or _imported_by(importer, imported)
 
     def _hold_back(self, name: str, by: str, watches: frozenset[str]) -> None:
         failure = self.failures[by]
@@ -150,34 +158,56 @@ class _Settlement:
             failure.problem, watches | failure.watches | {by}, None, failure.culprit or by
         )
 
-    def _unused(
-        self, joining: dict[str, Generation], leaving: list[Generation]
-    ) -> list[Generation]:
-        """The live helpers that no plugin will import any more."""
-        if not any(generation.imports for generation in leaving) and all(
-            generation.is_plugin for generation in self.old.values()
-        ):
-            return []
-        gone = set(leaving)
-        live = [r.live for r in self.state.records.values() if r.live and r.live not in gone]
-        users = [g for g in (*live, *joining.values()) if g.is_plugin and g.imports]
-        used = {imported for user in users for imported in user.import_closure()}
-        return [g for g in live if not g.is_plugin and g not in used]
+    def _unused(self, arriving: list[Generation], leaving: list[Generation]) -> list[Generation]:
+        """Return the live helpers that no plugin will import any more."""
+        gone, used = set(leaving), set(_with_imports(arriving, set()))
+        old_helpers = [each for each in self.old.values() if not each.is_plugin]
+        unused: list[Generation] = []
+        for helper in _with_imports([*leaving, *old_helpers], set()):
+            is_live_helper = not helper.is_plugin and helper.state is GenerationState.LIVE
+            if is_live_helper and helper not in gone and helper not in used:
+                if plugin := self._staying_importer(helper, gone):
+                    used.update(_with_imports([plugin], set()))
+                else:
+                    unused.append(helper)
+                    gone.add(helper)
+        return unused
+
+    def _staying_importer(self, helper: Generation, gone: set[Generation]) -> Generation | None:
+        """Return a plugin that stays live and imports a helper, directly or not."""
+        index, found, seen = self.state.dependencies(), [helper], {helper}
+        for imported in found:
+            for name in index.dependents_of(imported.name):
+                live = self.state.live(name)
+                if live is None or live in gone or live in seen:
+                    continue
+                if live.imports.get(imported.name) is imported:
+                    if live.is_plugin:
+                        return live
+                    seen.add(live)
+                    found.append(live)
+        return None
+
+
+def _with_imports(generations: Iterable[Generation], seen: set[Generation]) -> Iterator[Generation]:
+    """Yield these generations and all that they import, except those in `seen`, and add to that."""
+    found = list(generations)
+    for generation in found:
+        if generation not in seen:
+            seen.add(generation)
+            found += generation.imports.copy().values()
+            yield generation
 
 
 def mismatch_failure(generation: Generation, problem: Problem) -> Failure:
-    """A plugin that did not fit is tried again once one of its hook points or targets changes."""
+    """Return a failure that is retried once something that the plugin answers has changed."""
     registry, names = generation.registry, [*generation.impls, *generation.declared]
-    targets = [wrapper.hook for wrapper in generation.wrappers]
+    keys = [extension.retry_key(generation) for extension in registry.extensions.values()]
 
     def shapes() -> list[object]:
         specs = map(registry.current.specs.get, names)
         found: list[object] = [s and (s.params, s.is_async, s.historic, s.module) for s in specs]
-        if targets:
-            from hotplug.patching.lookup import state
-
-            found += map(state, targets)
-        return found
+        return found + [key() for key in keys]
 
     then = shapes()
     return Failure(problem, watched(generation), lambda: shapes() != then)

@@ -1,27 +1,28 @@
-"""One attempt to bring some names up to date: prepare, settle, commit, retire.
+"""One reload: an attempt to bring some names up to date. `loop.py` calls its steps in order.
 
-A change runs on one thread, and takes the ledger's lock only between steps. Usually there is one
-at a time. While one is slow, others that touch different names may overtake it; a change that
-finds at its commit that it has been undercut begins again.
+A reload runs on one thread, and takes the state's lock only between pieces of plugin code. Usually
+there is one at a time. While one is slow, others that touch different names may overtake it. A
+reload that finds at its commit that it rests on something which has changed begins again.
 """
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.exhaustion import is_shortage
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.thread_handle import ThreadHandle
-from hotplug.hooks.model.provider import GenerationState
-from hotplug.hooks.model.spec import Spec
+from hotplug.hooks.model.provider import GenerationState, Provider
 from hotplug.host.events import EventPublisher, Transition
 from hotplug.host.lifecycle.handover import Handover
 from hotplug.host.reload.prepare import Preparation, Restart
-from hotplug.host.reload.resolve import CommitPlan, mismatch_failure, settle
+from hotplug.host.reload.resolve import CommitPlan, mismatch_failure, resolve
 from hotplug.host.state.host_state import HostState
 from hotplug.loading.generation import Generation
 from hotplug.sources.unit import Unit
@@ -31,113 +32,195 @@ _SHORTAGE_PAUSE = 0.5
 
 
 class Batch(NamedTuple):
-    """Names that changed together, and so go live together."""
+    """Names that changed together, and so go live together unless one of them is slow."""
 
     names: set[str]
     forced: set[str]
-    """To be loaded again even if their bytes are the same."""
+    """These are loaded again even if their bytes are the same."""
     ticket: int
+    is_release: bool = False
+    """A release, such as a symlink swap, waits for its slow loads so as to be one commit."""
+
+
+class ReloadState(enum.Enum):
+    """Where a reload is. It changes under the state's lock."""
+
+    CLAIMED = "claimed"
+    """It has its names, and waits for a thread."""
+    PREPARING = "preparing"
+    COMMITTED = "committed"
+    """Its generations are live, and its log lines are yet to be written."""
+    DONE = "done"
+    ABANDONED = "abandoned"
+    """It was given up before its commit. Its thread may still be in plugin code."""
+
+
+_SUCCESSORS = {
+    ReloadState.CLAIMED: (ReloadState.PREPARING, ReloadState.ABANDONED),
+    ReloadState.PREPARING: (ReloadState.COMMITTED, ReloadState.ABANDONED),
+    ReloadState.COMMITTED: (ReloadState.DONE,),
+}
+
+
+class ReloadContext(NamedTuple):
+    """The parts of a host that every reload works with."""
+
+    state: HostState
+    handover: Handover
+    publisher: EventPublisher
+    requeue: Callable[[Batch], None]
+    wake: Callable[[], None]
 
 
 class Reload:
-    def __init__(
-        self,
-        batch: Batch,
-        state: HostState,
-        handover: Handover,
-        publisher: EventPublisher,
-        queue: Callable[[Batch], None],
-    ) -> None:
-        """Claims its names, so the caller holds the ledger's lock."""
+    """One batch on its way from the queue to the callers."""
+
+    def __init__(self, batch: Batch, context: ReloadContext) -> None:
         self.batch, self.began = batch, time.monotonic()
-        self.prepared = Preparation(state, batch.names, batch.forced)
-        self.where: ThreadHandle | None = None
-        """There while it runs."""
-        self.over = False
-        """True once it has committed and reported, or has been given up."""
-        self._state, self._handover, self._publisher, self._queue = (
-            state,
-            handover,
-            publisher,
-            queue,
-        )
-        self._decided = False
+        self.state = ReloadState.CLAIMED
+        self.prepared = Preparation(context.state, batch.forced, self._is_abandoned)
+        self.thread: ThreadHandle | None = None
+        """It is there for as long as a thread runs the reload."""
+        self._context, self._host = context, context.state
+        self._joined: list[Generation] = []
         self._brake: locks.Flag | None = None
 
-    def run(self, first: bool = False) -> None:
-        self.where = ThreadHandle()
-        self.prepared.interruptible = first
+    @property
+    def is_undecided(self) -> bool:
+        return self.state in (ReloadState.CLAIMED, ReloadState.PREPARING)
+
+    def runs_here(self) -> bool:
+        return bool((thread := self.thread) and thread.is_here())
+
+    # The steps.
+
+    @contextlib.contextmanager
+    def running(self, first: bool) -> Iterator[None]:
+        """Surround the steps, so that the reload reaches a final state whatever they raise."""
+        self.thread, self.prepared.interruptible = ThreadHandle(), first
         try:
-            self.prepared.run()
-            plan, transitions = self._commit_when_ready()
-            self._publisher.announce(transitions, first)
-            for generation in plan.joining:
-                _make_deferred_calls(generation)
+            yield
         except Restart:
-            self.give_up(again=True)
+            self.abandon(again=True)
         except BaseException as error:
-            is_passing = is_shortage(error) and not first  # as when we import a module late
+            is_passing = is_shortage(error) and not first  # We may have imported a module late.
             threads.sleep(_SHORTAGE_PAUSE if is_passing else 0)
-            self.give_up(again=is_passing)
+            self.abandon(again=is_passing)
             if not is_passing:
                 raise
         finally:
-            self._release_brake()
-            self.over = True
+            with self._host.lock:  # After this, no interrupt can reach the thread's next work.
+                self.thread = None
+                if self.state is ReloadState.COMMITTED:
+                    self._move_to(ReloadState.DONE)
+            self._context.wake()
 
-    def runs_here(self) -> bool:
-        return bool((where := self.where) and where.is_here())
+    def prepare(self) -> None:
+        """Run the new generations' code. No caller sees them yet."""
+        with self._host.lock:
+            if self._is_abandoned():
+                raise Restart
+            self._move_to(ReloadState.PREPARING)
+        self.prepared.run()
 
-    def give_up(self, again: bool) -> bool:
-        """Discard whatever has been prepared, from any thread. False if it is too late."""
-        with self._state.lock:
-            if self._decided:
+    @contextlib.contextmanager
+    def commit(self) -> Iterator[CommitPlan]:
+        """Switch callers to what has loaded and fits. The block runs under the same lock.
+
+        Each round either finds a mismatch, replays the historic calls made meanwhile, or commits.
+        """
+        replays = 0
+        while True:
+            with self._host.lock:
+                self._check_still_valid()
+                checked, plan = self._host.registry.current.specs, resolve(self.prepared)
+                if self._note_mismatches(plan):
+                    continue
+                publish = functools.partial(self._publish, plan.joining)
+                unfit = self._host.registry.commit(plan.joining, plan.leaving, checked, publish)
+                if unfit is not None:
+                    self._move_to(ReloadState.COMMITTED)
+                    self._record(plan, unfit)
+                    yield plan
+                    return
+            replays += 1
+            self._replay_history(plan, brake=replays > _ROUNDS_BEFORE_BRAKING)
+            self.prepared.run()  # The replay may have imported more.
+
+    def retire(self, plan: CommitPlan) -> None:
+        """Free the names, and begin the handover from the generations that have left."""
+        fresh = self.prepared.fresh.values()
+        leaving = [
+            *(each for each in fresh if each.state is GenerationState.LOADING),
+            *plan.leaving,
+        ]
+        self._release_brake()
+        self._host.claimed -= self.prepared.names
+        for generation in leaving:
+            generation.retire(self._host)
+        self._context.handover.start(plan.joining, leaving)
+
+    def report(self) -> None:
+        """Write the log, and make the historic calls that had to wait for the commit."""
+        self._context.publisher.write_log()
+        for generation in self._joined:
+            _make_deferred_calls(generation)
+
+    # What the queue may do to a reload, from the loader's thread.
+
+    def abandon(self, again: bool) -> bool:
+        """Discard whatever has been prepared. Return false if it is too late for that."""
+        with self._host.lock:
+            if not self.is_undecided:
                 return False
-            self.prepared.void = True
-            self._end([], [])
+            self._move_to(ReloadState.ABANDONED)
+            self.retire(CommitPlan([], [], {}))
             if again:
                 names = self.batch.names | self.prepared.in_the_way
-                self._queue(self.batch._replace(names=names))
-            self._release_brake()
-            self.over = True
+                self._context.requeue(self.batch._replace(names=names))
             return True
 
-    def _commit_when_ready(self) -> tuple[CommitPlan, list[Transition]]:
-        """Each round either finds a fault, replays history, or commits."""
-        prepared, registry, rounds = self.prepared, self._state.registry, 0
-        while True:
-            prepared.run()  # a replay may have imported more
-            with self._state.lock:
-                self._check_not_undercut()
-                checked, plan = registry.current.specs, settle(prepared)
-                misfits = registry.check(plan.joining, plan.leaving)
-                for generation in plan.joining:
-                    if generation in misfits:
-                        failure = mismatch_failure(generation, misfits[generation])
-                        others = {g.name for g in plan.joining if g.declared}
-                        prepared.failures[generation.name] = failure._replace(
-                            watches=failure.watches | others
-                        )
-                if not misfits and (transitions := self._commit(plan, checked)) is not None:
-                    return plan, transitions
-            if not misfits:
-                rounds += 1
-                self._replay(plan, brake=rounds > _ROUNDS_BEFORE_BRAKING)
+    def split(self) -> Reload | None:
+        """Move all that has no link to the running unit into a new reload, if there is any."""
+        if not (names := self.prepared.unrelated_to_current()):
+            return None
+        other = Reload(self.batch._replace(names=self.batch.names & names), self._context)
+        self.batch = self.batch._replace(names=self.batch.names - names)
+        self.prepared.split(names, other.prepared)
+        return other
 
-    def _check_not_undercut(self) -> None:
-        prepared, state = self.prepared, self._state
-        replaced = [name for name in prepared.names if state.live(name)]
-        newcomers = state.affected(replaced) - prepared.names
+    def _move_to(self, state: ReloadState) -> None:
+        assert state in _SUCCESSORS.get(self.state, ()), f"the reload is {self.state.value}"
+        self.state = state
+
+    def _is_abandoned(self) -> bool:
+        return self.state is ReloadState.ABANDONED
+
+    def _check_still_valid(self) -> None:
+        """Raise `Restart` if another commit has changed what this reload rests on."""
+        prepared, host = self.prepared, self._host
+        replaced = [name for name in prepared.names if host.live(name)]
+        new_importers = host.affected(replaced) - prepared.names
         if (
-            prepared.void
-            or any(state.live(name) for name in newcomers)
-            or any(state.live(name) is not live for name, live in prepared.relied_on.items())
+            prepared.must_restart
+            or any(host.live(name) for name in new_importers)
+            or any(host.live(name) is not live for name, live in prepared.relied_on.items())
         ):
-            prepared.in_the_way |= newcomers
+            prepared.in_the_way |= new_importers
             raise Restart
 
-    def _replay(self, plan: CommitPlan, brake: bool) -> None:
-        registry = self._state.registry
+    def _note_mismatches(self, plan: CommitPlan) -> bool:
+        """Fail the generations that do not fit their hook points, and say whether any did."""
+        mismatches = self._host.registry.check(plan.joining, plan.leaving)
+        declaring = {each.name for each in plan.joining if each.declared}
+        for generation in filter(mismatches.__contains__, plan.joining):
+            failure = mismatch_failure(generation, mismatches[generation])
+            failure = failure._replace(watches=failure.watches | declaring)
+            self.prepared.failures[generation.name] = failure
+        return bool(mismatches)
+
+    def _replay_history(self, plan: CommitPlan, brake: bool) -> None:
+        registry = self._host.registry
         if brake and self._brake is None:
             registry.history.brake = self._brake = locks.Flag()
         specs = registry.specs_after(plan.joining, plan.leaving)
@@ -148,61 +231,47 @@ class Reload:
 
     def _release_brake(self) -> None:
         if brake := self._brake:
-            self._brake = self._state.registry.history.brake = None
+            self._brake = self._host.registry.history.brake = None
             brake.set()
 
-    def _commit(self, plan: CommitPlan, checked: Mapping[str, Spec]) -> list[Transition] | None:
-        state = self._state
-        joining, leaving, _ = plan
+    def _publish(self, joining: list[Generation]) -> None:
+        self._joined = joining
+        for generation in joining:
+            generation.publish(self._host)
 
-        def switch_modules() -> None:
-            for generation in joining:
-                generation.publish(state)
-
-        rejected = state.registry.commit(joining, leaving, checked, switch_modules)
-        if rejected is None:
-            return None
-        transitions = self._write_down(plan)
-        self._end(joining, leaving)
-        arrived = [step.name for step in transitions if step.after and not step.before]
-        waiting = state.affected(arrived) - self.prepared.names if arrived else set()
-        if follow_up := waiting | {provider.label for provider in rejected}:
-            self._queue(Batch(follow_up, set(), self.batch.ticket))
-        return transitions
-
-    def _write_down(self, plan: CommitPlan) -> list[Transition]:
-        state, prepared = self._state, self.prepared
-        before = {name: state.live(name) for name in prepared.names}
+    def _record(self, plan: CommitPlan, unfit: list[Provider]) -> None:
+        """Write a commit into the host's state and events, and queue what follows from it."""
+        host, names = self._host, self.prepared.names
+        before = {name: host.live(name) for name in names}
         for generation in plan.leaving:
-            state.records[generation.name].live = None
+            host.set_live(generation.name, None)
         for generation in plan.joining:
-            record = state.records[generation.name]
-            record.live, state.counts[generation.name] = generation, generation.number
-            reach = generation.import_closure()
-            source = {g.name: g.unit for g in reach if g is generation or not g.is_plugin}
-            if not record.good or _digests(record.good[-1]) != _digests(source):
-                record.good = [*record.good[-1:], source]
+            host.set_live(generation.name, generation)
+            if generation.is_plugin:
+                _remember_source(host, generation)
         transitions = []
-        for name in sorted(prepared.names | {generation.name for generation in plan.leaving}):
-            if (found := state.records.get(name)) is None:
+        for name in sorted(names | {generation.name for generation in plan.leaving}):
+            if (record := host.records.get(name)) is None:
                 continue
-            earlier, found.verdict = found.failure, None
-            found.failure = plan.failures.get(name) if found.is_plugin else None
-            if found.is_plugin:
-                transitions.append(
-                    Transition(name, found, before.get(name), found.live, earlier, found.failure)
-                )
-            if not found.live and name not in state.disk and name not in prepared.units:
-                state.forget(name)
-        return transitions
+            earlier, record.timed_out = record.failure, None
+            if record.is_plugin:
+                host.set_failure(name, failure := plan.failures.get(name))
+                old, new = before.get(name), record.live
+                transitions.append(Transition(name, record, old, new, earlier, failure))
+            if not record.live and name not in host.disk and name not in self.prepared.units:
+                host.forget(name)
+        self._context.publisher.record(transitions, first=self.prepared.interruptible)
+        arrived = [step.name for step in transitions if step.after and not step.before]
+        if follow_up := (host.affected(arrived) - names) | {each.label for each in unfit}:
+            self._context.requeue(Batch(follow_up, set(), self.batch.ticket))
 
-    def _end(self, joining: list[Generation], leaving: list[Generation]) -> None:
-        self._decided = True
-        self._state.claimed -= self.prepared.names
-        discarded = [g for g in self.prepared.fresh.values() if g.state is GenerationState.LOADING]
-        for generation in (*discarded, *leaving):
-            generation.retire(self._state)
-        self._handover.hand_over(joining, [*discarded, *leaving])
+
+def _remember_source(host: HostState, plugin: Generation) -> None:
+    """Keep what a rollback would need to load this generation again."""
+    record, closure = host.records[plugin.name], plugin.import_closure()
+    source = {each.name: each.unit for each in closure if each is plugin or not each.is_plugin}
+    if not record.good or _digests(record.good[-1]) != _digests(source):
+        record.good = [*record.good[-1:], source]
 
 
 def _digests(source: Mapping[str, Unit]) -> dict[str, str]:
@@ -214,7 +283,6 @@ def _make_deferred_calls(generation: Generation) -> None:
         try:
             generation.deferred.pop(0)()
         except (Exception, SystemExit) as error:
-            headline = (
-                f"{generation.label}: a historic call that was put off until its commit raised"
-            )
+            what = "a historic call that was put off until its commit"
+            headline = f"{generation.label}: {what} raised"
             log.error(reports.render(headline, reports.from_error(error)))

@@ -16,18 +16,26 @@ from typing import Any
 from hotplug.base.errors import HotplugError
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
-from hotplug.hooks.dispatch import call_sites
+from hotplug.hooks.dispatch import call_sites, pinning
 from hotplug.host.lifecycle import callbacks
 
 WAIT = 2.0
 _ENDING = "the process is ending on SIGTERM, and its plugins are being cleaned up"
 
 
+def is_inside_call() -> bool:
+    """Whether this thread holds tokens, and so cannot wait for generations to drain."""
+    frames = traceback.walk_stack(sys._getframe())
+    return pinning.is_pinned() or any(call_sites.holds_tokens(f.f_code) for f, _ in frames)
+
+
 def held_back(call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    """Return what takes the place of a generated call after SIGTERM."""
+
     def plain(*arguments: object) -> Any:
         if _must_pass():
             return call(*arguments)
-        if running_loop() is None:  # a loop has to go on, for the async clean-ups
+        if running_loop() is None:  # A loop has to go on, for the async clean-ups.
             time.sleep(WAIT)
         raise HotplugError(_ENDING)
 
@@ -41,7 +49,7 @@ def held_back(call: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
 
 
 def _must_pass() -> bool:
-    """True for a call made by a callback, or by a call that is already under way."""
+    """Whether the call was made by a callback, or by a call that is already under way."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     nested = sum(call_sites.holds_tokens(frame.f_code) for frame in frames) > 1
     in_callback = any(map(callbacks.runs_callback, frames))

@@ -12,28 +12,25 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotplug.concurrency import locks, threads
+from hotplug.concurrency import locks, sigterm, threads
 from hotplug.concurrency.event_loop import running_loop
-from hotplug.host.engine import is_inside_call
 from hotplug.host.shutdown import call_gate
 
-_SPARE = 5.0
+_CLEAN_UP_TIMEOUT = 5.0
 _BEFORE_QUEUES_CLOSE = 100
 _closers: dict[Callable[[], None], float] = {}
-"""What to call, and the seconds that it may need."""
+"""This has what to call at the end, and the seconds for which its calls may drain."""
 _terminating: threading.Thread | None = None
 _signalled = False
 _closing = locks.native_lock()
-"""Held while the closers run, so that SIGTERM does not end the process half way through them."""
+"""It is held while the closers run, so that SIGTERM does not end the process half way."""
 
 
 def register(close: Callable[[], None], seconds: float) -> None:
     _closers[close] = seconds
     atexit.unregister(close_all)
     atexit.register(close_all)
-    with contextlib.suppress(ValueError):  # only the main thread may set a handler
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, _on_sigterm)
+    sigterm.install(_on_sigterm, _begin_terminating)
     if (multiprocessing := sys.modules.get("multiprocessing.util")) and is_multiprocessing_child():
         _close_with_child(multiprocessing)
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
@@ -42,6 +39,7 @@ def register(close: Callable[[], None], seconds: float) -> None:
 def after_fork() -> None:
     global _terminating, _signalled, _closing
     _terminating, _signalled, _closing = None, False, locks.native_lock()
+    sigterm.after_fork()
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(multiprocessing, _close_with_child)
 
@@ -54,15 +52,14 @@ def is_multiprocessing_child() -> bool:
 
 
 def _close_with_child(multiprocessing: Any) -> None:
-    """Its children end with `os._exit`, which runs no `atexit` function."""
+    """Hook into the end of a multiprocessing child, whose `os._exit` runs no `atexit` function."""
     multiprocessing.Finalize(None, close_all, exitpriority=_BEFORE_QUEUES_CLOSE)
 
 
 def unregister(close: Callable[[], None]) -> None:
     _closers.pop(close, None)
-    with contextlib.suppress(ValueError):
-        if not _closers and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if not _closers:
+        sigterm.uninstall()
 
 
 def close_all() -> None:
@@ -81,8 +78,10 @@ def is_terminating() -> bool:
 
 
 def watch_threads(born: set[threading.Thread]) -> None:
-    """Python joins threads before `atexit`, so it would wait for ever for one that a plugin
-    started in its first load and stops in a clean-up. Clean up when only such threads are left.
+    """Run the clean-ups once the only threads left are those that the first load started.
+
+    Python joins threads before `atexit`, so it would wait for ever for one that a plugin stops in
+    a clean-up.
     """
 
     def others() -> list[threading.Thread]:
@@ -100,29 +99,37 @@ def watch_threads(born: set[threading.Thread]) -> None:
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    global _terminating, _signalled
-    if signal.getsignal(signal.SIGTERM) is not _on_sigterm and not _would_end(sys._getframe(1)):
+    if not sigterm.is_installed() and not _would_end(sys._getframe(1)):
         return
-    _signalled, closing = True, _closing.locked()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    limit = min(max(_closers.values(), default=0) + _SPARE, threading.TIMEOUT_MAX / 2)
-    try:
-        threads.spawn("terminator", lambda: _die(after=limit))
-        _terminating = threads.spawn("shutdown", close_all)
-    except RuntimeError:  # none is to be had, as during the exit of Python 3.12
-        if not closing:
-            close_all()
-        return
+    is_closing = _closing.locked()
+    _begin_terminating()
     # Stand still, as a dead program would. Not for long: this thread may hold a lock that a
     # clean-up needs. And not at all if it has a call to return, the loop or the closers to run.
-    if not (is_inside_call() or running_loop() or closing):
+    if _terminating and not (call_gate.is_inside_call() or running_loop() or is_closing):
         _terminating.join(call_gate.WAIT)
 
 
-def _would_end(handler: FrameType) -> bool:
-    """The program's own handler has called the one before it, taking ours for another library's.
+def _begin_terminating() -> None:
+    global _terminating, _signalled
+    has_begun, _signalled = _signalled, True
+    with contextlib.suppress(ValueError):  # Off the main thread, the kernel has reset it already.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if has_begun:
+        return
+    limit = min(max(_closers.values(), default=0) + _CLEAN_UP_TIMEOUT, threading.TIMEOUT_MAX / 2)
+    try:
+        threads.spawn("terminator", lambda: _die(after=limit))
+        _terminating = threads.spawn("shutdown", close_all)
+    except RuntimeError:  # No thread is to be had, as during the exit of Python 3.12.
+        if not _closing.locked():
+            close_all()
 
-    Had it found the default there, it would either have ended the process itself or carried on.
+
+def _would_end(handler: FrameType) -> bool:
+    """Guess whether the program's own handler, which has called ours, wants the process to end.
+
+    It takes ours for another library's. Had it found the default there, it would either have ended
+    the process itself or carried on.
     """
     return not {"kill", "raise_signal", "exit", "_exit"}.isdisjoint(handler.f_code.co_names)
 
@@ -139,4 +146,4 @@ def _die(after: float = 0) -> None:
     threads.sleep(after)
     os.kill(os.getpid(), signal.SIGTERM)
     threads.sleep(0.5)
-    os._exit(128 + signal.SIGTERM)  # process 1 of a container ignores the signal's default
+    os._exit(128 + signal.SIGTERM)  # Process 1 of a container ignores the signal's default.

@@ -1,11 +1,14 @@
 """What a host knows: what is on disk, what should be live, and what is.
 
 `HostState.lock` guards all of it. No plugin code runs under that lock, and no hook call takes it.
+A forked child keeps this state, and makes the host's threads anew.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Set
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -13,24 +16,28 @@ from hotplug.base.errors import LoadError, Problem
 from hotplug.concurrency import locks
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.registry import Registry
+from hotplug.host.state.dependencies import DependencyIndex
+from hotplug.host.state.overrides import Overrides
 from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation, Scope
 from hotplug.loading.lifetime import KeepStore
 from hotplug.loading.requirements import needs
 from hotplug.loading.requirements.metadata import read_needs
-from hotplug.sources.unit import Unit, same, same_source
+from hotplug.sources.unit import Unit, same
+
+_ROW = attrgetter("name", "is_plugin", "live", "failure")
 
 
 class Failure(NamedTuple):
-    """Why a name is not as it should be, and what is worth another try."""
+    """Why a plugin is not as its source says, and when its load is worth another try."""
 
     problem: Problem
     watches: frozenset[str] = frozenset()
-    """A change to any of these names is."""
+    """The load is retried when one of these units changes."""
     retry: Callable[[], bool] | None = None
-    """So is this turning true."""
+    """The load is also retried when this returns true."""
     culprit: str | None = None
-    """The unit whose problem it is, if that is another."""
+    """This is the unit whose problem it is, if that is another."""
 
 
 class PluginRecord:
@@ -40,68 +47,61 @@ class PluginRecord:
         self.name, self.is_plugin, self.store = name, is_plugin, store
         self.live: Generation | None = None
         self.failure: Failure | None = None
+        """Only `HostState` sets this and `live`, because it keeps indexes of both."""
         self.reported: object = None
-        self.verdict: tuple[Unit, Problem] | None = None
-        """A load of this unit has hung: the change that takes over must not try it again."""
+        """This identifies the last problem in the log, so that it is not reported twice."""
+        self.timed_out: tuple[Unit, Problem] | None = None
+        """A load of this unit has hung, so the reload that takes over must not try it again."""
         self.good: list[dict[str, Unit]] = []
-        """The last two different sources that went live, each with its helpers."""
+        """These are a plugin's last two different sources that went live, with their helpers."""
 
     @property
     def serving(self) -> Generation | None:
         return self.live if self.live and not self.live.mismatch else None
 
 
-class Rollback(NamedTuple):
-    units: dict[str, Unit]
-    over: dict[str, Unit | None]
-    """What was on disk. When any of it changes, the rollback ends."""
-
-
 class HostState:
-    def __init__(self, settings: Settings, registry: Registry) -> None:
+    """The units and generations of one host. It is the `Scope` of those that are not loading."""
+
+    def __init__(
+        self, settings: Settings, registry: Registry, on_late_helper: Callable[[Generation], None]
+    ) -> None:
         self.settings, self.registry = settings, registry
         self.lock = locks.native_rlock()
         self.prefix = ""
-        self.records: dict[str, PluginRecord] = {}
-        self.counts: dict[str, int] = {}
-        """How many generations of each name have gone live. It outlasts the name's file."""
         self.disk: dict[str, Unit] = {}
-        self.disabled: set[str] = set()
-        self.rollbacks: dict[str, Rollback] = {}
+        self.overrides = Overrides()
         self.units: Mapping[str, Unit] = {}
-        """What should be live: the disk, as the operator overrules it. Replaced, never edited."""
+        """This is what should be live: the disk with the overrides. It is never edited in place."""
+        self.records: dict[str, PluginRecord] = {}
+        self.failures: dict[str, Failure] = {}
+        """This has the failure of each record that has one."""
+        self.counts: dict[str, int] = {}
+        """This says how many generations of each name have gone live. It outlasts the file."""
         self.former: dict[str, str] = {}
-        """The earlier name of each renamed plugin, for as long as that may still be live."""
+        """This has the earlier name of each renamed plugin, for as long as that may be live."""
         self.claimed: set[str] = set()
-        """The names that running changes are dealing with."""
+        """Running reloads are dealing with these names."""
         self.fixed: dict[str, Unit] = {}
-        """Installed packages that Python's own importer has loaded, as they then were."""
-        self.on_live: Callable[[Generation], None] = lambda generation: None
+        """These are the installed packages that Python's own importer loaded, as they then were."""
+        self._on_late_helper = on_late_helper
         self._stores: WeakValueDictionary[str, KeepStore] = WeakValueDictionary()
+        self._index = DependencyIndex()
+        self._unindexed: set[str] = set()
 
-    def record(self, unit: Unit) -> PluginRecord:
-        if unit.name not in self.records:
-            store = self._stores.setdefault(unit.name, KeepStore())
-            store.is_wanted = True
-            self.records[unit.name] = PluginRecord(unit.name, unit.is_plugin, store)
-        return self.records[unit.name]
-
-    def forget(self, name: str) -> None:
-        store = self.records.pop(name).store
-        if self._stores.get(name) is store:  # or else a renamed successor has it
-            store.give_up()
-
-    def stores(self) -> list[KeepStore]:
-        return list(self._stores.values())
-
-    def live(self, name: str) -> Generation | None:
-        record = self.records.get(name)
-        return record.live if record else None
+    # What should be live.
 
     def update(self, changes: Mapping[str, Unit | None], renames: Mapping[str, str]) -> set[str]:
         """Take in what a scan found, and return the names that are now to be different."""
         for name, unit in changes.items():
-            self.disk.update({name: unit}) if unit else self.disk.pop(name, None)
+            if unit:
+                self.disk[name] = unit
+            else:
+                self.disk.pop(name, None)
+        self._follow_renames(renames)
+        return self.reconsider({*changes, *self.overrides.end_outdated(self.disk)})
+
+    def _follow_renames(self, renames: Mapping[str, str]) -> None:
         for new, old in renames.items():
             if old in self._stores and new not in self.records:
                 self._stores[new] = self._stores.pop(old)
@@ -111,41 +111,57 @@ class HostState:
             for new, old in former.items()
             if new in self.disk and old in self.records and old not in self.disk
         }
-        names = set(changes)
-        for name, (_, over) in list(self.rollbacks.items()):
-            if any(not same_source(self.disk.get(each), unit) for each, unit in over.items()):
-                names.update(self.rollbacks.pop(name).units)
-        return self.reconsider(names)
 
     def reconsider(self, names: Iterable[str]) -> set[str]:
         """Work out `units` anew for these names, and return those for which it changed."""
-        units, changed = dict(self.units), set()
-        for name in names:
-            pinned = (r.units[name] for r in self.rollbacks.values() if name in r.units)
-            unit = None if name in self.disabled else next(pinned, self.disk.get(name))
-            if not same(unit, units.get(name)):
-                units.update({name: unit}) if unit else units.pop(name)
-                changed.add(name)
-        self.units = units
+        wanted = {name: self.overrides.wanted(name, self.disk.get(name)) for name in names}
+        changed = {name for name, unit in wanted.items() if not same(unit, self.units.get(name))}
+        if changed:
+            units = {**self.units}
+            for name in changed:
+                if unit := wanted[name]:
+                    units[name] = unit
+                else:
+                    del units[name]
+            self.units = units
         return changed
 
-    def affected(self, seeds: Iterable[str]) -> set[str]:
-        """The seeds, and every name that a change to them could alter."""
-        watchers: dict[str, list[str]] = {}
-        for record in self.records.values():
-            live = record.live
-            if live and (live.imports or live.retry_on or live.needs.plugins):
-                for name in (*live.imports, *live.retry_on, *live.needs.plugins):
-                    watchers.setdefault(name, []).append(record.name)
-            if record.failure:
-                for name in record.failure.watches:
-                    watchers.setdefault(name, []).append(record.name)
-        found, todo = set(seeds), list(seeds)
-        while todo and watchers:
-            new = set(watchers.get(todo.pop(), ())) - found
-            found |= new
-            todo += new
-        return found
+    def use_last_good(self, plugins: Iterable[str]) -> set[str]:
+        """Have these plugins fall back to their last good source. It returns what `update` does."""
+        names: set[str] = set()
+        for plugin in plugins:
+            names |= self.overrides.fall_back(plugin, self.records[plugin].good[-1])
+        return self.reconsider(names)
+
+    def use_disk(self, plugins: Iterable[str] | None = None) -> set[str]:
+        """End fallbacks. The files are then tried again, which leaves those plugins stale."""
+        return self.reconsider(self.overrides.end_fallbacks(plugins))
+
+    # What is live.
+
+    def record(self, unit: Unit) -> PluginRecord:
+        if unit.name not in self.records:
+            store = self._stores.setdefault(unit.name, KeepStore())
+            store.is_wanted = True
+            self.records[unit.name] = PluginRecord(unit.name, unit.is_plugin, store)
+        return self.records[unit.name]
+
+    def live(self, name: str) -> Generation | None:
+        record = self.records.get(name)
+        return record.live if record else None
+
+    def rows(self) -> list[tuple[str, bool, Generation | None, Failure | None]]:
+        """Return each record's name, `is_plugin`, `live` and `failure`, all as of one moment.
+
+        The program's own threads call this. A signal handler that waited for a reload while they
+        held the lock would wait in vain, so the locked line has no call at which one could run.
+        """
+        rows = map(_ROW, itertools.chain.from_iterable([self.records.values()]))
+        with self.lock:
+            return [*rows]
+
+    def stores(self) -> list[KeepStore]:
+        return list(self._stores.values())
 
     def new_generation(self, unit: Unit, scope: Scope) -> Generation:
         number = self.counts.get(unit.name, 0) + 1
@@ -153,12 +169,49 @@ class HostState:
         generation.required = unit.name in self.settings.require
         return generation
 
-    def absent(self, name: str) -> ModuleNotFoundError:
-        module = f"{self.prefix}.{name}"
-        why = "is disabled" if name in self.disabled else "is not in a plugins folder"
-        return ModuleNotFoundError(f"No module named {name!r}: it {why}", name=module)
+    def set_live(self, name: str, generation: Generation | None) -> None:
+        self.records[name].live = generation
+        if generation:
+            self.counts[name] = generation.number
+        self._unindexed.add(name)
 
-    # The ledger is the `Scope` of generations that have stopped loading.
+    def set_failure(self, name: str, failure: Failure | None) -> None:
+        self.records[name].failure = failure
+        if failure:
+            self.failures[name] = failure
+        else:
+            self.failures.pop(name, None)
+        self._unindexed.add(name)
+
+    def forget(self, name: str) -> None:
+        self.set_failure(name, None)
+        store = self.records.pop(name).store
+        if self._stores.get(name) is store:  # Otherwise a renamed successor has it.
+            store.give_up()
+
+    def clear(self) -> None:
+        self.records.clear()
+        self.failures.clear()
+        self.units = {}
+
+    # What depends on what.
+
+    def affected(self, seeds: Iterable[str]) -> set[str]:
+        """Return the seeds, and every name that a change to them could alter."""
+        return set(self.dependencies().with_dependents(seeds))
+
+    def dependencies(self) -> DependencyIndex:
+        while self._unindexed:
+            name = self._unindexed.pop()
+            self._index.set(name, self._dependencies_of(name))
+        return self._index
+
+    def _dependencies_of(self, name: str) -> Set[str]:
+        live, failure = self.live(name), self.failures.get(name)
+        names = {*live.imports, *live.retry_on, *live.needs.plugins} if live else set()
+        return names | failure.watches if failure else names
+
+    # The methods of `Scope`.
 
     def provide(self, name: str) -> Generation:
         with self.lock:
@@ -169,14 +222,17 @@ class HostState:
                 raise self.absent(name)
             if unit.is_plugin or unit.module:
                 raise ModuleNotFoundError(f"the plugin {name.lstrip('/')!r} is not live", name=name)
-            # A helper that is first imported by a computed name, after the load.
-            helper = self.record(unit).live = self.new_generation(unit, self)
-            self.counts[name] = helper.number
-            helper.move_to(GenerationState.LIVE)
-            helper.visibility.try_lines()
-            helper.publish(self)
-            self.on_live(helper)
-            return helper
+            return self._make_helper_live(unit)
+
+    def _make_helper_live(self, unit: Unit) -> Generation:
+        """Serve a helper that a live plugin imports for the first time, by a computed name."""
+        helper = self.new_generation(unit, self)
+        helper.move_to(GenerationState.LIVE)
+        self.set_live(unit.name, helper)
+        helper.visibility.try_lines()
+        helper.publish(self)
+        self._on_late_helper(helper)
+        return helper
 
     def admit(self, generation: Generation) -> None:
         if generation.state is GenerationState.DISCARDED:
@@ -185,3 +241,11 @@ class HostState:
             raise LoadError(generation.unit.problem)
         if "" in generation.unit.files and not generation.unit.module:
             needs.check(read_needs(generation.unit.files[""]))
+
+    def note_import(self, importer: Generation) -> None:
+        self._unindexed.add(importer.name)  # This runs inside hook calls, so it takes no lock.
+
+    def absent(self, name: str) -> ModuleNotFoundError:
+        module = f"{self.prefix}.{name}"
+        why = "is disabled" if self.overrides.is_disabled(name) else "is not in a plugins folder"
+        return ModuleNotFoundError(f"No module named {name!r}: it {why}", name=module)

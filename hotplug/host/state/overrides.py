@@ -1,109 +1,103 @@
-"""What a new worker cannot learn from the disk: the operator's orders, and earlier good source."""
+"""The one owner of all that overrules the disk: disabled plugins, rollbacks and fallbacks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hotplug.concurrency import threads
-from hotplug.hooks.model.provider import Provider
-from hotplug.host.engine import Engine
-from hotplug.host.lifecycle import slow_log
-from hotplug.host.state.host_state import HostState, Rollback
-from hotplug.sources.unit import Unit
+from hotplug.concurrency.locks import PollingLock
+from hotplug.sources.unit import Unit, same_source
 
 
-class OverridesSnapshot(NamedTuple):
-    disabled: set[str]
-    rollbacks: dict[str, Rollback]
-    good: dict[str, list[dict[str, Unit]]]
-    stale: set[str]
-    """The plugins of which an older generation serves."""
+class Rollback(NamedTuple):
+    """Earlier source that is loaded in place of a plugin's file."""
+
+    units: dict[str, Unit]
+    """These are the plugin and the helpers that it imported."""
+    over: dict[str, Unit | None]
+    """This is what was on disk at the time. When any of it changes, the rollback ends."""
+    reason: Literal["operator", "fallback"] = "operator"
+    """A fallback lasts for one load, in a worker that cannot load what is on disk."""
+
+
+class Overrides:
+    """What is to be live in spite of the disk.
+
+    Each method that edits it returns the names that may now be different, for
+    `HostState.reconsider`. Like the rest of the host's state, it is edited under the state's lock.
+    """
+
+    def __init__(self) -> None:
+        self.command_lock = PollingLock()
+        """A command holds this from its edit to the outcome, so that two cannot undo each other."""
+        self._disabled: set[str] = set()
+        self._rollbacks: dict[str, Rollback] = {}
 
     @property
+    def disabled(self) -> frozenset[str]:
+        return frozenset(self._disabled)
+
+    @property
+    def rollbacks(self) -> dict[str, Rollback]:
+        """The operator's rollbacks, by plugin."""
+        return {n: each for n, each in self._rollbacks.copy().items() if each.reason == "operator"}
+
     def standing(self) -> dict[str, str]:
-        """For each overruled plugin: "disabled", or the digest that it is rolled back to."""
-        digests = {name: rollback.units[name].sha256 for name, rollback in self.rollbacks.items()}
-        return digests | dict.fromkeys(self.disabled, "disabled")
+        return standing(self.disabled, self.rollbacks)
+
+    def is_disabled(self, name: str) -> bool:
+        return name in self._disabled
+
+    def rollback_of(self, name: str) -> Rollback | None:
+        """Return the operator's rollback of a plugin, if there is one."""
+        rollback = self._rollbacks.get(name)
+        return rollback if rollback and rollback.reason == "operator" else None
+
+    def wanted(self, name: str, on_disk: Unit | None) -> Unit | None:
+        """Return the unit that should be live under a name."""
+        if name in self._disabled:
+            return None
+        earlier = (each.units[name] for each in self._rollbacks.values() if name in each.units)
+        return next(earlier, on_disk)
+
+    def set_disabled(self, name: str, is_disabled: bool) -> set[str]:
+        if is_disabled:
+            self._disabled.add(name)
+        else:
+            self._disabled.discard(name)
+        return {name}
+
+    def set_rollback(self, name: str, rollback: Rollback | None) -> set[str]:
+        """Begin, replace or, with `None`, end a plugin's rollback."""
+        before = self._rollbacks.pop(name, None)
+        if rollback:
+            self._rollbacks[name] = rollback
+        return {unit for each in (before, rollback) if each for unit in each.units}
+
+    def end_outdated(self, disk: Mapping[str, Unit]) -> set[str]:
+        """End each rollback whose files have changed since it began."""
+        names: set[str] = set()
+        for name, rollback in list(self._rollbacks.items()):
+            if not all(same_source(disk.get(each), unit) for each, unit in rollback.over.items()):
+                names |= self.set_rollback(name, None)
+        return names
+
+    def fall_back(self, name: str, source: dict[str, Unit]) -> set[str]:
+        """Have a plugin load this earlier source, unless it is rolled back already."""
+        if name in self._rollbacks:
+            return set()
+        return self.set_rollback(name, Rollback(source, {}, "fallback"))
+
+    def end_fallbacks(self, plugins: Iterable[str] | None = None) -> set[str]:
+        """End the fallbacks of these plugins, or of all."""
+        names: set[str] = set()
+        for name in list(self._rollbacks if plugins is None else plugins):
+            if not self.rollback_of(name):
+                names |= self.set_rollback(name, None)
+        return names
 
 
-def of(state: HostState) -> OverridesSnapshot:
-    with state.lock:
-        records = [record for record in state.records.values() if record.is_plugin]
-        return OverridesSnapshot(
-            set(state.disabled),
-            dict(state.rollbacks),
-            {r.name: r.good for r in records if len(r.good) > 1 or (r.good and r.failure)},
-            {record.name for record in records if record.failure and record.serving},
-        )
-
-
-def adopt(engine: Engine, orders: OverridesSnapshot) -> dict[str, Rollback]:
-    """Before the first load. The result is for `take_back`, after it."""
-    state = engine.state
-    with state.lock:
-        state.disabled |= orders.disabled
-        state.rollbacks |= orders.rollbacks
-        for name, good in orders.good.items():
-            state.record(good[-1][name]).good = list(good)
-        lent = _lend(state, orders.stale)
-        pinned = {name for rollback in state.rollbacks.values() for name in rollback.units}
-        state.reconsider(pinned)
-        engine.queue.queue(pinned)
-        return lent
-
-
-def lend_last_good(state: HostState, names: Iterable[str]) -> dict[str, Rollback]:
-    """Have those of these plugins whose file is broken load the source that serves now."""
-    records = filter(None, map(state.records.get, names))
-    return _lend(state, [r.name for r in records if r.is_plugin and r.failure and r.serving])
-
-
-def take_back(engine: Engine, lent: Mapping[str, Rollback]) -> None:
-    """Try the files on disk again, which leaves these plugins stale as they are in the parent."""
-    state = engine.state
-    with state.lock:
-        for name, rollback in lent.items():
-            state.rollbacks.pop(name, None)
-            engine.queue.queue(state.reconsider(rollback.units))
-    engine.reload_loop.wake()
-
-
-def guard_against_misfits(engine: Engine) -> None:
-    """In a worker. A parent that declares no hook points takes a save that does not fit for good.
-
-    The worker finds out when it declares them, and then goes back to the source before that save.
-    """
-    state, report = engine.state, engine.registry.on_declare
-
-    def on_declare(rejected: list[Provider]) -> None:
-        with state.lock:
-            found = filter(None, (state.records.get(provider.label) for provider in rejected))
-            records = [r for r in found if len(r.good) > 1 and engine.is_following]
-            for record in records:
-                record.good = record.good[:-1]
-            lent = _lend(state, [record.name for record in records])
-            engine.queue.queue({name for each in lent.values() for name in each.units})
-        report(rejected)
-        if lent:
-            loading = threads.spawn("fall-back", lambda: _load_lent(engine, lent))
-            # Not for long: a plugin may import the module that this thread is running.
-            loading.join(0 if threads.is_ours() else slow_log.SLOW)
-
-    engine.registry.on_declare = on_declare
-
-
-def _load_lent(engine: Engine, lent: Mapping[str, Rollback]) -> None:
-    engine.sync(set(), looks=False)
-    take_back(engine, lent)
-
-
-def _lend(state: HostState, names: Iterable[str]) -> dict[str, Rollback]:
-    lent = {
-        name: Rollback(state.records[name].good[-1], {})
-        for name in names
-        if name not in state.rollbacks
-    }
-    state.rollbacks |= lent
-    state.reconsider({each for rollback in lent.values() for each in rollback.units})
-    return lent
+def standing(disabled: Iterable[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:
+    """Return, for each overruled plugin, "disabled" or the digest that it is rolled back to."""
+    digests = {name: rollback.units[name].sha256 for name, rollback in rollbacks.items()}
+    return digests | dict.fromkeys(disabled, "disabled")

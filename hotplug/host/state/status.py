@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from hotplug.base import hardware
 from hotplug.base.errors import Problem, closest
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.extension import Description
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading.generation import Generation
@@ -17,13 +21,15 @@ State = Literal["live", "stale", "failed", "waiting", "disabled"]
 
 @dataclasses.dataclass(frozen=True)
 class PluginStatus:
+    """One plugin's entry in a host's status."""
+
     name: str
     state: State
     generation: int
     """How many of its loads have gone live."""
     source: str
     sha256: str
-    """Of the source that serves or, if none does, of the source on disk."""
+    """It is that of the source that serves or, if none does, of the source on disk."""
     hooks: list[str]
     unmatched: list[str]
     errors: int
@@ -45,6 +51,8 @@ class PluginStatus:
 
 @dataclasses.dataclass(frozen=True)
 class HostStatus:
+    """The status of one host, in one process."""
+
     pid: int
     name: str
     python: str
@@ -55,7 +63,7 @@ class HostStatus:
     instruments: list[str]
     plugins: list[PluginStatus]
     problems: list[Problem]
-    """Those of whole folders."""
+    """These are the problems of whole folders, and of the host itself."""
 
     def plugin(self, name: str) -> PluginStatus:
         """The entry of one plugin. Raises `KeyError` if there is none."""
@@ -66,16 +74,21 @@ class HostStatus:
         return vars(self) | {"plugins": plugins, "problems": [p._asdict() for p in self.problems]}
 
 
+def of_host(
+    name: str,
+    watcher: str,
+    instruments: list[str],
+    plugins: list[PluginStatus],
+    problems: list[Problem],
+) -> HostStatus:
+    python, cpus, gpus = sys.version.split()[0], hardware.cpus(), hardware.gpus()
+    return HostStatus(
+        os.getpid(), name, python, cpus, gpus, watcher, instruments, plugins, problems
+    )
+
+
 def declared_hooks(registry: Registry) -> set[str]:
     return {name for name, spec in registry.current.specs.items() if spec.module}
-
-
-def adopted_hooks(registry: Registry) -> set[str]:
-    return {name for extension in registry.extensions.values() for name in extension.hook_names()}
-
-
-def unmatched(generation: Generation, declared: Collection[str]) -> list[str]:
-    return unmatched_in(generation.impls, declared)
 
 
 def unmatched_in(answers: Mapping[str, list[Impl]], declared: Collection[str]) -> list[str]:
@@ -94,99 +107,73 @@ def shown_problem(failure: Failure | None, state: HostState) -> Problem | None:
 
 
 def of_plugins(
-    state: HostState, lingering: dict[str, int], pending: dict[str, list[str]]
+    state: HostState, lingering: Mapping[str, int], pending: Mapping[str, list[str]]
 ) -> list[PluginStatus]:
+    """Describe every plugin, except one whose first load is under way."""
+    rows = {name: (live, failure) for name, is_plugin, live, failure in state.rows() if is_plugin}
     declared = declared_hooks(state.registry)
-    with state.lock:
-        names = {name for name, record in state.records.items() if record.is_plugin}
-        names |= state.disabled & state.disk.keys()
-        found = (_of_plugin(state, name, declared, lingering, pending) for name in sorted(names))
-        return [status for status in found if status]
+    names = rows.keys() | {name for name in state.overrides.disabled if name in state.disk}
+    found = []
+    for name in sorted(names):
+        live, failure = rows.get(name, (None, None))
+        if fields := _own_fields(state, name, live, failure):
+            fields |= _answers(live if live and not live.mismatch else None, declared)
+            fields |= {"lingering": lingering.get(name, 0), "pending": pending.get(name, [])}
+            found.append(PluginStatus(**fields))
+    return found
 
 
-def _of_plugin(
-    state: HostState,
-    name: str,
-    declared: set[str],
-    lingering: dict[str, int],
-    pending: dict[str, list[str]],
-) -> PluginStatus | None:
-    record = state.records.get(name)
-    live, serving = (record.live, record.serving) if record else (None, None)
-    problem = (live and live.mismatch) or shown_problem(record.failure if record else None, state)
+def _own_fields(
+    state: HostState, name: str, live: Generation | None, failure: Failure | None
+) -> dict[str, Any] | None:
+    """Return the fields that say which source serves, or why none does."""
+    problem = (live and live.mismatch) or shown_problem(failure, state)
     problem = problem or (live.tolerated_mismatch if live else None)
-    unit = live.unit if live else state.disk.get(name)
     shown: State
-    if serving:
+    if live and not live.mismatch:
         shown = "stale" if problem else "live"
-    elif name in state.disabled:
+    elif state.overrides.is_disabled(name):
         shown, problem = "disabled", None
     elif problem:
         shown = "waiting" if problem.reason == "requirement" else "failed"
     else:
-        return None  # its first load is under way
-    missing = unmatched(serving, declared) if serving else []
-    found = unit and PluginStatus(
-        name=name,
-        state=shown,
-        generation=state.counts.get(name, 0),
-        source=unit.path,
-        sha256=unit.sha256,
-        hooks=sorted(declared & serving.impls.keys()) if serving else [],
-        unmatched=[*missing, *serving.strays] if serving else [],
-        errors=sum(g.errors for g in _with_package(serving)) if serving else 0,
-        lingering=lingering.get(name, 0),
-        problem=problem,
+        return None
+    if (unit := live.unit if live else state.disk.get(name)) is None:
+        return None
+    return {
+        "name": name,
+        "state": shown,
+        "generation": live.number if live else state.counts.get(name, 0),
+        "source": unit.path,
+        "sha256": unit.sha256,
+        "problem": problem,
+        "rolled_back": state.overrides.rollback_of(name) is not None,
+    }
+
+
+def _answers(plugin: Generation | None, declared: set[str]) -> dict[str, Any]:
+    """Return the fields that say what a serving generation answers, here and in extensions."""
+    if plugin is None:
+        return {"hooks": [], "unmatched": [], "suggestions": {}, "errors": 0}
+    missing = unmatched_in(plugin.impls, declared)
+    own = Description(
+        hooks=[hook for hook in plugin.impls if hook in declared],
+        unmatched=[*missing, *plugin.unreachable],
         suggestions={hook: guess for hook in missing if (guess := closest(hook, declared))},
-        pending=pending.get(name, []),
-        rolled_back=name in state.rollbacks,
     )
-    if found and serving and serving.wrappers:
-        found = _with_targets(found, serving)
-    return _with_adopted(found, serving, state) if found and serving else found
+    parts = [own, *(each.describe(plugin) for each in plugin.registry.extensions.values())]
+    return {
+        "hooks": sorted({hook for part in parts for hook in part.hooks}),
+        "unmatched": [name for part in parts for name in part.unmatched],
+        "suggestions": {hook: to for part in parts for hook, to in part.suggestions.items()},
+        "wraps": [target for part in parts for target in part.wraps],
+        "awaiting": {name: why for part in parts for name, why in part.awaiting.items()},
+        "uncalled": [hook for part in parts for hook in part.uncalled],
+        "errors": _errors_of(plugin),
+    }
 
 
-def _with_targets(status: PluginStatus, generation: Generation) -> PluginStatus:
-    """A target in a module that is nowhere to be found counts as unmatched too."""
-    from hotplug.extensions.around.extension import AroundExtension
-    from hotplug.patching import lookup
-
-    bound = generation.registry.extension(AroundExtension).bound
-    names = sorted({wrapper.hook for wrapper in generation.wrappers})
-    found = {name: lookup.find(name) for name in names if not bound.get(name)}
-    awaiting = {name: each.waiting or each.fault or "it is new" for name, each in found.items()}
-    lost = {name: part for name in awaiting if (part := lookup.missing_module(name))}
-    return dataclasses.replace(
-        status,
-        wraps=[name for name in names if name not in awaiting],
-        awaiting=awaiting
-        | {name: f"there is no module {part!r} yet" for name, part in lost.items()},
-        unmatched=[*status.unmatched, *lost],
-    )
-
-
-def _with_adopted(status: PluginStatus, generation: Generation, state: HostState) -> PluginStatus:
-    if (guest := generation.guest) is None:
-        return status
-    known = adopted_hooks(state.registry)
-    if not known:
-        why = f"the program has no hooks of the project {state.settings.adopt!r} yet"
-        awaiting = status.awaiting | dict.fromkeys(sorted(guest.impls), why)
-        return dataclasses.replace(status, awaiting=awaiting, uncalled=guest.uncalled())
-    missing = unmatched_in(guest.impls, known)
-    guesses = {hook: guess for hook in missing if (guess := closest(hook, known))}
-    is_ours = any(extension.serves(generation) for extension in state.registry.extensions.values())
-    return dataclasses.replace(
-        status,
-        hooks=sorted({*status.hooks, *(known & guest.impls.keys())}),
-        unmatched=[*status.unmatched, *missing],
-        suggestions=status.suggestions | guesses,
-        uncalled=[hook for hook in guest.uncalled() if hook in known and is_ours],
-    )
-
-
-def _with_package(plugin: Generation) -> list[Generation]:
-    """An entry point's callbacks belong to its package, which bears the plugin's name."""
-    return [
-        generation for generation in plugin.import_closure() if generation.label == plugin.label
-    ]
+def _errors_of(plugin: Generation) -> int:
+    """Count a plugin's errors. An entry point's callbacks are its package's, which has its name."""
+    packages = (each for each in plugin.imports.values() if each.label == plugin.label)
+    return plugin.errors + sum(package.errors for package in packages)

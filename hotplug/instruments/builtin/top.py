@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.instruments.builtin.sampler.sampler import Sampler
 from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument, Session

@@ -95,6 +95,7 @@ def note_failed_import(importer: Generation, unit: str, failed: Generation | Non
     for other in failed.import_closure() if failed else ():
         importer.retry_on |= {**other.retry_on, other.name: other.unit}
     importer.retry_on.pop(importer.name, None)
+    importer.scope.note_import(importer)
 
 
 def _link(importer: Generation, unit: str) -> Generation:
@@ -112,6 +113,7 @@ def _link(importer: Generation, unit: str) -> Generation:
             note_failed_import(importer, unit, target)
         raise
     importer.imports[unit] = target
+    importer.scope.note_import(importer)
     return target
 
 

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotplug.hooks.model.impls import Impl
 from hotplug.hooks.model.order import call_order
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.provider import Impl, Provider
 from hotplug.tuning import forms
 from hotplug.tuning.winners import identity
 from hotplug.tuning.winners.entries import StoredWinner

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from hotplug.base import log
 from hotplug.concurrency import locks, threads
 from hotplug.hooks.dispatch import codegen, routing
-from hotplug.hooks.model.impls import Impl
+from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.tuning import forms

@@ -12,8 +12,7 @@ from typing import Any, ClassVar
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.origin import origin_of
 from hotplug.concurrency import locks
-from hotplug.hooks.model.impls import Impl
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.provider import Impl, Provider
 from hotplug.instruments.builtin.trace.calls import CallTracker, TraceOptions
 from hotplug.instruments.builtin.trace.monitoring import MonitoringBackend
 from hotplug.instruments.builtin.trace.setprofile import SetprofileBackend

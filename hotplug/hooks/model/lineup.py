@@ -1,0 +1,80 @@
+"""The plugins of one commit in their order, and how the next commit's follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from hotplug.hooks.model.order import arrange, listed
+from hotplug.hooks.model.provider import Impl, Provider
+
+
+class Lineup(NamedTuple):
+    """Who answers each hook point, and in which order. None of its parts is ever edited."""
+
+    providers: tuple[Provider, ...] = ()
+    impls: Mapping[str, list[Impl]] = {}
+    """They are by hook point name, in call order."""
+    positions: Mapping[str, int] = {}
+    """This says where each plugin is in `providers`, by its label."""
+    impl_positions: Mapping[tuple[str, str, int], int] = {}
+    """This says where each implementation is in `impls`, by hook point, label and number."""
+
+    def changed(
+        self, joining: Collection[Provider], leaving: Collection[Provider]
+    ) -> tuple[Lineup, set[str]]:
+        """Return the next lineup, and the hook points whose implementations differ in it."""
+        new = [provider for provider in joining if provider.is_plugin]
+        gone = {provider.label: provider for provider in leaving if self._has(provider)}
+        if len(new) == len(gone) and all(_takes_place_of(p, gone.get(p.label)) for p in new):
+            return self._replaced(new)
+        after = _lineup_of([*(each for each in self.providers if each.label not in gone), *new])
+        hooks = self.impls.keys() | after.impls.keys()
+        return after, {hook for hook in hooks if self.impls.get(hook) != after.impls.get(hook)}
+
+    def _has(self, provider: Provider) -> bool:
+        position = self.positions.get(provider.label)
+        return position is not None and self.providers[position] is provider
+
+    def _replaced(self, new: list[Provider]) -> tuple[Lineup, set[str]]:
+        """Put plugins where their predecessors were, so that the usual save orders nothing."""
+        if not new:
+            return self, set()
+        providers = list(self.providers)
+        hooks = {hook for provider in new for hook in provider.impls}
+        impls = {**self.impls, **{hook: self.impls[hook].copy() for hook in hooks}}
+        for provider in new:
+            providers[self.positions[provider.label]] = provider
+            for hook, own in provider.impls.items():
+                for number, impl in enumerate(own):
+                    impls[hook][self.impl_positions[hook, provider.label, number]] = impl
+        return self._replace(providers=tuple(providers), impls=impls), hooks
+
+
+def _lineup_of(unordered: Iterable[Provider]) -> Lineup:
+    providers = listed(unordered)
+    registered: dict[str, list[Impl]] = {}
+    for provider in reversed(providers):
+        for hook, own in provider.impls.items():
+            registered.setdefault(hook, []).extend(own)
+    impls = {hook: arrange(found) for hook, found in registered.items()}
+    positions = {provider.label: position for position, provider in enumerate(providers)}
+    impl_positions = {
+        (hook, impl.provider.label, impl.provider.impls[hook].index(impl)): position
+        for hook, ordered in impls.items()
+        for position, impl in enumerate(ordered)
+    }
+    return Lineup(providers, impls, positions, impl_positions)
+
+
+def _takes_place_of(new: Provider, old: Provider | None) -> bool:
+    return old is not None and _placement(new) == _placement(old)
+
+
+def _placement(provider: Provider) -> object:
+    """Return all that the order of calls depends on, apart from the plugin's name."""
+    options = {
+        hook: [(impl.wraps, impl.tryfirst, impl.trylast) for impl in impls]
+        for hook, impls in provider.impls.items()
+    }
+    return provider.before, provider.after, options

@@ -1,0 +1,55 @@
+"""Runs a plugin's top-level code, and finds what it answers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from hotplug.base import log
+from hotplug.hooks.model.impls import find_impls
+from hotplug.hooks.model.provider import owner_of
+from hotplug.hooks.model.unreachable import find_unreachable
+from hotplug.loading.generation import Generation
+from hotplug.loading.imports import resolve
+
+
+def run_plugin(generation: Generation) -> object:
+    """Run a plugin's top-level code, and return the object that has its implementations."""
+    if not generation.unit.entry:
+        return generation.module(generation.root)
+    generation.admit()
+    module, _, attributes = generation.unit.entry.partition(":")
+    found = resolve.import_module(generation, module)
+    return functools.reduce(getattr, filter(None, attributes.split(".")), found)
+
+
+def collect_answers(generation: Generation, plugin: object) -> None:
+    """Give a generation its implementations, and let each extension find its own part."""
+    is_borrowed = functools.partial(_is_borrowed, generation)
+    generation.impls = find_impls(generation, plugin, is_borrowed)
+    extensions = generation.registry.collecting_extensions()
+    for extension in extensions:
+        extension.collect(generation, plugin, is_borrowed)
+    if generation.impls or generation.extensions:
+        return
+    projects = {extension.project for extension in extensions if extension.project}
+    if unreachable := dict(find_unreachable(plugin, projects)):
+        generation.unreachable = tuple(sorted(unreachable))
+        log.warning(f"{generation.label}: {next(iter(unreachable.values()))}")
+
+
+def _is_borrowed(generation: Generation, function: Callable[..., Any]) -> bool:
+    """Whether an implementation was imported from another plugin, which answers with it itself."""
+    owner = owner_of(function)
+    if not isinstance(owner, Generation) or owner is generation:
+        return False
+    if owner.unit.module:
+        return not generation.unit.entry or _is_sibling_entry(generation, function)
+    top = owner.modules.get(owner.root) if owner.is_plugin else None
+    return top is not None and any(value is function for value in list(vars(top).values()))
+
+
+def _is_sibling_entry(generation: Generation, function: Callable[..., Any]) -> bool:
+    module, own = function.__module__, (generation.unit.entry or "").partition(":")[0]
+    return module != own and any(unit.entry == module for unit in generation.scope.units.values())

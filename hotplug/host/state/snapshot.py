@@ -1,0 +1,51 @@
+"""What a new worker cannot learn from the disk: the overrides, and earlier good source."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hotplug.host.state import overrides
+from hotplug.host.state.host_state import HostState
+from hotplug.host.state.overrides import Rollback
+from hotplug.sources.unit import Unit
+
+
+class OverridesSnapshot(NamedTuple):
+    """One process's overrides and earlier source, in a form that another can start from."""
+
+    disabled: set[str]
+    rollbacks: dict[str, Rollback]
+    good: dict[str, list[dict[str, Unit]]]
+    stale: set[str]
+    """These are the plugins of which an older generation serves."""
+
+    @property
+    def standing(self) -> dict[str, str]:
+        return overrides.standing(self.disabled, self.rollbacks)
+
+
+def take(state: HostState) -> OverridesSnapshot:
+    with state.lock:
+        records = [record for record in state.records.values() if record.is_plugin]
+        return OverridesSnapshot(
+            set(state.overrides.disabled),
+            state.overrides.rollbacks,
+            {r.name: r.good for r in records if len(r.good) > 1 or (r.good and r.failure)},
+            {record.name for record in records if record.failure and record.serving},
+        )
+
+
+def restore(state: HostState, snapshot: OverridesSnapshot) -> set[str]:
+    """Take a snapshot over before the first load, and return the names that need loading for it.
+
+    Stale plugins fall back to their last good source. The caller ends that after the load.
+    """
+    with state.lock:
+        names: set[str] = set()
+        for name in snapshot.disabled:
+            state.overrides.set_disabled(name, True)
+        for name, rollback in snapshot.rollbacks.items():
+            names |= state.overrides.set_rollback(name, rollback)
+        for name, good in snapshot.good.items():
+            state.record(good[-1][name]).good = list(good)
+        return state.reconsider(names) | state.use_last_good(snapshot.stale)
