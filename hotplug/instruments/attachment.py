@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, Self
 
-from hotplug.base import log
+from hotplug.base import log, paths
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import locks, threads
 from hotplug.hooks.model.provider import owner_of
@@ -40,6 +40,9 @@ def attach(engine: Engine, name: str, /, **options: Any) -> Attachment:
     _check_limit("duration", duration, "seconds")
     _check_limit("count", count, "items")
     threads.mend_main_id()
+    # The first use of this imports sysconfig and takes its lock. If that happened later, in a
+    # callback on one of the program's threads, a child that was forked meanwhile would hang.
+    paths.in_stdlib("")
     instrument = lookup.make(lookup.find(engine, name), name, options)
     attachment = Attachment(engine, name, instrument, duration, count)
     engine.service(Attachments).add(attachment)
