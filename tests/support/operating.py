@@ -23,7 +23,9 @@ APP = HOOKS + "def main():\n    import time\n    print('running')\n    time.slee
 
 def command(*arguments):
     """Run a command in this process. The result has `stdout`, `stderr` and `exit_code`."""
-    return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+    # Before click 8.2, the two streams were kept apart only on request.
+    runner = CliRunner(mix_stderr=False) if hasattr(CliRunner(), "mix_stderr") else CliRunner()
+    return runner.invoke(commands, list(map(str, arguments)), catch_exceptions=False)
 
 
 def hosts(*arguments):

@@ -70,8 +70,8 @@ class AdoptExtension(Extension):
             raise UsageError("hotplug's own hook points need no adoption; drop --adopt hotplug")
         self.project, self._group = project, group or ""
         for name, method in self._overrides().items():
-            function = getattr(pluggy.PluginManager, name)
-            self._layers.append(layers.add_layer(function, functools.partial(_over, method)))
+            if function := getattr(pluggy.PluginManager, name, None):  # Some are new in 1.7.
+                self._layers.append(layers.add_layer(function, functools.partial(_over, method)))
         _begun.append(self)
         pluggy.PluginManager.__setstate__ = _set_state  # type: ignore[attr-defined]
         for manager in _existing_managers():

@@ -1,21 +1,112 @@
-"""Every use of pluggy's private parts. `test_pluggy_private.py` fails if they change."""
+"""Every use of pluggy's private parts. `test_pluggy_private.py` fails if they change.
+
+Adoption replaces the program's own hook calls. On a pluggy that has changed, that could break them
+or silently skip a step, so importing this module then raises `HotplugError`. The parts are checked
+and not the version number, which lets a release that changes none of them work at once.
+"""
 
 from __future__ import annotations
 
 import copy
+import importlib
+import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from types import CodeType
 from typing import Any
 
 import pluggy
-from pluggy._callers import _multicall
-from pluggy._compat import DistFacade
-from pluggy._hooks import _SubsetHookCaller
 
+from hotplug.base.errors import HotplugError
+from hotplug.base.text import some
+
+_KNOWN_VERSIONS = "pluggy>=1.4,<1.8"
+_SLOTS = {"name", "spec", "_hookexec", "_hookimpls", "_call_history"}
+_PARAMETERS = {
+    "HookCaller.__init__": "self name hook_execute",
+    "HookCaller._add_hookimpl": "self hookimpl",
+    "HookCaller._remove_plugin": "self plugin",
+    "HookCaller._verify_all_args_are_provided": "self kwargs",
+    "HookCaller.call_historic": "self result_callback kwargs",
+    "HookCaller.call_extra": "self methods kwargs",
+    "HookImpl.__init__": "self plugin plugin_name function hook_impl_opts",
+    "PluginManager._verify_hook": "self hook hookimpl",
+    "PluginManager._hookexec": "self hook_name methods kwargs firstresult",
+}
+_USED_BY_A_CALL = _SLOTS | {
+    *("is_historic", "_verify_all_args_are_provided", "_apply_defaults", "kwargdefaults"),
+    *("opts", "get", "copy"),
+}
+"""The attributes that `HookCaller.__call__` may use. Any other is a step that ours would skip."""
+_USERS_OF_THE_LIST = {
+    *("__init__", "__call__", "call_extra", "call_historic"),
+    *("get_hookimpls", "_add_hookimpl", "_remove_plugin"),
+}
+_IMPORTED = {"_callers": "_multicall", "_hooks": "_SubsetHookCaller"}
+
+
+def _check_pluggy() -> None:
+    """Raise `HotplugError` if the installed pluggy cannot be adopted safely."""
+    if changed := [*_changed_methods(), *_changed_state(), *_missing_imports()]:
+        raise HotplugError(
+            f"cannot adopt plugin managers of pluggy {pluggy.__version__}, because this hotplug "
+            f"does not know its private parts ({some(changed)}); upgrade hotplug, "
+            f"run `pip install '{_KNOWN_VERSIONS}'`, or leave out --adopt"
+        )
+
+
+def _changed_methods() -> Iterator[str]:
+    for name, expected in _PARAMETERS.items():
+        owner, _, method = name.partition(".")
+        function = getattr(getattr(pluggy, owner, None), method, None)
+        found = list(inspect.signature(function).parameters.values()) if function else []
+        count = len(expected.split())
+        has_new_required = any(each.default is each.empty for each in found[count:])
+        if [each.name for each in found[:count]] != expected.split() or has_new_required:
+            yield name
+
+
+def _changed_state() -> Iterator[str]:
+    caller = getattr(pluggy, "HookCaller", object)
+    if set(getattr(caller, "__slots__", ())) != _SLOTS:
+        yield "HookCaller.__slots__"
+    if not _names_used(caller.__call__) <= _USED_BY_A_CALL:
+        yield "HookCaller.__call__"
+    for name, method in vars(caller).items():
+        if "_hookimpls" in _names_used(method) and name not in _USERS_OF_THE_LIST:
+            yield f"HookCaller.{name}"
+    if "_name2plugin" not in _names_used(pluggy.PluginManager.get_plugin):
+        yield "PluginManager.get_plugin"
+
+
+def _names_used(function: object) -> set[str]:
+    return set(function.__code__.co_names) if inspect.isfunction(function) else set()
+
+
+def _missing_imports() -> Iterator[str]:
+    for module, name in _IMPORTED.items():
+        try:
+            getattr(importlib.import_module(f"{pluggy.__name__}.{module}"), name)
+        except (ImportError, AttributeError):
+            yield f"{module}.{name}"
+
+
+_check_pluggy()  # The classes below cannot even be defined on a pluggy that has changed.
+
+_pluggy: Any = pluggy
 _Stock: Any = pluggy.HookCaller
 _DEFAULTS = dict.fromkeys(("wrapper", "hookwrapper", "optionalhook", "tryfirst", "trylast"), False)
-facade: Callable[[Any], object] = DistFacade
+_HAS_SPEC_DEFAULTS = hasattr(_Stock, "_apply_defaults")
+"""Since pluggy 1.7, a call is given the default values of its hook's specification."""
+
+
+def facade(distribution: Any) -> object:
+    """A distribution as `list_plugin_distinfo` gives it."""
+    try:
+        from pluggy._compat import DistFacade
+    except ImportError:  # Before 1.7 it was beside the manager.
+        return _pluggy._manager.DistFacade(distribution)
+    return DistFacade(distribution)
 
 
 class Own(list[pluggy.HookImpl]):
@@ -45,7 +136,9 @@ class Caller(_Stock):  # type: ignore[misc]
             "Cannot directly call a historic hook - use call_historic instead."
         )
         own, spec = self.own, self.spec
-        given = self._apply_defaults(kwargs) if spec and spec.kwargdefaults else kwargs
+        given = kwargs
+        if _HAS_SPEC_DEFAULTS and spec and spec.kwargdefaults:
+            given = self._apply_defaults(kwargs)
         self._verify_all_args_are_provided(given)
         _hotplug_entry = own.cell.cell_contents[0][own.key]
         try:
@@ -67,7 +160,8 @@ class Caller(_Stock):  # type: ignore[misc]
     def call_historic(self, result_callback: Any = None, kwargs: Any = None) -> None:
         history, own = self._call_history, self.own
         assert history is not None
-        call, record = (self._apply_defaults(kwargs or {}), result_callback), own.link.record
+        given = self._apply_defaults(kwargs or {}) if _HAS_SPEC_DEFAULTS else kwargs or {}
+        call, record = (given, result_callback), own.link.record
         self._through(record(history, call, own.key), "call_historic", result_callback, kwargs)
 
     @property
@@ -123,7 +217,7 @@ class Subset(Caller):
         self.own = caller.own
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SubsetHookCaller, (self._orig, self.without)
+        return _pluggy._hooks._SubsetHookCaller, (self._orig, self.without)
 
 
 def _less(impls: list[pluggy.HookImpl], plugins: Set[object]) -> list[pluggy.HookImpl]:
@@ -185,4 +279,4 @@ def set_names(manager: Any, names: Mapping[str, object]) -> None:
 
 
 def is_call_loop(code: CodeType) -> bool:
-    return code is _multicall.__code__
+    return code is _pluggy._callers._multicall.__code__
