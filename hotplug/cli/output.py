@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -45,7 +46,10 @@ def console(*, stderr: bool = False) -> Console:
 
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _UNWRAPPED
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    no_color = bool(os.environ.get("NO_COLOR"))  # Before 14, rich took an empty value for set.
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=width, no_color=no_color
+    )
 
 
 def text(value: object, style: str = "") -> Text:

@@ -11,6 +11,7 @@ import pluggy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from hotplug.testing import TemporaryHost
 
@@ -35,6 +36,8 @@ OLD_STYLE = [
     "yield; yield",
 ]
 STYLES = {"": PLAIN, "wrapper=True,": NEW_STYLE, "hookwrapper=True,": OLD_STYLE}
+PASSES_DEFAULTED = Version(pluggy.__version__) >= Version("1.7")
+"""Earlier pluggy never passes an argument that has a default. hotplug always does."""
 
 
 @st.composite
@@ -42,7 +45,7 @@ def implementations(draw, bodies=None):
     style = draw(st.sampled_from(["", "", *STYLES])) if bodies is None else ""
     order = draw(st.sampled_from(["", "", "tryfirst=True", "trylast=True", "tryfirst=1,trylast=1"]))
     names = draw(st.lists(st.sampled_from("abc"), unique=True))
-    defaulted = draw(st.booleans())
+    defaulted = PASSES_DEFAULTED and draw(st.booleans())
     parameters = ", ".join(f"{name}=None" if defaulted else name for name in names)
     body = draw(st.sampled_from(bodies or STYLES[style]))
     return style + order, parameters, body.replace("{args}", "".join(f"{n}," for n in names))

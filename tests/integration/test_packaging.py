@@ -36,10 +36,15 @@ USING_DEPENDENCIES = [
     "cli/test_serve.py",
     "cli/test_tuning_commands.py",
     "control/test_runtime_folder.py",
+    "extensions/test_adoption_packages.py",
+    "extensions/test_adoption_swaps.py",
     "hooks/test_against_pluggy.py",
     "reload/test_needs.py",
+    "reload/test_needs_and_installers.py",
     "security/test_encrypted_plugins.py",
     "sources/test_entry_points.py",
+    "sources/test_install_layouts.py",
+    "sources/test_other_systems.py",
     "sources/test_watching.py",
 ]
 
@@ -90,7 +95,7 @@ def test_it_installs_reloads_and_profiles(form, repository, programs, launch, tm
     assert done.returncode == 0, done.stderr
     page = (tmp_path / "out/profile.html").read_text()
     for part in ("page.js", "page.css"):
-        assert (ROOT / "hotplug/instruments/formats" / part).read_text().strip() in page
+        assert (ROOT / "hotplug/instruments/profile/formats" / part).read_text().strip() in page
     assert "app.py" in page
 
     hello.unlink()

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 from click.testing import CliRunner
 
@@ -19,12 +20,21 @@ def greet(name: str = "world") -> str | None:
     "Say hello."
 """
 APP = HOOKS + "def main():\n    import time\n    print('running')\n    time.sleep(600)\n"
+_IS_OLD_CLICK = hasattr(CliRunner(), "mix_stderr")
+
+
+class _RunnerBefore82(CliRunner):
+    """Gives each stream by itself and both as `output`, as click does since 8.2."""
+
+    def invoke(self, *arguments, **options):
+        result = super().invoke(*arguments, **options)
+        streams = {"stdout": result.stdout, "stderr": result.stderr}
+        return SimpleNamespace(**vars(result), **streams, output=result.stdout + result.stderr)
 
 
 def command(*arguments):
     """Run a command in this process. The result has `stdout`, `stderr` and `exit_code`."""
-    # Before click 8.2, the two streams were kept apart only on request.
-    runner = CliRunner(mix_stderr=False) if hasattr(CliRunner(), "mix_stderr") else CliRunner()
+    runner = _RunnerBefore82(mix_stderr=False) if _IS_OLD_CLICK else CliRunner()
     return runner.invoke(commands, list(map(str, arguments)), catch_exceptions=False)
 
 

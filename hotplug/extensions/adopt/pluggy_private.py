@@ -20,7 +20,7 @@ import pluggy
 from hotplug.base.errors import HotplugError
 from hotplug.base.text import some
 
-_KNOWN_VERSIONS = "pluggy>=1.4,<1.8"
+_KNOWN_VERSIONS = "pluggy>=1.6,<1.8"
 _SLOTS = {"name", "spec", "_hookexec", "_hookimpls", "_call_history"}
 _PARAMETERS = {
     "HookCaller.__init__": "self name hook_execute",

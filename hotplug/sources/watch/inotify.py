@@ -107,7 +107,7 @@ class InotifyWatcher:
         self._paths[watch].remove(path)
         if not self._paths[watch]:
             del self._paths[watch]
-            inotify_c.inotify_rm_watch(self._descriptor, inotify_c.WatchDescriptor(watch))
+            inotify_c.inotify_rm_watch(self._descriptor, watch)  # type: ignore[arg-type]
 
     def wait(self, timeout: float) -> list[FileEvent]:
         events: list[FileEvent] = []
