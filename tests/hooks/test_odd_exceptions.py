@@ -96,6 +96,23 @@ def test_a_call_that_raises_gives_the_very_object(host, probe, odd):
     assert [plugin(host, name).errors for name in "ab"] == [1, 0]
 
 
+def test_a_load(host, greet, odd):
+    host.write("a.py", saying("old"))
+    host.write("a.py", f"{odd}raise Odd()\n{saying('new')}")
+    assert greet() == ["old"]
+    assert plugin(host, "a").problem.reason == "exception"
+    host.write("a.py", saying("mended"))
+    assert greet() == ["mended"]
+
+
+def test_a_wrapper_that_raises_gives_the_very_object(host, probe, odd):
+    wrapper = "def wrapper(call, *args): probe.e = Odd(); raise probe.e\n"
+    host.write("a.py", f"{odd}import probe\n@hotplug.around('shlex:join')\n{wrapper}")
+    is_same = escapes(lambda: shlex.join("ab"))[0] is probe.e
+    assert is_same
+    assert plugin(host, "a").errors == 1
+
+
 def test_a_clean_up(host, greet, logged, probe, odd):
     callbacks = """
 import probe

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any, Protocol
 
+from hotplug.base import exceptions
 from hotplug.hooks.dispatch import failures
 from hotplug.hooks.model.params import innermost
 from hotplug.hooks.model.provider import Impl, Provider
@@ -59,10 +60,10 @@ def blame(impls: Iterable[Impl], is_beyond: Callable[[CodeType], bool]) -> None:
     It did not if it merely passed through them, from code for which `is_beyond` is true.
     """
     error = sys.exception()
-    if not isinstance(error, Exception | SystemExit):
+    if error is None or not exceptions.is_a(error, Exception, SystemExit):
         return
     ours = {id(getattr(innermost(impl.function), "__code__", None)): impl for impl in impls}
-    culprit, frames = None, error.__traceback__
+    culprit, frames = None, exceptions.traceback_of(error)
     while frames:
         code = frames.tb_frame.f_code
         culprit = None if is_beyond(code) else ours.get(id(code), culprit)

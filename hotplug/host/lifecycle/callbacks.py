@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Generator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from hotplug.base import log, reports
+from hotplug.base import exceptions, log, reports
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
@@ -48,7 +48,7 @@ class CallbackRun:
             self._wake()
             self.value = function()
         except BaseException as error:
-            if interruptible and isinstance(error, KeyboardInterrupt):
+            if interruptible and exceptions.is_a(error, KeyboardInterrupt):
                 raise
             self.report(error)
         finally:
