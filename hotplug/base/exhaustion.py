@@ -1,4 +1,4 @@
-"""Recognises that the process is out of descriptors or memory, which no file is to blame for."""
+"""Recognises that the process is out of descriptors, threads or memory, through no file's fault."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ def is_shortage(error: BaseException) -> bool:
     with contextlib.suppress(BaseException):  # A plugin's exception may raise when it is read.
         if isinstance(error, ImportError):  # A compiled extension gives only the error's text.
             return any(str(error.msg).endswith(os.strerror(code)) for code in _CODES)
+        if type(error) is RuntimeError:
+            return error.args == ("can't start new thread",)
         return isinstance(error, OSError) and error.errno in _CODES
     return False
 

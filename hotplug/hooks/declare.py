@@ -31,6 +31,7 @@ class HookPointDecorator:
     firstresult: return the first result that is not `None`, or else run the function's body.
     historic: keep every call, and replay them to each generation before it goes live.
     errors: "isolate" skips an implementation that raises; "raise" lets the error pass.
+    required: raise `HotplugError` if no plugin answers, and refuse a change that leaves none.
     name: what plugins call it, if not the function's own name.
     workload: names the class of an input. Each call then runs one strategy: the tuned winner for
         its workload, or else the body. Only for a `firstresult` function without side effects.
@@ -52,6 +53,7 @@ class HookPointDecorator:
         /,
         *,
         firstresult: Literal[True],
+        required: bool = ...,
         errors: Errors | None = ...,
         name: str | None = ...,
         workload: Callable[..., Hashable] | None = ...,
@@ -64,6 +66,7 @@ class HookPointDecorator:
         *,
         firstresult: Literal[False] = ...,
         historic: bool = ...,
+        required: bool = ...,
         errors: Errors | None = ...,
         name: str | None = ...,
     ) -> Collecting: ...
@@ -74,13 +77,16 @@ class HookPointDecorator:
         *,
         firstresult: bool = False,
         historic: bool = False,
+        required: bool = False,
         errors: Errors | None = None,
         name: str | None = None,
         workload: Callable[..., Hashable] | None = None,
         same: Callable[[Any, Any], object] | None = None,
     ) -> Any:
         def declare(function: Callable[..., Any]) -> Callable[..., Any]:
-            spec = tunable(describe(function, name, firstresult, historic, errors), workload, same)
+            on_error = "raise" if required and errors is None else errors
+            spec = describe(function, name, firstresult, historic, on_error)
+            spec = tunable(spec._replace(required=bool(required)), workload, same)
             owner = owner_of(function)
             # In a plugin, `hotplug.hookpoint` means the host that loaded the plugin.
             if owner is not None and (self is hookpoint or self.registry is owner.registry):

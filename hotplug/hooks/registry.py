@@ -16,7 +16,7 @@ from hotplug.base.errors import UsageError
 from hotplug.base.reports import render
 from hotplug.concurrency import locks
 from hotplug.concurrency.event_loop import ProgramLoop
-from hotplug.hooks import validation
+from hotplug.hooks import guards, validation
 from hotplug.hooks.dispatch import callers, pinning
 from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.commit import Commit, Entry, Gate, TableBuilder
@@ -52,6 +52,7 @@ class Registry:
         """They are by class. The dict is replaced, never edited."""
         self._pin_aware: pinning.PinAwareTable | None = None
         self._callers: dict[str, WeakSet[FunctionType]] = {}
+        self._near_misses = guards.NearMisses()
         pinning.track(self)
 
     @property
@@ -91,6 +92,12 @@ class Registry:
         with self.lock:
             return list(self._callers.get(name, ()))
 
+    def unanswered_required(self) -> list[str]:
+        """Return the names of the required hook points that no plugin answers."""
+        lineup, specs = self.current.lineup, self.current.specs
+        required = (name for name, spec in specs.items() if spec.required and spec.module)
+        return [name for name in required if not lineup.answers(name)]
+
     def _declare_privately(self, spec: Spec, owner: Provider) -> FunctionType:
         """Return a caller that has no implementations, and puts off historic calls, until then."""
         caller = callers.new_caller(self.cell, spec.is_async)
@@ -122,10 +129,12 @@ class Registry:
     def check(self, joining: Providers, leaving: Providers) -> Problems:
         """Return the joining plugins that do not fit the hook points as they would then be."""
         changed, conflicts = validation.changed_specs(self.current.specs, joining, leaving)
-        found = validation.mismatches(joining, self._specs_with(changed))
+        found = validation.mismatches(joining, specs := self._specs_with(changed))
         found = self._check_extensions(joining) | found | conflicts
         gone = set(leaving)
         for provider in joining:
+            if miss := guards.near_miss(provider, self.current.lineup, specs, specs):
+                found.setdefault(provider, miss.problem)
             harmed = validation.live_mismatches(self.current.lineup, provider.declared, gone)
             for other, problem in harmed.items():
                 if other.required:
@@ -193,7 +202,9 @@ class Registry:
         lineup, touched = self.current.lineup.changed(joining, [*leaving, *mismatches])
         for provider, problem in mismatches.items():
             provider.mismatch = problem
-        commit = self._build(lineup, self._specs_with(changed), touched.union(changed))
+        specs, refused = self._specs_with(changed), self.builder.refusals
+        self.builder.refusals = self._near_misses.update(lineup, specs, changed)
+        commit = self._build(lineup, specs, touched.union(changed, refused, self.builder.refusals))
         alongside()
         self._publish(commit)
         for spec in changed.values():

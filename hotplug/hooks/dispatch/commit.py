@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from hotplug.base.errors import HotplugError
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.codegen import compile_call
@@ -48,6 +50,8 @@ class TableBuilder:
     def __init__(self, loop: ProgramLoop) -> None:
         self.planner: Planner | None = None
         self.interceptors: tuple[Interceptor, ...] = ()
+        self.refusals: Mapping[str, str] = {}
+        """Calls of these hook points raise, for the reason given, required or not."""
         self._loop = loop
         self._slots: list[Slot] = []
         self._indexes: dict[str, dict[Slot, int]] = {}
@@ -81,6 +85,8 @@ class TableBuilder:
         return table
 
     def entry(self, spec: Spec, impls: list[Impl]) -> Entry:
+        if why := self.refusals.get(spec.name) or _lacks_answer(spec, impls):
+            return functools.partial(_refuse, f"{spec.name} cannot be called: {why}"), []
         tokens = list(map(_token_of, impls))
         if spec.firstresult and (owner := owner_of(spec.body)):
             tokens.append(owner.token)  # The body may run, and it is that generation's code.
@@ -96,6 +102,21 @@ class TableBuilder:
     def with_new_tokens(self, table: list[Any], new: Mapping[Token | None, Token]) -> list[Any]:
         entries = [(call, list(map(new.get, tokens))) for call, tokens in table[_FIRST_SLOT:]]
         return [CallSites(table[0].providers, self.interceptors), *entries]
+
+
+def _lacks_answer(spec: Spec, impls: list[Impl]) -> str | None:
+    """Return why a required hook point has no answer, if it has none. Wrappers come first."""
+    if not spec.required or (impls and not impls[-1].wraps):
+        return None
+    found = "only wrappers implement it" if impls else "no plugin answers it"
+    return (
+        f"it is required, and {found} in this process; "
+        "start a host with such a plugin, and see `hotplug status` for one that failed to load"
+    )
+
+
+def _refuse(message: str, *arguments: object) -> NoReturn:
+    raise HotplugError(message)
 
 
 def _adapt(old: Slot, spec: Spec, target: Entry) -> Entry:

@@ -19,6 +19,17 @@ class Lineup(NamedTuple):
     """This says where each plugin is in `providers`, by its label."""
     impl_positions: Mapping[tuple[str, str, int], int] = {}
     """This says where each implementation is in `impls`, by hook point, label and number."""
+    required_positions: tuple[int, ...] = ()
+
+    @property
+    def required(self) -> list[Provider]:
+        """The plugins that the host was told to require."""
+        return [self.providers[position] for position in self.required_positions]
+
+    def answers(self, hook: str) -> bool:
+        """Whether a plugin answers a hook point. A wrapper alone does not, and they come first."""
+        impls = self.impls.get(hook)
+        return bool(impls and not impls[-1].wraps)
 
     def changed(
         self, joining: Collection[Provider], leaving: Collection[Provider]
@@ -64,7 +75,8 @@ def _lineup_of(unordered: Iterable[Provider]) -> Lineup:
         for hook, ordered in impls.items()
         for position, impl in enumerate(ordered)
     }
-    return Lineup(providers, impls, positions, impl_positions)
+    required = tuple(position for position, each in enumerate(providers) if each.required)
+    return Lineup(providers, impls, positions, impl_positions, required)
 
 
 def _takes_place_of(new: Provider, old: Provider | None) -> bool:

@@ -41,6 +41,8 @@ class Spec(NamedTuple):
     same: Callable[[Any, Any], object] | None = None
     digest: str = ""
     """The digest of the body's source. It is set only if the hook point has a `workload`."""
+    required: bool = False
+    """A required hook point fails closed: a call that no plugin implements raises."""
 
     @property
     def slot(self) -> Slot:

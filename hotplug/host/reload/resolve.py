@@ -7,11 +7,13 @@ two rules until nothing changes; whatever they do not reach goes live.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from hotplug.base.errors import Problem
-from hotplug.hooks.model.provider import GenerationState
+from hotplug.base.errors import Problem, closest
+from hotplug.hooks.model.provider import GenerationState, Impl, Provider, owner_of
+from hotplug.hooks.model.spec import Spec
+from hotplug.hooks.registry import Registry
 from hotplug.host.reload import checks
 from hotplug.host.reload.prepare import Preparation, watched
 from hotplug.host.state.host_state import Failure
@@ -49,6 +51,7 @@ class _Resolver:
             for generation in self._going_ahead():
                 self._check_fresh(generation)
             self._hold_imports()
+            self._hold_last_answers()
         for name, failure in self.unloading.items():
             if name not in self.units:
                 self.failures.pop(name, None)
@@ -128,6 +131,45 @@ class _Resolver:
         message = f"it was renamed from {old}, which {why}; mend that, or rename it back"
         return Failure(Problem("conflict", message, generation.unit.path), frozenset([old]))
 
+    def _hold_last_answers(self) -> None:
+        """Keep the plugins without which a required hook point would have no answer."""
+        commit = self.state.registry.current
+        leaving = {
+            live
+            for name, live in self.old.items()
+            if not live.mismatch and (name in self.unloading or self._is_replaced(name))
+        }
+        for hook in {hook for live in leaving for hook in live.impls}:
+            spec = commit.specs.get(hook)
+            if spec and spec.required and spec.module and not self._is_withdrawn(spec):
+                answering = _answering(commit.lineup.impls.get(hook, ()))
+                will_answer = any(_answering(g.impls.get(hook, ())) for g in self._going_ahead())
+                if not will_answer and answering <= leaving:
+                    for live in leaving & answering:
+                        self._hold_answer(live, hook)
+
+    def _is_withdrawn(self, spec: Spec) -> bool:
+        owner = owner_of(spec.body)
+        return isinstance(owner, Generation) and owner.name in self.unloading
+
+    def _hold_answer(self, live: Generation, hook: str) -> None:
+        name, why = live.name, f"the required hook point {hook} would have no answer"
+        if self._is_replaced(name):
+            fresh = self.fresh[name]
+            guess = closest(hook, fresh.impls.keys() - live.impls.keys())
+            advice = f"is {guess!r} misspelt?" if guess else "put the implementation back"
+            failure = Failure(
+                Problem("mismatch", f"{why}; {advice}", live.unit.path), watched(fresh)
+            )
+        else:
+            self.held.add(name)
+            message = f"it stays live because {why}; add another plugin that answers it first"
+            failure = self.unloading[name] or Failure(
+                Problem("requirement", message, live.unit.path)
+            )
+        retry = _once_answered_by_another(self.state.registry, hook)
+        self.failures[name] = failure._replace(retry=retry)
+
     def _hold_imports(self) -> None:
         stayers = [
             live
@@ -197,6 +239,23 @@ def _with_imports(generations: Iterable[Generation], seen: set[Generation]) -> I
             seen.add(generation)
             found += generation.imports.copy().values()
             yield generation
+
+
+def _answering(impls: Iterable[Impl]) -> set[Provider]:
+    return {impl.provider for impl in impls if not impl.wraps}
+
+
+def _once_answered_by_another(registry: Registry, hook: str) -> Callable[[], bool]:
+    """Return a test of whether a required hook point no longer depends on its present plugins."""
+
+    def labels() -> set[str]:
+        return {each.label for each in _answering(registry.current.lineup.impls.get(hook, ()))}
+
+    def is_required() -> bool:
+        return bool((spec := registry.current.specs[hook]).required and spec.module)
+
+    then = labels()
+    return lambda: not (is_required() and labels() <= then)
 
 
 def mismatch_failure(generation: Generation, problem: Problem) -> Failure:
