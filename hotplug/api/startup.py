@@ -10,7 +10,7 @@ from hotplug.concurrency import sigterm
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
-from hotplug.instruments.hook_points import Points
+from hotplug.instruments.hook_points import BuiltinHookPoints
 from hotplug.workers import fork, inheritance, spawn, supervisor
 from hotplug.workers.hosts import RunningHost
 
@@ -42,7 +42,7 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
 
 def _add_services(engine: Engine) -> None:
     engine.service(Endpoint)  # It comes first so as to stop last, and instruments can still reply.
-    engine.service(Points)
+    engine.service(BuiltinHookPoints)
     engine.registry.builder.planner = functools.partial(_plan, engine)
     if engine.settings.adopt:
         from hotplug.extensions.adopt.service import AdoptionService

@@ -16,7 +16,7 @@ def hotplug_instruments() -> Mapping[str, type[Instrument]] | None:
     """Offer instruments: a dict from each one's name to its subclass of `hotplug.Instrument`."""
 
 
-class Points:
+class BuiltinHookPoints:
     """The hook points as one host calls them. Every host declares them before its first load."""
 
     def __init__(self, engine: Engine) -> None:

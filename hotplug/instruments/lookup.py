@@ -9,7 +9,7 @@ from typing import Any
 
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.host.engine import Engine
-from hotplug.instruments.hook_points import Points
+from hotplug.instruments.hook_points import BuiltinHookPoints
 from hotplug.instruments.interface import Instrument, explain
 
 BUILT_IN = {
@@ -42,7 +42,7 @@ def find(engine: Engine, name: str) -> type[Instrument]:
 
 
 def _offered(engine: Engine, name: str) -> list[Any]:
-    answers = engine.service(Points).instruments()
+    answers = engine.service(BuiltinHookPoints).instruments()
     offers = [answer for answer in answers if isinstance(answer, Mapping)]
     if found := [offer[name] for offer in offers if name in offer]:
         return found
