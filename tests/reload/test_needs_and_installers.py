@@ -1,8 +1,10 @@
 """A plugin's dependencies, against what real installers leave on disk and what is in memory."""
 
+import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -125,6 +127,22 @@ def test_install_takes_a_package_from_its_source(env):
     served.prints("[1]")
 
 
+def test_the_command_for_a_private_index_works(env, monkeypatch):
+    wheel = release(env, 1)
+    write(env.folder / "index/acme/index.html", f'<a href="{wheel.as_uri()}">{wheel.name}</a>')
+    url = (env.folder / "index").as_uri()
+    index = ["[[tool.uv.index]]", 'name = "ours"', f"url = {url!r}", "explicit = true"]
+    served = env.serve()
+    add_plugin(env, "acme", "acme", "[tool.uv.sources]", 'acme.index = "ours"', *index)
+    refused = run("install", "p", cwd=env.folder)
+    assert refused.returncode == 1
+    command = shlex.split(refused.stderr.partition("install with: ")[2])
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    subprocess.run([*command, "--offline", "--no-cache"], check=True, capture_output=True)
+    served.prints("[1]")
+    assert (env.site / "outer.pth").exists()
+
+
 def problem_with(host, *lines):
     host.write("p.py", block('dependencies = ["In_House[fast]>=1"]', *lines))
     return plugin(host, "p").problem
@@ -171,7 +189,7 @@ def test_a_source_that_only_uv_can_follow_is_left_to_it(host, lines, reason):
     problem = problem_with(host, *lines)
     assert not problem.install
     assert reason in problem.message
-    assert problem.message.endswith(f"-r {host.folder / 'p.py'}")
+    assert "pip install" not in problem.message
 
 
 def test_the_project_s_sources_count_too(host):

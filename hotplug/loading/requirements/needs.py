@@ -96,13 +96,21 @@ def _how_to_install(
     try:
         arguments = uv_sources.arguments(needs, lacking, declared)
     except uv_sources.NeedsUv as refusal:
-        command = ["uv", "pip", "install", "--python", sys.executable, "-r", refusal.file]
-        if refusal.file != needs.file:
-            folder = os.path.dirname(refusal.file)
-            command = ["uv", "add", "--project", folder, *map(str, lacking)]
         why = f"{refusal}, so installing by name could fetch another package from the public index"
-        return [why, f"install with: {shlex.join(command)}"], []
+        return [why, _uv_advice(needs, refusal.file, lacking)], []
     return [f"install with: {shlex.join(install_command(arguments))}"], arguments
+
+
+def _uv_advice(needs: Needs, file: str, lacking: list[Requirement]) -> str:
+    """How to have uv follow a file's sources. `uv pip install -r` would ignore its indexes."""
+    if file != needs.file:
+        command = ["uv", "add", "--project", os.path.dirname(file), *map(str, lacking)]
+    elif sys.prefix != sys.base_prefix:
+        sync = ["uv", "sync", "--script", file, "--python", sys.executable, "--active", "--inexact"]
+        command = ["env", f"VIRTUAL_ENV={sys.prefix}", *sync]
+    else:
+        return f"install it from there for {sys.executable}, with the installer's --index-url"
+    return f"install with: {shlex.join(command)}"
 
 
 def _applicable(texts: Iterable[str], extra: str = "") -> list[Requirement]:
