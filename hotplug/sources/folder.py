@@ -82,7 +82,7 @@ class Folder:
         """A symlink may be swapped meanwhile, so this goes on until a round finds nothing new."""
         changed: set[str] = set()
         for _ in range(_MAX_ROUNDS):
-            found = self._list_and_update(context, every_name=True)
+            found = self._scan_once(context)
             changed |= found
             if not found or not (self.index.watches.has_links or self.index.has_moved()):
                 break
@@ -104,10 +104,11 @@ class Folder:
     def _scan_next_turn(self, context: ScanContext) -> set[str]:
         """Check the next few names for changes that no event announced."""
         deadline = time.monotonic() + _BACKSTOP_TURN
+        names = set(self.index.unlisted)
         if not self._unchecked:
             self._unchecked = list(self.index.forms)
-            return self._list_and_update(context, every_name=False)
-        changed = self._update(set(self.index.unlisted), context, self._grace(context))
+            names |= self.index.find_new_names()
+        changed = self._update(names, context, self._grace(context))
         while self._unchecked:
             names = {name for name in self._unchecked[-_BACKSTOP_STEP:] if name in self.index.forms}
             del self._unchecked[-_BACKSTOP_STEP:]
@@ -116,10 +117,9 @@ class Folder:
                 break
         return changed
 
-    def _list_and_update(self, context: ScanContext, every_name: bool) -> set[str]:
+    def _scan_once(self, context: ScanContext) -> set[str]:
         index = self.index
-        names = index.list_all(has_units=bool(self.units))
-        if names is None:
+        if not index.list_all(has_units=bool(self.units)):
             self.unsettled.clear()
             for debouncer in self._debouncers.values():
                 debouncer.missing_since = None
@@ -128,8 +128,7 @@ class Folder:
             self.findings.is_release = self.findings.needed_no_event = True
             is_whole = index.was_swapped or context.first
             self._refilling_until = 0.0 if is_whole else context.now + STILL
-        if every_name or index.was_replaced:
-            names = set(index.forms)
+        names = set(index.forms)
         if index.was_swapped:
             changed = self._update(names, context._replace(asked=True), grace=0.0)
         else:

@@ -88,8 +88,8 @@ class FolderIndex:
     def update_forms(self, name: str) -> None:
         self.forms[name] = listing.forms_of(f"{self.real}{os.sep}{name}", self.decryptors)
 
-    def list_all(self, has_units: bool) -> set[str] | None:
-        """List the folder. Return the names whose forms changed, or `None` if it cannot be read."""
+    def list_all(self, has_units: bool) -> bool:
+        """List the folder, and return whether it could be read."""
         real, self._route = _resolve(self.path)
         self.decryptors = self._trust.decryptors()
         try:
@@ -98,13 +98,26 @@ class FolderIndex:
             self.exposed = self._find_exposure(real)
         except OSError as error:
             self._lose(error, has_units)
-            return None
+            return False
         self.was_swapped = self.real not in ("", real)
         self.was_replaced = self.was_swapped or not self._is_same_directory(signature)
         self.real, self._signature = real, signature
         self.is_barred = self._had_event = False
         self._watch_root()
-        return self._take_names(found)
+        self.crowded = listing.too_many(self.path) if len(found) > MAX_FILES else None
+        names = self.forms if self.crowded else self.forms | found
+        self.forms = {name: found.get(name, ABSENT) for name in names}
+        return True
+
+    def find_new_names(self) -> set[str]:
+        """The names that are not yet known. This is several times quicker than `list_all`."""
+        try:
+            filenames = os.listdir(self.real)
+        except OSError:
+            return set()  # The next `has_changed_silently` or `list_all` reports a lasting error.
+        unknown = [each for each in filenames if each.removesuffix(".py") not in self.forms]
+        names = (self._note_name(os.path.join(self.real, each)) for each in unknown)
+        return {name for name in names if name and name in self.forms}
 
     def has_moved(self) -> bool:
         """Whether the path leads elsewhere than at the last listing."""
@@ -164,13 +177,6 @@ class FolderIndex:
 
     def _is_same_directory(self, signature: reading.Signature) -> bool:
         return self._signature is not None and signature[:2] == self._signature[:2]
-
-    def _take_names(self, found: dict[str, NameForms]) -> set[str]:
-        self.crowded = listing.too_many(self.path) if len(found) > MAX_FILES else None
-        before = self.forms
-        names = before if self.crowded else before | found
-        self.forms = {name: found.get(name, ABSENT) for name in names}
-        return {name for name, forms in self.forms.items() if before.get(name) != forms}
 
     def _find_exposure(self, real: str) -> Problem | None:
         """The folder that holds `..data` counts too, as whoever can write there can re-point it."""

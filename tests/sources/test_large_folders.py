@@ -136,3 +136,13 @@ def test_sign_refuses_a_fan_of_symlinks(tmp_path):
     done = run("sign", "plugins", "--key", write(tmp_path / "key", "unused"), cwd=tmp_path)
     assert done.returncode == 1
     assert "cannot sign: plugins: its symlinks lead to the same folders" in done.stderr
+
+
+@linux_only
+def test_the_backstop_finds_a_new_name_without_an_event(make_host, monkeypatch, tmp_path):
+    monkeypatch.setattr(scanner, "_backstop_period", lambda cost: 0.01)
+    host = fill(make_host(watch=True))
+    (host.folder / "z").symlink_to(tmp_path / "later")
+    greet = declare_greet(host.start())
+    write(tmp_path / "staged" / "__init__.py", saying("z")).parent.rename(tmp_path / "later")
+    wait_until(lambda: greet() == ["file", "pack", "z"])

@@ -109,7 +109,7 @@ class SignedFolder:
     def _scan_once(self, context: ScanContext) -> set[str]:
         index = self.index
         self.unsettled.clear()
-        if index.list_all(has_units=bool(self.units)) is None:
+        if not index.list_all(has_units=bool(self.units)):
             return set()
         self.findings.needed_no_event |= index.was_replaced or self._is_deferred
         self._is_deferred = False
