@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from hotplug.hooks.model.provider import owner_of
-from hotplug.hooks.model.spec import Errors, describe, tunable
+from hotplug.hooks.model.spec import Errors, describe, tunable, with_call_options
 from hotplug.hooks.registry import Registry
 
 P = ParamSpec("P")
@@ -36,6 +36,10 @@ class HookPointDecorator:
     workload: names the class of an input. Each call then runs one strategy: the tuned winner for
         its workload, or else the body. Only for a `firstresult` function without side effects.
     same: whether a strategy's result agrees with the body's, in place of `==`.
+    pure: promises that calls have no side effects, so that a trial may run one twice.
+    timeout: the seconds after which an async implementation is cancelled, and a plain one is
+        reported as stuck.
+    concurrent: run async implementations at the same time. The results keep the plugins' order.
     """
 
     def __init__(self, registry: Registry) -> None:
@@ -58,6 +62,9 @@ class HookPointDecorator:
         name: str | None = ...,
         workload: Callable[..., Hashable] | None = ...,
         same: Callable[[Any, Any], object] | None = ...,
+        pure: bool = ...,
+        timeout: float | None = ...,
+        concurrent: bool = ...,
     ) -> Callable[[F], F]: ...
     @overload
     def __call__(
@@ -69,6 +76,10 @@ class HookPointDecorator:
         required: bool = ...,
         errors: Errors | None = ...,
         name: str | None = ...,
+        same: Callable[[Any, Any], object] | None = ...,
+        pure: bool = ...,
+        timeout: float | None = ...,
+        concurrent: bool = ...,
     ) -> Collecting: ...
     def __call__(
         self,
@@ -82,11 +93,15 @@ class HookPointDecorator:
         name: str | None = None,
         workload: Callable[..., Hashable] | None = None,
         same: Callable[[Any, Any], object] | None = None,
+        pure: bool = False,
+        timeout: float | None = None,
+        concurrent: bool = False,
     ) -> Any:
         def declare(function: Callable[..., Any]) -> Callable[..., Any]:
             on_error = "raise" if required and errors is None else errors
             spec = describe(function, name, firstresult, historic, on_error)
-            spec = tunable(spec._replace(required=bool(required)), workload, same)
+            spec = spec._replace(required=bool(required))
+            spec = tunable(with_call_options(spec, pure, timeout, concurrent), workload, same)
             owner = owner_of(function)
             # In a plugin, `hotplug.hookpoint` means the host that loaded the plugin.
             if owner is not None and (self is hookpoint or self.registry is owner.registry):

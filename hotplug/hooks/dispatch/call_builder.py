@@ -98,6 +98,8 @@ class CallBuilder:
         """Run the implementations `inner` inside the wrappers `outer`, and return the outcome."""
         if outer:
             return self._wrapped(outer, inner)
+        if self._is_concurrent(inner):
+            return [*self._gather(inner), "return out"]
         if self._spec.firstresult:
             return [*self._each(inner, "return r"), f"return {self._fallback()}"]
         return [*self._collect(inner), "return out"]
@@ -139,6 +141,21 @@ class CallBuilder:
             return [*lines, f"else: out = {self._fallback()}"]
         return ["while True:", *_indent([*lines, f"out = {self._fallback()}", "break"])]
 
+    def _is_concurrent(self, impls: Sequence[Impl]) -> bool:
+        return self._spec.concurrent and len(impls) > 1
+
+    def _gather(self, impls: Sequence[Impl]) -> list[str]:
+        """Leave the same in `out` as `_collect` or `_first`, but run all at the same time."""
+        from hotplug.hooks.dispatch.concurrent import gather  # It imports asyncio.
+
+        runs, first = [], self._spec.firstresult
+        for impl in impls:
+            builder = CallBuilder(self._spec._replace(firstresult=False))
+            runs.append(builder.function(builder.call_all([], [impl])))
+        run_all = self.capture("gather", functools.partial(gather, runs, first))
+        lines = [f"out = await {run_all}({self.positional})"]
+        return [*lines, f"out = out[0] if out else {self._fallback()}"] if first else lines
+
     def _each(self, impls: Sequence[Impl], take: str) -> list[str]:
         """Run every implementation. The statement `take` gets each result `r` but `None`."""
 
@@ -165,7 +182,10 @@ class CallBuilder:
                 g = f"g{index}"
                 start += self._start(name, self._call(impl.shape, function, name), f"{g} = r")
                 finish[:0] = [f"if {g} is not None:", *_indent(self._finish(g, name))]
-        answer = self._first(inner) if self._spec.firstresult else self._collect(inner)
+        if self._is_concurrent(inner):
+            answer = self._gather(inner)
+        else:
+            answer = self._first(inner) if self._spec.firstresult else self._collect(inner)
         return [
             setup,
             "try:",

@@ -76,10 +76,7 @@ class TableBuilder:
         for spec in specs:
             self.index_of(spec.slot)
             table += [None] * (_FIRST_SLOT + len(self._slots) - len(table))
-            impls = lineup.impls.get(spec.name, [])
-            for interceptor in self.interceptors:
-                impls = [interceptor(impl) for impl in impls]
-            entry = self.entry(spec, impls)
+            entry = self.entry(spec, lineup.impls.get(spec.name, []))
             for slot, index in self._indexes[spec.name].items():
                 table[index] = entry if slot == spec.slot else _adapt(slot, spec, entry)
         return table
@@ -87,6 +84,12 @@ class TableBuilder:
     def entry(self, spec: Spec, impls: list[Impl]) -> Entry:
         if why := self.refusals.get(spec.name) or _lacks_answer(spec, impls):
             return functools.partial(_refuse, f"{spec.name} cannot be called: {why}"), []
+        if spec.timeout:
+            from hotplug.hooks.dispatch import timeouts  # Most programs have none.
+
+            impls = [timeouts.limited(impl, spec.timeout) for impl in impls]
+        for interceptor in self.interceptors:
+            impls = [interceptor(impl) for impl in impls]
         tokens = list(map(_token_of, impls))
         if spec.firstresult and (owner := owner_of(spec.body)):
             tokens.append(owner.token)  # The body may run, and it is that generation's code.

@@ -95,6 +95,9 @@ class Provider(Origin):
 class Impl:
     """One implementation, with pluggy's options."""
 
+    timeout: float | None = None
+    """On the copy that a commit calls, this is its hook point's timeout."""
+
     def __init__(
         self,
         provider: Provider,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +44,10 @@ class Spec(NamedTuple):
     """The digest of the body's source. It is set only if the hook point has a `workload`."""
     required: bool = False
     """A required hook point fails closed: a call that no plugin implements raises."""
+    pure: bool = False
+    """Whether calls have no side effects, so that one may be run twice."""
+    timeout: float | None = None
+    concurrent: bool = False
 
     @property
     def slot(self) -> Slot:
@@ -105,15 +110,35 @@ def describe(
     )
 
 
+def with_call_options(spec: Spec, pure: bool, timeout: float | None, concurrent: bool) -> Spec:
+    """Check the options that say how implementations may be run, and add them."""
+    who = f"hook point {spec.name!r}"
+    for name, value in (("pure", pure), ("concurrent", concurrent)):
+        if not isinstance(value, bool):
+            raise UsageError(f"{who}: {name} must be True or False, not {value!r}")
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and timeout > 0):
+        raise UsageError(f"{who}: timeout must be a number of seconds above 0, not {timeout!r}")
+    if concurrent and not spec.is_async:
+        raise UsageError(f"{who}: concurrent=True is for async hook points; write `async def`")
+    timeout = timeout if timeout and timeout < math.inf else None
+    return spec._replace(pure=pure, timeout=timeout, concurrent=concurrent)
+
+
 def tunable(
     spec: Spec, workload: Callable[..., Any] | None, same: Callable[[Any, Any], object] | None
 ) -> Spec:
     """Check the options that make a hook point's implementations compete, and add them."""
     who = f"hook point {spec.name!r}"
+    if same is not None and not _accepts(same, (Param("a", Kind.EITHER), Param("b", Kind.EITHER))):
+        raise UsageError(f"{who}: same= must be a plain function of two results")
     if workload is None:
-        if same is not None:
-            raise UsageError(f"{who}: same= is only used in tuning; add workload=, or drop it")
-        return spec
+        if same is not None and not spec.pure:
+            raise UsageError(
+                f"{who}: same= is only used in tuning and in shadow trials; "
+                "add workload= or pure=True, or drop it"
+            )
+        return spec._replace(same=same)
     if not spec.firstresult:
         raise UsageError(f"{who}: with workload= one strategy answers; add firstresult=True")
     if not _accepts(workload, spec.params):
@@ -121,12 +146,10 @@ def tunable(
             f"{who}: workload= must be a plain function of the same arguments, "
             f"as in `lambda {declaration(spec.params)}: ...`"
         )
-    if same is not None and not _accepts(same, (Param("a", Kind.EITHER), Param("b", Kind.EITHER))):
-        raise UsageError(f"{who}: same= must be a plain function of two results")
     from hotplug.hooks.model.source_digest import digest
 
     assert spec.body is not None
-    return spec._replace(workload=workload, same=same, digest=digest(spec.body))
+    return spec._replace(workload=workload, same=same, pure=True, digest=digest(spec.body))
 
 
 def _accepts(function: Callable[..., Any], params: Params) -> bool:

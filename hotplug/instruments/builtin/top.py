@@ -13,13 +13,28 @@ from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_number
 from hotplug.instruments.profile.summary import hottest_lines
-from hotplug.metrics.meters import Meter, metered, percentile
+from hotplug.metrics.meters import Meter, Reading, percentile
+from hotplug.metrics.proxies import metered
 
 _MAX_LINES = 20
-_MAX_METERS = 20_000
+_MAX_ROWS = 20_000
 _RATE = 100
 
 Json = dict[str, Any]
+
+
+class _Row:
+    """One plugin's calls for one hook point, in all its generations."""
+
+    def __init__(self) -> None:
+        self.meter, self.generation, self._reported = Meter(), 0, Reading()
+
+    def read(self) -> Json:
+        """Return the counts since the last reading."""
+        earlier, self._reported = self._reported, self.meter.read()
+        new = self._reported.since(earlier)
+        counts = {"errors": new.errors, "seconds": new.seconds, "histogram": new.histogram}
+        return {"generation": self.generation} | counts
 
 
 class Top(Instrument):
@@ -32,7 +47,7 @@ class Top(Instrument):
         check_number("every", every, 0.05, 3600)
         self._every, self._mode = every, mode
         self._sampler = Sampler(_RATE, mode)
-        self._meters: dict[tuple[str, str], Meter] = {}
+        self._rows: dict[tuple[str, str], _Row] = {}
         self._session: Session | None = None
         self._number = 0
         self._began = self._since = 0.0
@@ -67,12 +82,12 @@ class Top(Instrument):
 
     def _intercept(self, impl: Impl) -> Impl:
         key = impl.hook, impl.provider.label
-        is_full = key not in self._meters and len(self._meters) >= _MAX_METERS
+        is_full = key not in self._rows and len(self._rows) >= _MAX_ROWS
         if is_full or impl.hook.startswith("hotplug_"):
             return impl
-        meter = self._meters.setdefault(key, Meter())
-        meter.generation = max(meter.generation, impl.provider.number)
-        return metered(impl, meter)
+        row = self._rows.setdefault(key, _Row())
+        row.generation = max(row.generation, impl.provider.number)
+        return metered(impl, row.meter)
 
     def _emit(self, sampler: Sampler) -> None:
         assert self._session is not None
@@ -82,8 +97,8 @@ class Top(Instrument):
             (each.label, each.number) for each in self._session.engine.registry.current.providers
         }
         hooks = [
-            {"hook": hook, "plugin": plugin} | meter.read()
-            for (hook, plugin), meter in self._meters.copy().items()
+            {"hook": hook, "plugin": plugin} | row.read()
+            for (hook, plugin), row in self._rows.copy().items()
         ]
         hooks = [h for h in hooks if h["histogram"] or (h["plugin"], h["generation"]) in live]
         hooks = [_rated(hook, seconds) for hook in hooks]
