@@ -13,30 +13,41 @@ import hotplug
 from hotplug.base import log
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 
-COMMANDS = {
-    "serve": "serve",
-    "check": "check",
-    "new": "check",
-    "ps": "status",
-    "status": "status",
-    "events": "status",
-    "reload": "operate",
-    "rollback": "operate",
-    "disable": "operate",
-    "enable": "operate",
-    "install": "install",
-    "profile": "profile",
-    "record": "profile",
-    "merge": "profile",
-    "trace": "inspect",
-    "top": "inspect",
-    "stacks": "inspect",
-    "memory": "inspect",
-    "tune": "tune",
-    "cache": "tune",
-    "sign": "sign",
+GROUPS = {
+    "Run a program, and write plugins": {
+        "serve": "serve",
+        "check": "check",
+        "new": "check",
+    },
+    "Watch a running program": {
+        "ps": "status",
+        "status": "status",
+        "events": "status",
+    },
+    "Change what it serves": {
+        "reload": "operate",
+        "rollback": "operate",
+        "disable": "operate",
+        "enable": "operate",
+        "install": "install",
+    },
+    "Find out what it is doing": {
+        "top": "inspect",
+        "stacks": "inspect",
+        "trace": "inspect",
+        "memory": "inspect",
+        "profile": "profile",
+        "record": "profile",
+        "merge": "profile",
+    },
+    "Tune and release": {
+        "tune": "tune",
+        "cache": "tune",
+        "sign": "sign",
+    },
 }
-"""Each command, in the order of `--help`, and the module in `commands` that defines it."""
+"""Under each heading of `--help`: its commands, and the module in `commands` that defines each."""
+COMMANDS = {name: module for group in GROUPS.values() for name, module in group.items()}
 
 
 class _Commands(click.Group):
@@ -44,6 +55,16 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, names in GROUPS.items():
+            found = filter(None, (self.get_command(ctx, name) for name in names))
+            summaries = [each.get_short_help_str(formatter.width - width - 6) for each in found]
+            with formatter.section(heading):
+                formatter.write_dl(
+                    list(zip((n.ljust(width) for n in names), summaries, strict=True))
+                )
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

@@ -30,6 +30,12 @@ def test_help_has_an_example(name):
         assert f"hotplug {words}" in command(*words.split(), "-h").stdout.partition("Example")[2]
 
 
+def test_help_lists_every_command_under_a_heading():
+    sections = command("--help").stdout.partition("Options:")[2].split("\n\n")[1:]
+    listed = [[line.split()[0] for line in each.splitlines()[1:]] for each in sections]
+    assert len(listed) > 3 and [name for names in listed for name in names] == list(COMMANDS)
+
+
 def test_the_version_is_printed():
     assert command("--version").stdout == f"hotplug {hotplug.__version__}\n"
 
