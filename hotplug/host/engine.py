@@ -119,7 +119,8 @@ class Engine:
         runtime = self.runtime
         lingering = runtime.collector.counts()
         lingering.update(runtime.handover.draining())
-        plugins = status.of_plugins(self.state, lingering, runtime.callbacks.pending_by_plugin())
+        pending, holders = runtime.callbacks.pending_by_plugin(), runtime.collector.holders
+        plugins = status.of_plugins(self.state, lingering, pending, holders.warnings())
         problems = [*(source.problem for source in self.catalog.sources), runtime.loop.stall()]
         mode, instruments = runtime.scanner.mode, list(self.instruments)
         return status.of_host(self.name, mode, instruments, plugins, list(filter(None, problems)))

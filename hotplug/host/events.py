@@ -17,6 +17,7 @@ from hotplug.hooks.model.provider import Impl
 from hotplug.host.lifecycle.callbacks import Callbacks
 from hotplug.host.state.host_state import Failure, HostState, PluginRecord
 from hotplug.host.state.status import declared_hooks, shown_problem, unmatched_in
+from hotplug.loading import copies
 from hotplug.loading.generation import Generation
 
 Kind = Literal["loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored"]
@@ -87,7 +88,7 @@ class EventPublisher:
                     if first:
                         loaded.append(step.name)
                     else:
-                        self._unwritten.append(functools.partial(log.info, _describe(event)))
+                        self._unwritten.append(_success_report(event, step.after))
             elif self._is_news(step.record, step.failure):
                 self._emit("waiting" if _is_waiting(step) else "failed", step)
                 failed.setdefault(step.failure.problem[:4], []).append(step)
@@ -164,6 +165,13 @@ def warn_of_unmatched(generation: Generation, impl: Impl, message: str) -> None:
 
 def _is_waiting(step: Transition) -> bool:
     return bool(step.failure and step.failure.problem.reason == "requirement" and not step.after)
+
+
+def _success_report(event: Event, live: Generation | None) -> Callable[[], None]:
+    """Return what logs a commit. It does not say "live" while a copy still runs the old code."""
+    if live and (problem := copies.outdated_among_imports(live)):
+        return functools.partial(log.warning, f"{event.plugin}: {problem.message}", in_status=True)
+    return functools.partial(log.info, _describe(event))
 
 
 def _describe(event: Event) -> str:

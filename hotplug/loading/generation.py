@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hotplug.base.origin import MARK
 from hotplug.concurrency import threads
@@ -65,6 +65,16 @@ class Scope(Protocol):
         """Hear that a generation's `imports` or `retry_on` have grown."""
 
 
+class ImportedCopy(NamedTuple):
+    """A module that Python's own importer has made from one of a generation's files."""
+
+    module: str
+    spec: object
+    """The module's `__spec__`, which changes if Python runs the file again."""
+    data: bytes
+    """The source that the module is taken to run."""
+
+
 class Generation(Provider):
     """One loaded version of a unit. It owns its modules, and runs each on first use.
 
@@ -103,6 +113,8 @@ class Generation(Provider):
         """For each NAME, whether `import NAME` in its code means a unit in a plugins folder."""
         self.found_on_path: dict[str, tuple[str, Unit, str]] = {}
         """The root, unit and subpackage of each name found in a package's folder on `sys.path`."""
+        self.copies: dict[str, ImportedCopy] = {}
+        """By path, those of its files that are also loaded as ordinary modules."""
         self.failure: BaseException | None = None
         """The error that ended its load. Later importers get it too, so the code runs only once."""
         self.is_shared = False
@@ -161,7 +173,7 @@ class Generation(Provider):
 
     def _stage(self) -> None:
         """Make the loading thread see this generation wherever an older one is listed."""
-        self.visibility.try_lines()
+        self.visibility.stage_lines()
         for name in (self.root + suffix for suffix in self.unit.files):
             if name in sys.modules:
                 self.visibility.stage_module(name, self.module)

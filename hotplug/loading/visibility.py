@@ -101,7 +101,7 @@ class ModuleVisibility:
         self._removed: dict[str, ModuleType] = {}
         self._lines: dict[str, _LinecacheEntry] = {}
 
-    def try_lines(self) -> None:
+    def stage_lines(self) -> None:
         """Show the generation's source to this thread."""
         for path, data in self._sources.items():
             old = _cache.get(path)

@@ -176,6 +176,7 @@ def _notes(group: list[Json]) -> Iterator[str]:
         yield f"not called since it loaded: {', '.join(uncalled)}"
     if lingering := max(each.get("lingering", 0) for each in group):
         yield f"retired generations that something still holds in memory: {lingering}"
+    yield from _in_any(group, "warnings")
 
 
 def _in_any(group: list[Json], field: str) -> list[str]:

@@ -10,17 +10,19 @@ from __future__ import annotations
 import functools
 import gc
 import math
-import sys
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from types import FunctionType
 
 from hotplug.base import log
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.thread_handle import ThreadHandle
+from hotplug.host.holders.reporter import HolderReporter
 from hotplug.host.lifecycle import slow_log
+from hotplug.loading import caches
 from hotplug.loading.generation import Generation
 
 _YOUNG_EVERY = 4
@@ -42,6 +44,7 @@ class Collector:
         """It is held during a collection. A child that was forked then could never collect."""
         self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()
         """These are never counted: frames of threads that a fork left behind hold them for good."""
+        self.holders = HolderReporter()
         self._pool = pool
         self._due = math.inf
         self._retired: set[weakref.ref[Generation]] = set()
@@ -88,6 +91,7 @@ class Collector:
         """Count the survivors by plugin, after a collection: one may be garbage by now."""
         if self._retired and not self.is_stuck:
             self._begin(self._test_survivors).wait(slow_log.SLOW)
+            self._find_holders(wait=True)
         held = filter(None, (reference() for reference in self._retired.copy()))
         return Counter(each.label for each in held if each.has_been_live and each.unit.files)
 
@@ -110,8 +114,19 @@ class Collector:
         if gc.isenabled():
             gc.collect(1)
         self._untested -= {reference for reference in self._untested.copy() if not reference()}
-        if len(self._untested) >= _FULL_AT or (is_quiet and self._cost < _CHEAP):
+        is_worthwhile = is_quiet and (
+            self._cost < _CHEAP or any(map(_has_weak_receiver, self._untested.copy()))
+        )
+        if is_worthwhile or len(self._untested) >= _FULL_AT:
             self._collect_fully()
+        if is_quiet:
+            self._find_holders()
+
+    def _find_holders(self, wait: bool = False) -> None:
+        survivors = self._retired.copy()
+        is_known = gc.isenabled() and not self.is_stuck
+        held = survivors - self._untested if is_known else set()
+        self.holders.search(held, survivors - held, wait)
 
     def _test_survivors(self) -> None:
         untested, until = self._untested.copy(), time.monotonic() + _LETTING_GO
@@ -132,8 +147,23 @@ class Collector:
         if not gc.isenabled() or not any(reference() for reference in untested):
             return
         # `typing` caches `Optional[PluginClass]` and the like, and with them the generation.
-        for clear in getattr(sys.modules.get("typing"), "_cleanups", ()):
-            clear()
+        caches.clear_typing()
         started = time.thread_time()
         gc.collect()
         self._cost, self._collected = time.thread_time() - started, time.monotonic()
+
+
+def _has_weak_receiver(reference: weakref.ref[Generation]) -> bool:
+    """Whether something refers weakly to one of a generation's top-level functions.
+
+    Django's and blinker's signals do, and go on calling such a function until it is collected.
+    """
+    generation = reference()
+    modules = list(generation.modules.values()) if generation else []
+    return any(
+        type(value) is FunctionType
+        and value.__globals__ is vars(module)
+        and weakref.getweakrefcount(value)
+        for module in modules
+        for value in list(vars(module).values())
+    )

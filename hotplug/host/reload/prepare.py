@@ -14,6 +14,7 @@ from hotplug.host.reload import checks, discover
 from hotplug.host.reload.needs_graph import NeedsGraph
 from hotplug.host.reload.outdated import OutdatedCheck
 from hotplug.host.state.host_state import Failure, HostState
+from hotplug.loading import copies
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import prebind
 from hotplug.loading.requirements import needs
@@ -131,6 +132,7 @@ class Preparation:
             discover.collect_answers(generation, discover.run_plugin(generation))
             checks.check_still_answers(self.state, generation)
         prebind.bind_imports(generation, self.state.live)
+        copies.note(generation)
 
     # Letting the others go on without a slow load.
 
@@ -194,6 +196,7 @@ class Preparation:
                 self._load_needed(self.provide(name))
         if absent := [name for name in generation.needs.plugins if not self._is_present(name)]:
             raise needs.Unmet(checks.missing_plugins(self.state, generation, absent))
+        copies.note(generation, self.state.live(generation.name))
         prebind.bind_look_ups(generation, self.state.live(generation.name))
 
     def note_import(self, importer: Generation) -> None:

@@ -229,7 +229,7 @@ class HostState:
         helper = self.new_generation(unit, self)
         helper.move_to(GenerationState.LIVE)
         self.set_live(unit.name, helper)
-        helper.visibility.try_lines()
+        helper.visibility.stage_lines()
         helper.publish(self)
         self._on_late_helper(helper)
         return helper

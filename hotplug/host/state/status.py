@@ -14,6 +14,7 @@ from hotplug.hooks.extension import Description
 from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.host_state import Failure, HostState
+from hotplug.loading import copies
 from hotplug.loading.generation import Generation
 
 State = Literal["live", "stale", "failed", "waiting", "disabled"]
@@ -47,6 +48,8 @@ class PluginStatus:
     """Targets, and hooks of the adopted project, that do not exist yet, and why."""
     uncalled: list[str] = dataclasses.field(default_factory=list)
     """Hooks of the adopted project whose implementation has not been called since it loaded."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """What holds its retired generations, or those of its helpers, and what to do about it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +110,10 @@ def shown_problem(failure: Failure | None, state: HostState) -> Problem | None:
 
 
 def of_plugins(
-    state: HostState, lingering: Mapping[str, int], pending: Mapping[str, list[str]]
+    state: HostState,
+    lingering: Mapping[str, int],
+    pending: Mapping[str, list[str]],
+    warnings: Mapping[str, list[str]],
 ) -> list[PluginStatus]:
     """Describe every plugin, except one whose first load is under way."""
     rows = {name: (live, failure) for name, is_plugin, live, failure in state.rows() if is_plugin}
@@ -119,6 +125,9 @@ def of_plugins(
         if fields := _own_fields(state, name, live, failure):
             fields |= _answers(live if live and not live.mismatch else None, declared)
             fields |= {"lingering": lingering.get(name, 0), "pending": pending.get(name, [])}
+            used = live.import_closure() if live and warnings else []
+            labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
+            fields["warnings"] = [text for label in labels for text in warnings.get(label, ())]
             found.append(PluginStatus(**fields))
     return found
 
@@ -128,7 +137,8 @@ def _own_fields(
 ) -> dict[str, Any] | None:
     """Return the fields that say which source serves, or why none does."""
     problem = (live and live.mismatch) or shown_problem(failure, state)
-    problem = problem or (live.tolerated_mismatch if live else None)
+    if live and not problem:
+        problem = live.tolerated_mismatch or copies.outdated_among_imports(live)
     shown: State
     if live and not live.mismatch:
         shown = "stale" if problem else "live"

@@ -1,0 +1,1 @@
+"""Names what keeps a retired generation in use, such as a route that it registered."""

@@ -1,0 +1,86 @@
+"""Notices when Python's own importer has loaded a file that is in a plugins folder.
+
+That happens when the folder holds the program's own modules, as with `-p .`, or when a plugin
+reaches its files by a route that hotplug does not serve. No reload changes such a copy.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+from hotplug.base import log
+from hotplug.base.errors import Problem
+from hotplug.base.origin import MARK
+from hotplug.loading.generation import Generation, ImportedCopy
+
+_ADVICE = (
+    "keep the program's own modules out of the plugins folder, "
+    "and let plugins import their files with `from . import NAME`"
+)
+
+
+def note(generation: Generation, previous: Generation | None = None) -> None:
+    """Record the copies of a generation's files. Call it before its code runs, and again after.
+
+    Pass `previous` the first time: a copy that exists by then was made from that one's source.
+    """
+    if generation.unit.module:
+        return  # An installed package that the program imports is loaded only once anyway.
+    older, is_news = previous or generation, False
+    for path in generation.sources:
+        for name, module in _copies_of(path):
+            spec = vars(module).get("__spec__")
+            copy = older.copies.get(path)
+            if copy is None or copy.spec is not spec:
+                data = older.sources.get(path, generation.sources[path])
+                is_news |= copy is None and not generation.copies
+                copy = ImportedCopy(name, spec, data)
+            generation.copies[path] = copy
+    if is_news and not _outdated(generation):
+        path, copy = next(iter(generation.copies.items()))
+        log.warning(
+            f"{generation.label}: {log.short_path(path)} is also imported as the ordinary module "
+            f"{copy.module!r}, which a save will not change; {_ADVICE}"
+        )
+
+
+def outdated_among_imports(plugin: Generation) -> Problem | None:
+    """Return a problem if a copy of the plugin, or of what it imports, runs different source."""
+    return next(filter(None, map(_outdated, plugin.import_closure())), None)
+
+
+def _outdated(generation: Generation) -> Problem | None:
+    for path, copy in list(generation.copies.items()):
+        if copy.data != generation.sources[path]:
+            message = (
+                f"{log.short_path(path)} is also imported as the ordinary module {copy.module!r}, "
+                f"which still runs the old code; restart the program, {_ADVICE}"
+            )
+            return Problem("restart-needed", message, path)
+    return None
+
+
+def _copies_of(path: str) -> Iterator[tuple[str, ModuleType]]:
+    """Yield the first ordinary module that was loaded from `path`, if any was.
+
+    A module's name is the end of its path, so this need not search all of `sys.modules`.
+    """
+    parts = path.removesuffix(".py").removesuffix(f"{os.sep}__init__").split(os.sep)
+    for name in (*(".".join(parts[start:]) for start in range(1, len(parts))), "__main__"):
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and MARK not in vars(module) and _is_from(module, path):
+            yield name, module
+            return
+
+
+def _is_from(module: ModuleType, path: str) -> bool:
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or os.path.basename(file) != os.path.basename(path):
+        return False
+    try:
+        return os.path.samefile(file, path)
+    except OSError:
+        return False
