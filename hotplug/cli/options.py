@@ -46,6 +46,24 @@ _OPTIONS = [
         metavar="S",
         help="Clean up an old generation even if calls remain.  [default: 30]",
     ),
+    click.option("--canary", metavar="SHARE", help="Try each change on this share of calls: 10%."),
+    click.option("--shadow", metavar="SHARE", help="Run each change beside the serving code."),
+    click.option(
+        "--trial-calls", type=int, metavar="N", help="Promote after this many.  [default: 200]"
+    ),
+    click.option(
+        "--trial-timeout",
+        type=float,
+        metavar="S",
+        help="Promote after this long, if calls are few.  [default: 300]",
+    ),
+    click.option(
+        "--trial-slowdown",
+        type=float,
+        metavar="X",
+        help="Reject a change that is this many times slower.  [default: 3]",
+    ),
+    click.option("--auto-promote/--no-auto-promote", default=None, help="Off: wait for `promote`."),
     click.option("--adopt", metavar="PROJECT", help="Take over this project's pluggy managers."),
     click.option("--tuning-cache", metavar="FILE", help="Where tuned winners are stored."),
     click.option("--allowed-signers", metavar="FILE", help="Load only releases that these sign."),

@@ -270,7 +270,7 @@ class Registry:
     def is_ever_pinned(self) -> bool:
         return self._pin_aware is not None
 
-    def pin(self) -> Commit:
+    def pin(self, key: bytes | None) -> Commit:
         if self._pin_aware is None:
             with self.lock:
                 self.current = self.current.with_tokens()

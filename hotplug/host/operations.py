@@ -50,6 +50,7 @@ def reload(engine: Engine, name: str | None) -> bool:
     with exclusive(engine), state.lock:
         _expect_enabled(state, name)
         forced = state.reconsider(state.overrides.set_rollback(name, None)) | {name}
+        forced |= state.overrides.forget_rejections(name, state.units)
         if (live := state.live(name)) and live.unit.entry:
             forced.update(live.imports)  # An entry point's code is in its package.
         if name in state.records:

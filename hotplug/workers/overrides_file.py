@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hotplug.base.errors import Problem
-from hotplug.host.state.overrides import Rollback
+from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
 from hotplug.sources.unit import SourceFile, Unit
@@ -35,7 +35,7 @@ def gist(given: OverridesSnapshot) -> object:
         name: [[unit.sha256 for unit in source.values()] for source in sources]
         for name, sources in given.good.items()
     }
-    return given.standing, set(given.rollbacks), good, given.stale
+    return given.standing, set(given.rollbacks), good, given.stale, given.rejections, given.known
 
 
 def write(stem: str, given: OverridesSnapshot) -> None:
@@ -44,6 +44,8 @@ def write(stem: str, given: OverridesSnapshot) -> None:
         "standing": given.standing,
         "disabled": sorted(given.disabled),
         "stale": sorted(given.stale),
+        "rejections": [rejection.as_json() for rejection in given.rejections],
+        "known": None if given.known is None else sorted(given.known),
         "rollbacks": {
             name: [_pack(units), _pack(over)]
             for name, (units, over, _) in given.rollbacks.items()
@@ -77,7 +79,11 @@ def read(path: str, settings: Settings) -> StoredOverrides | None:
         }
         good = {name: list(map(_unpack, sources)) for name, sources in content["good"].items()}
         stale = set(content["stale"]) & good.keys()
-        found = OverridesSnapshot(set(content["disabled"]), rollbacks, good, stale)
+        rejections = tuple(map(Rejection.from_json, content.get("rejections", ())))
+        known = None if content.get("known") is None else frozenset(content["known"])
+        found = OverridesSnapshot(
+            set(content["disabled"]), rollbacks, good, stale, rejections, known
+        )
         return StoredOverrides(found, dict(content["standing"]))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None

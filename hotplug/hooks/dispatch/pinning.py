@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
+from hotplug.base.errors import UsageError
 from hotplug.hooks.dispatch.commit import Commit, Entry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,7 +20,7 @@ class Pinnable(Protocol):
 
     current: Commit
 
-    def pin(self) -> Commit: ...
+    def pin(self, key: bytes | None) -> Commit: ...
 
     def late_entry(self, pinned: Commit, index: int) -> Entry: ...
 
@@ -63,11 +64,18 @@ class pinned:
     Tasks started inside the block share its pin for as long as it lasts. Historic hook points
     always use the latest commit, because a newer generation must not miss their calls.
     `@pinned()` pins each call of a function, plain or async.
+
+    During a trial, all blocks with the same `key` go to the same side, in every process. Keys are
+    the same if `str` gives the same text for them. Inside another block, the outer one decides.
     """
+
+    def __init__(self, *, key: object = None) -> None:
+        self._key = None if key is None else _as_bytes(key)
 
     def __enter__(self) -> None:
         self._previous = _pin.get()
-        fresh = {registry: registry.pin() for ref in tuple(_registries) if (registry := ref())}
+        key = self._key
+        fresh = {registry: registry.pin(key) for ref in tuple(_registries) if (registry := ref())}
         self._commits = fresh | (self._previous or {})
         _pin.set(self._commits)
 
@@ -77,12 +85,24 @@ class pinned:
 
     def __call__(self, function: F) -> F:
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with pinned():
+            with pinned(key=self._key):
                 return function(*args, **kwargs)
 
         async def awaited(*args: Any, **kwargs: Any) -> Any:
-            with pinned():
+            with pinned(key=self._key):
                 return await function(*args, **kwargs)
 
         wrapper = awaited if inspect.iscoroutinefunction(function) else plain
         return cast(F, functools.update_wrapper(wrapper, function))
+
+
+def _as_bytes(key: object) -> bytes:
+    if isinstance(key, bytes):
+        return key
+    kind: Any = type(key)
+    if callable(key) or (kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__):
+        raise UsageError(
+            f"pinned: a key of type {kind.__name__} is not the same in every process; "
+            "pass a value such as a user's id, as in pinned(key=user.id)"
+        )
+    return str(key).encode("utf-8", "surrogatepass")

@@ -32,6 +32,9 @@ def check(state: HostState, graph: NeedsGraph, generation: Generation) -> None:
         raise LoadError(timed_out[1])
     if unit.problem:
         raise LoadError(unit.problem)
+    if rejection := state.overrides.rejection_of(unit.name, graph.units):
+        generation.retry_on |= {name: graph.units[name] for name in rejection.digests}
+        raise LoadError(rejection.problem)
     if unit.fixed:
         _check_fixed(state, unit)
     generation.needs = declared = graph.needs_of(unit.name)

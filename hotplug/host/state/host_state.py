@@ -134,8 +134,12 @@ class HostState:
         return self.reconsider(names)
 
     def use_disk(self, plugins: Iterable[str] | None = None) -> set[str]:
-        """End fallbacks. The files are then tried again, which leaves those plugins stale."""
-        return self.reconsider(self.overrides.end_fallbacks(plugins))
+        """End fallbacks. The files are then tried again, and so go on trial or leave them stale."""
+        names = self.overrides.end_fallbacks(plugins)
+        if plugins is None:
+            self.overrides.postpone(None)
+            names |= self.disk.keys() - self.units.keys()
+        return self.reconsider(names)
 
     # What is live.
 

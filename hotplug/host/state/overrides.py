@@ -1,12 +1,16 @@
-"""The one owner of all that overrules the disk: disabled plugins, rollbacks and fallbacks."""
+"""The one owner of all that overrules the disk: disables, rollbacks, fallbacks and rejections."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
+from hotplug.base.errors import Problem
 from hotplug.concurrency.locks import PollingLock
 from hotplug.sources.unit import Unit, same_source
+
+_MAX_REJECTIONS = 10
+"""This many rejections are remembered for each plugin."""
 
 
 class Rollback(NamedTuple):
@@ -18,6 +22,36 @@ class Rollback(NamedTuple):
     """This is what was on disk at the time. When any of it changes, the rollback ends."""
     reason: Literal["operator", "fallback"] = "operator"
     """A fallback lasts for one load, in a worker that cannot load what is on disk."""
+
+
+class Rejection(NamedTuple):
+    """Source that a trial has rejected. It is not loaded again until `hotplug reload NAME`."""
+
+    plugin: str
+    digests: dict[str, str]
+    """This has the digest of each unit that was on trial together, by the unit's name."""
+    problem: Problem
+    time: float
+
+    def applies_to(self, units: Mapping[str, Unit]) -> bool:
+        return all(name in units and units[name].sha256 == it for name, it in self.digests.items())
+
+    def as_json(self) -> dict[str, Any]:
+        """Other releases read this, so the keys are written out and not taken from the classes."""
+        problem = self.problem
+        place = {"file": problem.file, "line": problem.line, "detail": problem.detail}
+        own = {"plugin": self.plugin, "digests": self.digests, "time": self.time}
+        return own | place | {"message": problem.message}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Rejection:
+        """Raises `LookupError`, `TypeError` or `ValueError` for data of another shape."""
+        file, line = data["file"] and str(data["file"]), data["line"] and int(data["line"])
+        problem = Problem("rejected", str(data["message"]), file, line, str(data["detail"]))
+        digests = {str(name): str(digest) for name, digest in dict(data["digests"]).items()}
+        if data["plugin"] not in digests:
+            raise ValueError("a rejection must have the digest of its plugin")
+        return cls(data["plugin"], digests, problem, float(data["time"]))
 
 
 class Overrides:
@@ -32,6 +66,9 @@ class Overrides:
         """A command holds this from its edit to the outcome, so that two cannot undo each other."""
         self._disabled: set[str] = set()
         self._rollbacks: dict[str, Rollback] = {}
+        self._rejections: dict[str, list[Rejection]] = {}
+        self._postponed: Callable[[str], bool] | None = None
+        """The plugins for which this is true fall back to nothing, as they have never served."""
 
     @property
     def disabled(self) -> frozenset[str]:
@@ -41,6 +78,10 @@ class Overrides:
     def rollbacks(self) -> dict[str, Rollback]:
         """The operator's rollbacks, by plugin."""
         return {n: each for n, each in self._rollbacks.copy().items() if each.reason == "operator"}
+
+    @property
+    def rejections(self) -> list[Rejection]:
+        return [each for own in self._rejections.copy().values() for each in own]
 
     def standing(self) -> dict[str, str]:
         return standing(self.disabled, self.rollbacks)
@@ -57,6 +98,8 @@ class Overrides:
         """Return the unit that should be live under a name."""
         if name in self._disabled:
             return None
+        if self._postponed and on_disk and on_disk.is_plugin and self._postponed(name):
+            on_disk = None
         earlier = (each.units[name] for each in self._rollbacks.values() if name in each.units)
         return next(earlier, on_disk)
 
@@ -88,6 +131,10 @@ class Overrides:
             return set()
         return self.set_rollback(name, Rollback(source, {}, "fallback"))
 
+    def postpone(self, is_postponed: Callable[[str], bool] | None) -> None:
+        """Keep some plugins on disk from loading or, with `None`, stop doing so."""
+        self._postponed = is_postponed
+
     def end_fallbacks(self, plugins: Iterable[str] | None = None) -> set[str]:
         """End the fallbacks of these plugins, or of all."""
         names: set[str] = set()
@@ -95,6 +142,29 @@ class Overrides:
             if not self.rollback_of(name):
                 names |= self.set_rollback(name, None)
         return names
+
+    # A rejection changes no unit. It makes the load of its source fail, before any code runs.
+
+    def rejection_of(self, plugin: str, units: Mapping[str, Unit]) -> Rejection | None:
+        """Return what forbids a plugin's load from these units. Earlier source is never refused."""
+        if plugin in self._rollbacks:
+            return None
+        return next((it for it in self._rejections.get(plugin, ()) if it.applies_to(units)), None)
+
+    def reject(self, rejection: Rejection) -> None:
+        own = self._rejections.get(rejection.plugin, [])
+        others = [each for each in own if each.digests != rejection.digests]
+        self._rejections[rejection.plugin] = [*others, rejection][-_MAX_REJECTIONS:]
+
+    def forget_rejections(self, plugin: str, units: Mapping[str, Unit]) -> set[str]:
+        """Let a plugin load from these units again, and return all the plugins that this frees."""
+        ended = [it.digests for it in self._rejections.get(plugin, ()) if it.applies_to(units)]
+        freed = {name for digests in ended for name in digests if name in self._rejections}
+        for name in freed:
+            self._rejections[name] = [
+                it for it in self._rejections[name] if it.digests not in ended
+            ]
+        return freed
 
 
 def standing(disabled: Iterable[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:

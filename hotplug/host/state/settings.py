@@ -77,6 +77,36 @@ def _limit(value: Any, base: str) -> float:
     return seconds
 
 
+def _number(value: Any) -> float:
+    """Return a number, or text that stands for one, as a float. Anything else gives `nan`."""
+    try:
+        return float(value) if type(value) in (int, float) or isinstance(value, str) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def _share(value: Any, base: str) -> float | None:
+    if value is None or value is False:
+        return None
+    is_percent = isinstance(value, str) and value.strip().endswith("%")
+    share = _number(value.strip()[:-1]) / 100 if is_percent else _number(value)
+    if not 0 <= share <= 1:
+        raise ValueError("a share of the calls, such as 0.1 or 10%")
+    return share or None
+
+
+def _count(value: Any, base: str) -> int:
+    if not ((number := _number(value)) >= 1 and number.is_integer()):
+        raise ValueError("a whole number (1 or more)")
+    return int(number)
+
+
+def _factor(value: Any, base: str) -> float:
+    if not (number := _number(value)) > 1:
+        raise ValueError("a number above 1 (inf for no limit)")
+    return number
+
+
 class Settings(NamedTuple):
     """A host's settings. Each field's annotation names the function that checks it."""
 
@@ -98,6 +128,16 @@ class Settings(NamedTuple):
     identity: Annotated[str | None, _optional(_path)] = None
     allow_world_writable: Annotated[bool, _flag] = False
     settle: Annotated[float, _seconds] = 0.0
+    canary: Annotated[float | None, _share] = None
+    shadow: Annotated[float | None, _share] = None
+    trial_calls: Annotated[int, _count] = 200
+    trial_timeout: Annotated[float, _limit] = 300.0
+    trial_slowdown: Annotated[float, _factor] = 3.0
+    auto_promote: Annotated[bool, _flag] = True
+
+    @property
+    def has_trials(self) -> bool:
+        return bool(self.canary or self.shadow)
 
 
 _READERS: dict[str, Reader] = {
@@ -113,6 +153,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     chosen = _from_project(explicit.get("app_dir")) | explicit
     if chosen.get("allowed_signers"):
         chosen.setdefault("group", None)  # Entry points are unsigned, so they must be asked for.
+    if chosen.get("canary") and chosen.get("shadow"):
+        raise UsageError(
+            "canary and shadow are both set, and a trial is one or the other; set one to 0"
+        )
     return Settings(**_checked(Settings()._asdict(), ".", "the default of {}") | chosen)
 
 

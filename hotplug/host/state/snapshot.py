@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hotplug.host.state import overrides
 from hotplug.host.state.host_state import HostState
-from hotplug.host.state.overrides import Rollback
+from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.sources.unit import Unit
 
 
@@ -17,7 +17,10 @@ class OverridesSnapshot(NamedTuple):
     rollbacks: dict[str, Rollback]
     good: dict[str, list[dict[str, Unit]]]
     stale: set[str]
-    """These are the plugins of which an older generation serves."""
+    """These plugins start on their last good source, as the disk may have a newer one."""
+    rejections: tuple[Rejection, ...] = ()
+    known: frozenset[str] | None = None
+    """With trials on, only these plugins load at the start. Any other is new, and goes on trial."""
 
     @property
     def standing(self) -> dict[str, str]:
@@ -27,11 +30,23 @@ class OverridesSnapshot(NamedTuple):
 def take(state: HostState) -> OverridesSnapshot:
     with state.lock:
         records = [record for record in state.records.values() if record.is_plugin]
+        good = {r.name: r.good for r in records if len(r.good) > 1 or (r.good and r.failure)}
+        stale, known = (
+            {record.name for record in records if record.failure and record.serving},
+            None,
+        )
+        if state.settings.has_trials and records:
+            # A worker must not start on source that is on trial here, or that has yet to be.
+            stale = {record.name for record in records if record.serving}
+            good |= {name: state.records[name].good for name in stale}
+            known = frozenset(record.name for record in records if record.serving or record.failure)
         return OverridesSnapshot(
             set(state.overrides.disabled),
             state.overrides.rollbacks,
-            {r.name: r.good for r in records if len(r.good) > 1 or (r.good and r.failure)},
-            {record.name for record in records if record.failure and record.serving},
+            good,
+            stale,
+            tuple(state.overrides.rejections),
+            known,
         )
 
 
@@ -46,6 +61,11 @@ def restore(state: HostState, snapshot: OverridesSnapshot) -> set[str]:
             state.overrides.set_disabled(name, True)
         for name, rollback in snapshot.rollbacks.items():
             names |= state.overrides.set_rollback(name, rollback)
+        for rejection in snapshot.rejections:
+            state.overrides.reject(rejection)
+        if (known := snapshot.known) is not None and state.settings.has_trials:
+            loadable = known.union(state.settings.require)
+            state.overrides.postpone(lambda name: name not in loadable)
         for name, good in snapshot.good.items():
             state.record(good[-1][name]).good = list(good)
         return state.reconsider(names) | state.use_last_good(snapshot.stale)
