@@ -69,7 +69,7 @@ class Symbolizer:
                 purposeful = True
             if known.role == "shown":
                 if at not in known.lines:
-                    known.lines[at] = known.frame._replace(line=_line_at(code, at))
+                    known.lines[at] = known.frame._replace(line=line_at(code, at))
                 found.append(known.lines[at])
             elif known.role == "bottom":
                 break
@@ -114,7 +114,7 @@ class Symbolizer:
         return known
 
 
-def _line_at(code: CodeType, instruction: int) -> int:
+def line_at(code: CodeType, instruction: int) -> int:
     """Return an instruction's line. A jump that has none counts for the line before it."""
     found = code.co_firstlineno
     for start, _, line in code.co_lines():
