@@ -39,13 +39,11 @@ def gist(given: OverridesSnapshot) -> object:
 
 
 def write(stem: str, given: OverridesSnapshot) -> None:
-    content = {
+    content: dict[str, Any] = {
         "version": _VERSION,
         "standing": given.standing,
         "disabled": sorted(given.disabled),
         "stale": sorted(given.stale),
-        "rejections": [rejection.as_json() for rejection in given.rejections],
-        "known": None if given.known is None else sorted(given.known),
         "rollbacks": {
             name: [_pack(units), _pack(over)]
             for name, (units, over, _) in given.rollbacks.items()
@@ -57,6 +55,10 @@ def write(stem: str, given: OverridesSnapshot) -> None:
             if _may_be_written(unit for source in sources for unit in source.values())
         },
     }
+    if given.rejections:
+        content["rejections"] = [rejection.as_json() for rejection in given.rejections]
+    if given.known is not None:
+        content["known"] = sorted(given.known)
     draft = f"{stem}.draft-{os.getpid()}"
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(json.dumps(content).encode())
