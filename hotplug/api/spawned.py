@@ -6,6 +6,8 @@ The main module may itself call `hotplug.start()`. That starts the same host a l
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import pickle
 import sys
 from typing import Any
@@ -34,9 +36,35 @@ def expect(spawner: Any, data: bytes) -> None:
         for name in sent.main_names:
             sys.modules.setdefault(name, sys.modules["__main__"])
         _add_decryptors(host, bootstrap)
-        default.start_inherited()
+        if sent.is_uvicorns:
+            _start_with_uvicorns_server()
+        else:
+            default.start_inherited()
 
     spawner.prepare = prepare_and_start
+
+
+def _start_with_uvicorns_server() -> None:
+    """Load the plugins just before the app, when the worker already answers its parent's pings.
+
+    Until it does, uvicorn takes it for hung, and kills it after 5 s. `Config.load` is wrapped too,
+    for a subclass of `Server` that has its own `run`.
+    """
+    uvicorn, start_once = (
+        importlib.import_module("uvicorn"),
+        functools.cache(default.start_inherited),
+    )
+
+    def starting_first(method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapper(*arguments: Any, **named: Any) -> Any:
+            start_once()
+            return method(*arguments, **named)
+
+        return wrapper
+
+    uvicorn.Server.run = starting_first(uvicorn.Server.run)
+    uvicorn.Config.load = starting_first(uvicorn.Config.load)
 
 
 def _add_decryptors(host: Host, bootstrap: spawn.HostBootstrap) -> None:

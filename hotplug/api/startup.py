@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hotplug.concurrency import sigterm
+from hotplug.control import discovery, supervisors
 from hotplug.control.server.endpoint import Endpoint
+from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
 from hotplug.instruments.hook_points import BuiltinHookPoints
-from hotplug.workers import fork, inheritance, spawn, supervisor
+from hotplug.workers import fork, fork_state, hosts, inheritance, spawn, supervisor, uwsgi
 from hotplug.workers.hosts import RunningHost
+from hotplug.workers.rerun import successor
 
 if TYPE_CHECKING:
     from hotplug.hooks.dispatch.routing import Plan
     from hotplug.hooks.model.provider import Impl
     from hotplug.hooks.model.spec import Spec
+
+_CHECK_FIRST_EVERY = 1.0
 
 
 def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
@@ -26,15 +32,23 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
     if settings.workers:
         spawn.prepare()
     _add_services(engine)
+    uwsgi.warn_if_threads_are_off()
+    is_default = host.hookpoint is hookpoint
     if loads_only or spawn.is_fork_server():
         engine.role.runs_jobs = False
         engine.load()
     elif bootstrap := spawn.claim(host):
         _start_spawned(engine, bootstrap)
+    elif uwsgi.is_master():
+        _start_uwsgi_master(host, engine)
+    elif is_default and (predecessor := successor.claim(engine)):
+        _start_successor(engine, predecessor)
     elif settings.workers and settings.control and (above := supervisor.find()):
-        _start_sibling(engine, above)
+        _start_sibling(engine, above, engine.load)
     else:
         sigterm.catch()  # Nobody else would remove the first process's socket.
+        if is_default:
+            successor.offer(engine)
         engine.load()
         engine.follow()
         engine.service(Endpoint).open()
@@ -64,28 +78,70 @@ def _start_spawned(engine: Engine, bootstrap: spawn.HostBootstrap) -> None:
     endpoint.parent, endpoint.warns = bootstrap.parent, bootstrap.parent is not None
     engine.role.is_first, engine.role.runs_jobs = False, bootstrap.runs_jobs
     inheritance.adopt(engine.catalog, bootstrap.inheritance)
-    _start_from(bootstrap.overrides, engine)
+    _start_from(bootstrap.overrides, engine, engine.load)
     engine.service(CatchUp).run_soon()
 
 
-def _start_sibling(engine: Engine, above: supervisor.Supervisor) -> None:
+def _start_successor(engine: Engine, predecessor: successor.Predecessor) -> None:
+    """Start in a new run of a program, as a part of the program that has started it."""
+    from hotplug.workers.catch_up import CatchUp
+
+    endpoint, first = engine.service(Endpoint), predecessor.first
+    endpoint.program, endpoint.cwd = predecessor.program, predecessor.cwd
+    engine.role.is_first, engine.role.runs_jobs = first.pid == os.getpid(), predecessor.runs_jobs
+    if not predecessor.is_replaced:
+        endpoint.parent = predecessor.socket
+    elif predecessor.socket:
+        discovery.withdraw(predecessor.socket)
+    sigterm.catch()
+    successor.offer(engine, first)
+    _start_from(predecessor.overrides, engine, engine.load)
+    if endpoint.parent:
+        engine.service(CatchUp).run_soon()
+
+    def take_over() -> None:
+        if not (engine.role.is_first or first.is_running()):
+            hosts.become_first(engine)
+
+    engine.every(_CHECK_FIRST_EVERY, take_over)
+
+
+def _start_uwsgi_master(host: RunningHost, engine: Engine) -> None:
+    master = supervisors.of_pid(os.getpid())
+
+    def start_worker() -> None:
+        if host._engine is engine:
+            engine.role.runs_jobs = True
+            fork.disown_after_c_fork(host, engine)
+            _start_sibling(engine, master, functools.partial(fork_state.load_what_differs, engine))
+
+    engine.role.runs_jobs = False
+    engine.load()
+    engine.runtime.pool.close()
+    if engine.settings.workers:
+        uwsgi.after_fork(start_worker)
+
+
+def _start_sibling(engine: Engine, above: supervisor.Supervisor, load: Callable[[], None]) -> None:
     from hotplug.workers.catch_up import CatchUp
     from hotplug.workers.siblings import Siblings
 
     siblings = engine.service(Siblings)
     siblings.join(above)
     written = siblings.read()
-    _start_from(written.snapshot if written else snapshot.take(engine.state), engine)
+    _start_from(written.snapshot if written else snapshot.take(engine.state), engine, load)
     engine.service(CatchUp).run()
     siblings.follow()
 
 
-def _start_from(given: snapshot.OverridesSnapshot, engine: Engine) -> None:
+def _start_from(
+    given: snapshot.OverridesSnapshot, engine: Engine, load: Callable[[], None]
+) -> None:
     """Start a worker under another process's overrides, and with its stale plugins stale."""
     state, queue, endpoint = engine.state, engine.runtime.queue, engine.service(Endpoint)
     engine.role.is_worker, endpoint.inherited = True, given.standing
     queue.add(snapshot.restore(state, given))
-    engine.load()
+    load()
     with state.lock:
         queue.add(state.use_disk())
     engine.follow()

@@ -44,6 +44,8 @@ def install(
     If the signal arrives and `handler` does not run soon, `unhandled` runs on another thread.
     """
     global _handler, _on_unhandled, _pythons_action
+    if hasattr(sys.modules.get("uwsgi"), "worker_id"):
+        return  # uWSGI sets its handlers from C, so Python takes them for the default.
     with contextlib.suppress(ValueError):
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, handler)

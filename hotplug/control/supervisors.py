@@ -31,6 +31,10 @@ class Supervisor(NamedTuple):
         return stat_field(self.pid, START_TIME) == self.started
 
 
+def of_pid(pid: int) -> Supervisor:
+    return Supervisor(pid, stat_field(pid, START_TIME))
+
+
 def stat_field(pid: int, field: int) -> int:
     """Read one number from /proc/PID/stat. Return 0 where the system does not say."""
     try:

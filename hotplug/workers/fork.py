@@ -104,15 +104,26 @@ def _in_child(registered_at: int) -> None:
             log.internal_error("starting the host of a forked worker")
 
 
+def disown_after_c_fork(host: hosts.RunningHost, engine: Engine) -> None:
+    """Let go of the parent's part of a host that had no threads, after a fork unknown to Python."""
+    fork_state.reset_process()
+    host._after_fork()
+    _disown_engine(engine, follows=True, runs_jobs=True)
+
+
 def _disown(fork: _Fork) -> None:
     fork_state.reset_process()
     for host in list(hosts.running):
         host._after_fork()
     for engine in hosts.engines():
         follows = engine in fork.following
-        fork_state.disown(engine, follows, runs_jobs=follows and not fork.by_plugin)
-        for service in list(engine.services.values()):
-            try:
-                service.after_fork()
-            except Exception:
-                log.internal_error("setting up a forked worker")
+        _disown_engine(engine, follows, runs_jobs=follows and not fork.by_plugin)
+
+
+def _disown_engine(engine: Engine, follows: bool, runs_jobs: bool) -> None:
+    fork_state.disown(engine, follows, runs_jobs)
+    for service in list(engine.services.values()):
+        try:
+            service.after_fork()
+        except Exception:
+            log.internal_error("setting up a forked worker")

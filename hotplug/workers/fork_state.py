@@ -67,15 +67,7 @@ def resume(engine: Engine) -> None:
     """In the child, load afresh what may not be shared, on this thread, and follow changes."""
     state, runtime = engine.state, engine.runtime
     put_off = runtime.queue.withdraw()  # The fork must not wait for what the parent dropped.
-    with state.lock:
-        own = set()
-        for record in state.records.values():
-            if values := record.store.take_per_process():
-                _parents_values.extend(values)
-                own.add(record.name)
-        stale = [name for name in state.affected(own) if name in state.failures]
-        state.use_last_good(name for name in stale if state.records[name].serving)
-        runtime.queue.add(own, forced=own)
+    _queue_per_process(engine)
     runtime.load_here()
     with state.lock:
         runtime.queue.inherit(put_off)
@@ -84,6 +76,27 @@ def resume(engine: Engine) -> None:
         _scan_before_returning(engine)
     finally:
         engine.follow()
+
+
+def load_what_differs(engine: Engine) -> None:
+    """In the child of a parent that follows no changes, catch up with the disk on this thread."""
+    _queue_per_process(engine)
+    _scan_before_returning(engine)
+    engine.runtime.load_here()
+
+
+def _queue_per_process(engine: Engine) -> None:
+    """Queue the plugins that have `per_process` values, with the source that serves."""
+    state = engine.state
+    with state.lock:
+        own = set()
+        for record in state.records.values():
+            if values := record.store.take_per_process():
+                _parents_values.extend(values)
+                own.add(record.name)
+        stale = [name for name in state.affected(own) if name in state.failures]
+        state.use_last_good(name for name in stale if state.records[name].serving)
+        engine.runtime.queue.add(own, forced=own)
 
 
 def _scan_before_returning(engine: Engine) -> None:

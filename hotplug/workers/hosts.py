@@ -46,3 +46,14 @@ def is_in_callback() -> bool:
     task = sys.modules["asyncio"].current_task() if running_loop() else None
     is_ours = task is not None and task.get_name().startswith("hotplug ")
     return is_ours or threads.is_ours()
+
+
+def become_first(engine: Engine) -> None:
+    """Take over the `once=True` jobs from a first process that has ended."""
+    engine.role.is_first = True
+    for lifetime in (generation.lifetime for generation in engine.live_generations()):
+        for job in list(lifetime.begun_jobs):
+            if job.once:
+                lifetime.begun_jobs.remove(job)
+                lifetime.jobs.append(job)
+                lifetime.on_request()

@@ -20,7 +20,7 @@ from hotplug.control import discovery
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
-from hotplug.workers import overrides_file
+from hotplug.workers import hosts, overrides_file
 from hotplug.workers.overrides_file import StoredOverrides
 from hotplug.workers.supervisor import Supervisor
 
@@ -104,7 +104,7 @@ class Siblings:
     def _take_over(self) -> None:
         with contextlib.suppress(OSError):
             if self._stem and self._claim():
-                self._begin_once_jobs()
+                hosts.become_first(self._engine)
 
     def _claim(self) -> bool:
         descriptor = os.open(f"{self._stem}.first", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -121,13 +121,3 @@ class Siblings:
         if descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
-
-    def _begin_once_jobs(self) -> None:
-        engine = self._engine
-        engine.role.is_first = True
-        for lifetime in (generation.lifetime for generation in engine.live_generations()):
-            for job in list(lifetime.begun_jobs):
-                if job.once:
-                    lifetime.begun_jobs.remove(job)
-                    lifetime.jobs.append(job)
-                    lifetime.on_request()

@@ -21,7 +21,14 @@ from hotplug.host.state.settings import Settings
 from hotplug.patching.import_hook import Imports
 from hotplug.workers import hosts, inheritance
 
-_SPAWNERS = ("multiprocessing.spawn", "billiard.spawn")
+_SPAWNERS = (
+    "multiprocessing.spawn",
+    "billiard.spawn",
+    "multiprocess.spawn",
+    "loky.backend.spawn",
+    "joblib.externals.loky.backend.spawn",
+)
+"""These are multiprocessing's module, and its copies in Celery, pathos, loky and joblib."""
 _BOOT = """
 import sys
 sys.path[:] = path
@@ -52,6 +59,7 @@ class WorkerBootstrap(NamedTuple):
     logs_to_stderr: bool
     main_names: list[str]
     """Plugins import the running script under these names."""
+    is_uvicorns: bool
 
 
 expected: list[HostBootstrap] = []
@@ -136,5 +144,7 @@ class _BootOnUnpickling:
 
         main = sys.modules["__main__"]
         names = [n for n, module in list(sys.modules.items()) if module is main and n[:2] != "__"]
-        data = pickle.dumps(WorkerBootstrap(self._bootstraps, log._owned, names))
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+        is_uvicorns = any(str(c.get("__name__")).startswith("uvicorn.supervisors") for c in callers)
+        data = pickle.dumps(WorkerBootstrap(self._bootstraps, log._owned, names, is_uvicorns))
         return exec, (_BOOT, {"path": list(sys.path), "spawner": self._spawner, "data": data})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from hotplug.control.supervisors import FLAGS, START_TIME, stat_field
+from hotplug.control.supervisors import FLAGS, of_pid, stat_field
 from hotplug.control.supervisors import Supervisor as Supervisor
 from hotplug.host.shutdown.exit_handlers import is_multiprocessing_child
 
@@ -18,7 +18,7 @@ declared: int | None = None
 def find() -> Supervisor | None:
     pid = declared or os.getppid()
     is_worker = declared or is_multiprocessing_child() or _is_fork_of(pid)
-    return Supervisor(pid, stat_field(pid, START_TIME)) if is_worker else None
+    return of_pid(pid) if is_worker else None
 
 
 def _is_fork_of(parent: int) -> bool:

@@ -1,68 +1,14 @@
 """Real servers on loopback."""
 
-import http.client
-import json
 import os
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.common import free_port, needs, run, saying, wait_until, write
 from support.operating import HOOKS, command, hosts, processes
-
-WEB = """
-import json, os
-from hooks import greet
-{start}
-
-def body():
-    sum(range(200_000))  # so that the other worker takes the next request
-    return json.dumps([os.getpid(), greet()]).encode()
-
-def wsgi(environ, respond):
-    respond("200 OK", [])
-    return [body()]
-
-async def asgi(scope, receive, send):
-    await send(dict(type="http.response.start", status=200))
-    await send(dict(type="http.response.body", body=body()))
-"""
-GUNICORN = "gunicorn web:wsgi --workers 2 --bind 127.0.0.1:{port} --no-control-socket"
-UVICORN = "uvicorn web:asgi --workers 2 --host 127.0.0.1 --port {port} --lifespan off"
-JOB = "import hotplug\n@hotplug.background\ndef job(stop): stop.wait()"
-PATCHED = "import gevent.monkey; gevent.monkey.patch_all()\n"
-START = "import hotplug; hotplug.start()"
-
-
-def get(port):
-    """The pid of the worker that answers, and its greetings."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-    try:
-        connection.request("GET", "/")
-        return json.load(connection.getresponse())
-    except ConnectionError:
-        return None, None
-    finally:
-        connection.close()
-
-
-def all_answer(port, greetings, server):
-    """Wait until both workers have answered, which they do only once they handle signals."""
-    answers = {}
-
-    def ask():
-        with ThreadPoolExecutor(4) as pool:
-            answers.update(reply for reply in pool.map(get, [port] * 4) if reply[0])
-        return len(answers) == 2
-
-    wait_until(ask, 60, server.explain)
-    assert list(answers.values()) == [greetings] * 2
-
-
-def all_have(field, value, count):
-    return [p[field] for host in hosts() for p in host["plugins"]] == [value] * count
+from support.servers import GUNICORN, JOB, PATCHED, START, TASKS, UVICORN, WEB, all_answer, all_have
 
 
 @pytest.mark.parametrize(
@@ -113,20 +59,6 @@ def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, cou
     assert "Traceback" not in server.stderr and "internal error" not in server.stderr
 
 
-TASKS = """
-import celery
-from hooks import greet
-{start}
-folders = dict(data_folder_in="queue", data_folder_out="queue", control_folder="queue/control")
-app = celery.Celery("tasks", broker="filesystem://localhost", broker_transport_options=folders)
-
-@app.task
-def record(path):
-    with open(path, "w") as file:
-        file.write(repr(greet()))
-"""
-
-
 @pytest.mark.parametrize("start", ["", START], ids=["serve", "start"])
 def test_every_process_of_a_celery_worker_follows(launch, tmp_path, start):
     write(tmp_path / "hooks.py", HOOKS)
@@ -145,3 +77,21 @@ def test_every_process_of_a_celery_worker_follows(launch, tmp_path, start):
     out = tmp_path / "out"
     wait_until(lambda: out.exists() and out.read_text() == "['two']", 60, worker.explain)
     assert worker.end() == 0, worker.stderr
+
+
+def test_a_slow_load_does_not_keep_uvicorn_s_workers_from_answering_its_pings(launch, tmp_path):
+    """The plugin ends its load in a worker only once that worker's answering thread exists."""
+    waits = """
+        import multiprocessing, threading, time
+        while multiprocessing.current_process().name != "MainProcess":
+            if any("always_pong" in thread.name for thread in threading.enumerate()):
+                break
+            time.sleep(0.05)
+    """
+    write(tmp_path / "hooks.py", HOOKS)
+    write(tmp_path / "web.py", WEB.format(start=""))
+    write(tmp_path / "plugins/hello.py", saying("one", waits))
+    port = free_port()
+    server = launch("serve", "-m", "uvicorn", "--", *UVICORN.format(port=port).split()[1:])
+    all_answer(port, ["one"], server)
+    assert "died" not in server.stderr

@@ -19,6 +19,7 @@ from hotplug.base import exceptions, log, paths, reports
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.cli import options
 from hotplug.cli.main import fail
+from hotplug.cli.runner.serving_again import Invocation
 from hotplug.cli.runner.targets import Main, RunTarget
 from hotplug.loading import tracebacks
 
@@ -35,7 +36,9 @@ class TargetRunner:
         self.target = RunTarget(words[0]) if module is None else RunTarget(module, is_module=True)
         self.arguments = list(words[module is None :])
         log.to_stderr()
-        self.host: Host = default.configure(**options.given(flags))
+        self._invocation = Invocation(options.given(flags))
+        with self._invocation.in_its_folder():
+            self.host: Host = default.configure(**self._invocation.flags)
         log.verbose = self.host.settings.verbose
         if self.host.settings.name is None:
             self.host.settings = self.host.settings._replace(name=self.target.text)
@@ -64,7 +67,10 @@ class TargetRunner:
             fail(error)
 
     def run(self, before_first_line: Callable[[], object] = lambda: None) -> NoReturn:
+        sys.argv[:] = [self.target.text, *self.arguments]
+        self._invocation.repeat_for(self.target, self.host.settings.name)  # An import may do it.
         entry = self.load()
+        self._invocation.repeat_for(self.target, self.host.settings.name)  # It has its own names.
 
         def begin() -> Any:
             self.start()

@@ -27,6 +27,11 @@ class RunTarget(NamedTuple):
     text: str
     is_module: bool = False
 
+    @property
+    def is_script(self) -> bool:
+        is_path = self.text.endswith(".py") or (os.sep in self.text and ":" not in self.text)
+        return is_path and not self.is_module
+
     def load(self, app_dir: str, arguments: list[str]) -> Main:
         """Set up `sys.path` and `sys.argv`, import what can be, and return what runs the rest."""
         if not os.path.isdir(app_dir):
@@ -35,7 +40,7 @@ class RunTarget(NamedTuple):
         sys.argv[:] = [self.text, *arguments]
         if self.is_module:
             return _module(self.text)
-        if self.text.endswith(".py") or (os.sep in self.text and ":" not in self.text):
+        if self.is_script:
             return _script(self.text, app_dir)
         return _function(self.text) if ":" in self.text else _console_script(self.text, app_dir)
 
@@ -92,6 +97,8 @@ def _console_script(name: str, app_dir: str) -> Main:
             if point.name == name:
                 # As for the script itself, the current folder must not shadow its imports.
                 sys.path.append(sys.path.pop(0))
+                if os.path.isfile(script := os.path.join(os.path.dirname(sys.executable), name)):
+                    sys.argv[0] = script  # Django's reloader insists that this file exists.
                 entry: Main = point.load()
                 return entry
             known.append(point.name)

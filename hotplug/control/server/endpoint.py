@@ -26,6 +26,8 @@ class Endpoint:
 
     def __init__(self, engine: Engine) -> None:
         self.program = discovery.new_id()
+        self.pid = os.getpid()
+        """This is the process that runs the host. A fork that is about to `exec` leaves it."""
         self.cwd = ""
         with contextlib.suppress(OSError):
             self.cwd = os.getcwd()
@@ -64,7 +66,7 @@ class Endpoint:
                 discovery.sweep(self.folder)  # Workers with nothing to clean up end at once.
 
     def after_fork(self) -> None:
-        server, self._server = self._server, None
+        server, self._server, self.pid = self._server, None, os.getpid()
         self.warns = self.socket is not None  # If the parent has no socket, it has said so.
         self.parent, self.socket, self._listed_as = self.socket, None, None
         self.forked_at, self.inherited = time.time(), self._engine.state.overrides.standing()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from hotplug.base import exceptions
 from hotplug.hooks.dispatch import failures
@@ -47,6 +47,13 @@ class CallSites(dict[CallSite, Any]):
         for interceptor in self.interceptors:
             impl = interceptor(impl)
         return impl.function
+
+    def __reduce__(self) -> NoReturn:
+        """Refuse cloudpickle, which copies the functions of `__main__` with all that they hold."""
+        raise TypeError(
+            "a hook point of the running script cannot be sent to another process; "
+            "declare it in a module that the script imports"
+        )
 
 
 def holds_tokens(code: CodeType) -> bool:
