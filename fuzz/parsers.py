@@ -108,7 +108,9 @@ _BLOCK = b"""# /// script
 # after = ["auth"]
 # ///
 """
-_WINNER = entries.Entry("f", (1, ("a", None)), "s", {"n": 8}, 0.5, 2, {"s": "0"}, "r", "m", 1.5)
+_WINNER = entries.StoredWinner(
+    "f", (1, ("a", None)), "s", {"n": 8}, 0.5, 2, {"s": "0"}, "r", "m", 1.5
+)
 _JSON = [
     *(b"null", b"true", b"NaN", b"-Infinity", b"1e999", b"9" * 400, b"9" * 5000),
     *(b"[]", b"{}", b'"', b"\\", b"\\ud800", b"[" * 40, b"]" * 40, b"[" * 3000, b"\xff"),

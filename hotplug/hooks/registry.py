@@ -22,7 +22,7 @@ from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.commit import Commit, Entry, Gate, TableBuilder
 from hotplug.hooks.extension import Extension
 from hotplug.hooks.history import History
-from hotplug.hooks.model.lineup import Lineup
+from hotplug.hooks.model.lineup import Changes, Lineup
 from hotplug.hooks.model.order import call_order
 from hotplug.hooks.model.provider import GenerationState, Impl, Provider, Token
 from hotplug.hooks.model.spec import Spec
@@ -204,20 +204,19 @@ class Registry:
             provider.mismatch = problem
         specs, refused = self._specs_with(changed), self.builder.refusals
         self.builder.refusals = self._near_misses.update(lineup, specs, changed)
-        commit = self._build(lineup, specs, touched.union(changed, refused, self.builder.refusals))
+        touched |= dict.fromkeys([*changed, *refused, *self.builder.refusals])
+        commit = self._build(lineup, specs, touched)
         alongside()
         self._publish(commit)
         for spec in changed.values():
             if spec.body is not None:
                 self._bind_callers(spec)
 
-    def _build(self, lineup: Lineup, specs: Mapping[str, Spec], touched: Iterable[str]) -> Commit:
+    def _build(self, lineup: Lineup, specs: Mapping[str, Spec], touched: Changes) -> Commit:
         """Make a commit, generating calls only for the hook points named in `touched`."""
         sites = CallSites(lineup.providers if self.extensions else (), self.builder.interceptors)
-        outdated = [specs[name] for name in touched if name in specs]
-        return Commit(
-            lineup, specs, self.builder.updated(self.current.table, lineup, outdated, sites)
-        )
+        table = self.builder.updated(self.current.table, lineup, specs, touched, sites)
+        return Commit(lineup, specs, table)
 
     def _publish(self, commit: Commit, with_tokens: bool = True) -> None:
         if self._pin_aware and with_tokens:
@@ -235,7 +234,7 @@ class Registry:
         """Generate the calls of these hook points, or of all, again."""
         with self.lock:
             lineup, specs = self.current.lineup, self.current.specs
-            self._publish(self._build(lineup, specs, names or specs))
+            self._publish(self._build(lineup, specs, dict.fromkeys(names or specs)))
 
     def add_interceptor(self, interceptor: Interceptor) -> None:
         """Put every implementation through `interceptor`, in this commit and later ones."""

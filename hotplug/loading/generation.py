@@ -7,9 +7,10 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, TracebackType
 from typing import Any, NamedTuple, Protocol
 
+from hotplug.base import exceptions
 from hotplug.base.origin import MARK
 from hotplug.concurrency import threads
 from hotplug.concurrency.threads import task_id
@@ -126,6 +127,7 @@ class Generation(Provider):
         self._code: dict[str, CodeType] = {}
         self._unfinished: set[str] = set()
         self._admitted = False
+        self._failed_at: TracebackType | None = None
 
     def import_closure(self) -> list[Generation]:
         """Return this generation, followed by all that it imports directly or indirectly."""
@@ -155,7 +157,8 @@ class Generation(Provider):
     def admit(self) -> None:
         """Run the checks that come before its code. Once they have passed, this does nothing."""
         if self.failure is not None:
-            raise self.failure
+            # Without this, the traceback would grow by the frames of each importer in turn.
+            raise BaseException.with_traceback(self.failure, self._failed_at)
         if not self._admitted:
             self._admitted = True
             try:
@@ -169,7 +172,7 @@ class Generation(Provider):
 
     def fail(self, error: BaseException) -> None:
         if self.state is GenerationState.LOADING and self.failure is None:
-            self.failure = error
+            self.failure, self._failed_at = error, exceptions.traceback_of(error)
 
     def _stage(self) -> None:
         """Make the loading thread see this generation wherever an older one is listed."""
@@ -273,7 +276,7 @@ class Generation(Provider):
         caches.clear_typing()
         if self.state is GenerationState.LOADING:
             self.move_to(GenerationState.DISCARDED)
-            self.scope, self.failure = scope, None
+            self.scope, self.failure, self._failed_at = scope, None, None
             self.visibility.undo()
         elif self.state is GenerationState.LIVE:
             self.move_to(GenerationState.RETIRED)

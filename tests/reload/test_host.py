@@ -115,7 +115,7 @@ def test_a_flag_beats_the_environment(tmp_path):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("load-timeout = 1", "'load-timeout' is unknown; did you mean 'load_timeout'"),
+        ("load_timeot = 1", "'load_timeot' is unknown; did you mean 'load_timeout'"),
         ("poll = 'yes'", "poll must be true or false, not 'yes'"),
         ("load_timeout = true", "load_timeout must be a number of seconds"),
         ("load_timeout = nan", "load_timeout must be a number of seconds"),

@@ -25,6 +25,7 @@ from typing import Any
 
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch import failures, recursion, wrappers
+from hotplug.hooks.model.lineup import shapes_of
 from hotplug.hooks.model.params import Kind, Params, Shape
 from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
@@ -225,7 +226,7 @@ class CallBuilder:
 
         Every save comes here, however many plugins there are, so only C code goes through them.
         """
-        shapes, listed = set(map(attrgetter("shape"), impls)), self.capture("impls", impls)
+        shapes, listed = set(shapes_of(impls)), self.capture("impls", impls)
         if len(shapes) == 1 and len(impls) <= _MAX_COPIED:
             # The loop reads only the functions. A failure finds its place from how many are left.
             functions = self.capture("functions", tuple(map(attrgetter("function"), impls)))

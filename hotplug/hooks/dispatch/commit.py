@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,7 +12,7 @@ from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.codegen import compile_call
 from hotplug.hooks.dispatch.routing import Planner
-from hotplug.hooks.model.lineup import Lineup
+from hotplug.hooks.model.lineup import Changes, Lineup
 from hotplug.hooks.model.provider import Impl, Provider, Token, owner_of
 from hotplug.hooks.model.spec import Slot, Spec
 
@@ -68,20 +68,27 @@ class TableBuilder:
         return self._slots[index - _FIRST_SLOT][0]
 
     def updated(
-        self, table: list[Any], lineup: Lineup, specs: Iterable[Spec], sites: CallSites
+        self,
+        table: list[Any],
+        lineup: Lineup,
+        specs: Mapping[str, Spec],
+        changes: Changes,
+        sites: CallSites,
     ) -> list[Any]:
-        """Return a copy of a table with these call sites, and new entries for these hook points."""
+        """Return a copy of a table with these call sites, and new entries for the changes."""
         table = table.copy()
         table[0] = sites
-        for spec in specs:
-            self.index_of(spec.slot)
+        for spec in filter(None, map(specs.get, changes)):
+            index, impls = self.index_of(spec.slot), lineup.impls.get(spec.name, [])
             table += [None] * (_FIRST_SLOT + len(self._slots) - len(table))
-            entry = self.entry(spec, lineup.impls.get(spec.name, []))
+            entry = self.entry(spec, impls, _tokens(impls, table[index], changes[spec.name]))
             for slot, index in self._indexes[spec.name].items():
                 table[index] = entry if slot == spec.slot else _adapt(slot, spec, entry)
         return table
 
-    def entry(self, spec: Spec, impls: list[Impl]) -> Entry:
+    def entry(
+        self, spec: Spec, impls: list[Impl], tokens: list[Token | None] | None = None
+    ) -> Entry:
         if why := self.refusals.get(spec.name) or _lacks_answer(spec, impls):
             return functools.partial(_refuse, f"{spec.name} cannot be called: {why}"), []
         if spec.timeout:
@@ -90,7 +97,7 @@ class TableBuilder:
             impls = [timeouts.limited(impl, spec.timeout) for impl in impls]
         for interceptor in self.interceptors:
             impls = [interceptor(impl) for impl in impls]
-        tokens = list(map(_token_of, impls))
+        tokens = tokens or list(map(_token_of, impls))
         if spec.firstresult and (owner := owner_of(spec.body)):
             tokens.append(owner.token)  # The body may run, and it is that generation's code.
         return compile_call(spec, impls, self._loop, self.planner), tokens
@@ -105,6 +112,16 @@ class TableBuilder:
     def with_new_tokens(self, table: list[Any], new: Mapping[Token | None, Token]) -> list[Any]:
         entries = [(call, list(map(new.get, tokens))) for call, tokens in table[_FIRST_SLOT:]]
         return [CallSites(table[0].providers, self.interceptors), *entries]
+
+
+def _tokens(impls: list[Impl], old: Entry | None, replaced: list[int] | None) -> list[Token | None]:
+    """Return the tokens of `impls`, from the old entry's if only a few have been replaced."""
+    if old is None or replaced is None or len(old[1]) < len(impls):
+        return list(map(_token_of, impls))
+    tokens = old[1][: len(impls)]
+    for position in replaced:
+        tokens[position] = impls[position].provider.token
+    return tokens
 
 
 def _lacks_answer(spec: Spec, impls: list[Impl]) -> str | None:

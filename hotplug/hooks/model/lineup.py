@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hotplug.hooks.model.order import arrange, listed
+from hotplug.hooks.model.params import Shape
 from hotplug.hooks.model.provider import Impl, Provider
+
+Changes = dict[str, list[int] | None]
+"""These are the hook points whose implementations differ, each with the positions that do, or with
+`None` if they have moved."""
+
+
+class ImplList(list[Impl]):
+    """One hook point's implementations in call order, with the set of their shapes.
+
+    Generating a call needs that set, and reading thousands of implementations takes milliseconds.
+    """
+
+    def __init__(self, impls: list[Impl]) -> None:
+        super().__init__(impls)
+        self.shapes: frozenset[Shape] = shapes_of(impls)
+
+
+def shapes_of(impls: Sequence[Impl]) -> frozenset[Shape]:
+    return impls.shapes if isinstance(impls, ImplList) else frozenset(i.shape for i in impls)
 
 
 class Lineup(NamedTuple):
@@ -33,7 +53,7 @@ class Lineup(NamedTuple):
 
     def changed(
         self, joining: Collection[Provider], leaving: Collection[Provider]
-    ) -> tuple[Lineup, set[str]]:
+    ) -> tuple[Lineup, Changes]:
         """Return the next lineup, and the hook points whose implementations differ in it."""
         new = [provider for provider in joining if provider.is_plugin]
         gone = {provider.label: provider for provider in leaving if self._has(provider)}
@@ -41,25 +61,30 @@ class Lineup(NamedTuple):
             return self._replaced(new)
         after = _lineup_of([*(each for each in self.providers if each.label not in gone), *new])
         hooks = self.impls.keys() | after.impls.keys()
-        return after, {hook for hook in hooks if self.impls.get(hook) != after.impls.get(hook)}
+        return after, {
+            hook: None for hook in hooks if self.impls.get(hook) != after.impls.get(hook)
+        }
 
     def _has(self, provider: Provider) -> bool:
         position = self.positions.get(provider.label)
         return position is not None and self.providers[position] is provider
 
-    def _replaced(self, new: list[Provider]) -> tuple[Lineup, set[str]]:
+    def _replaced(self, new: list[Provider]) -> tuple[Lineup, Changes]:
         """Put plugins where their predecessors were, so that the usual save orders nothing."""
         if not new:
-            return self, set()
+            return self, {}
         providers = list(self.providers)
-        hooks = {hook for provider in new for hook in provider.impls}
-        impls = {**self.impls, **{hook: self.impls[hook].copy() for hook in hooks}}
+        hooks: dict[str, list[int]] = {hook: [] for provider in new for hook in provider.impls}
+        impls = {**self.impls, **{hook: ImplList(self.impls[hook]) for hook in hooks}}
         for provider in new:
             providers[self.positions[provider.label]] = provider
             for hook, own in provider.impls.items():
                 for number, impl in enumerate(own):
-                    impls[hook][self.impl_positions[hook, provider.label, number]] = impl
-        return self._replace(providers=tuple(providers), impls=impls), hooks
+                    hooks[hook].append(
+                        position := self.impl_positions[hook, provider.label, number]
+                    )
+                    impls[hook][position] = impl
+        return self._replace(providers=tuple(providers), impls=impls), {**hooks}
 
 
 def _lineup_of(unordered: Iterable[Provider]) -> Lineup:
@@ -68,7 +93,7 @@ def _lineup_of(unordered: Iterable[Provider]) -> Lineup:
     for provider in reversed(providers):
         for hook, own in provider.impls.items():
             registered.setdefault(hook, []).extend(own)
-    impls = {hook: arrange(found) for hook, found in registered.items()}
+    impls = {hook: ImplList(arrange(found)) for hook, found in registered.items()}
     positions = {provider.label: position for position, provider in enumerate(providers)}
     impl_positions = {
         (hook, impl.provider.label, impl.provider.impls[hook].index(impl)): position
@@ -84,9 +109,9 @@ def _takes_place_of(new: Provider, old: Provider | None) -> bool:
 
 
 def _placement(provider: Provider) -> object:
-    """Return all that the order of calls depends on, apart from the plugin's name."""
+    """Return all that the order and the shapes of calls depend on, apart from the name."""
     options = {
-        hook: [(impl.wraps, impl.tryfirst, impl.trylast) for impl in impls]
+        hook: [(impl.wraps, impl.tryfirst, impl.trylast, impl.shape) for impl in impls]
         for hook, impls in provider.impls.items()
     }
     return provider.before, provider.after, options

@@ -49,8 +49,8 @@ def bind_look_ups(generation: Generation, previous: Generation | None) -> None:
 def _hide_deleted(generation: Generation, previous: Generation) -> None:
     """Make a look-up fail as it would after a fresh start, if the module's source is gone."""
     deleted = [name for name in list(previous.modules) if not generation.has_module(name)]
-    for unit in previous.looked_up - generation.scope.units.keys():
-        if helper := previous.imports.get(unit):
+    for unit in previous.looked_up.copy():
+        if unit not in generation.scope.units and (helper := previous.imports.get(unit)):
             deleted += helper.modules
     generation.hide(
         deleted, lambda name: resolve.import_module(executing.generation or generation, name)

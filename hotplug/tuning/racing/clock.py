@@ -6,7 +6,7 @@ takes the wall time, less the waits that others caused, and never less than the 
 
 - the time in the system's run queue, which Linux counts;
 - the waits for the GIL. Each is a timed wait of one switch interval, which `steady` makes short,
-  so they add up to no more than the number of context switches times `_GIL_WAIT`. A
+  so they add up to no more than the number of context switches times that. A
   strategy's waits for its own threads look the same, so they are taken off only in a program
   that `has_busy_threads`, and only if another thread has run.
 
@@ -24,8 +24,8 @@ from collections.abc import Iterator
 from hotplug.concurrency import switch_interval, threads
 
 _SWITCH_INTERVAL = 50e-6
-_GIL_WAIT = 110e-6
-"""The longest that one wait for the GIL takes: the switch interval plus the timer's slack."""
+_TIMER_SLACK = 60e-6
+"""One wait for the GIL takes at most this much longer than the switch interval."""
 _PAUSE = 1e-3
 
 
@@ -50,7 +50,7 @@ class Stopwatch:
     """Times the code between its creation and `read`. Both must happen on the same thread."""
 
     def __init__(self, has_busy_threads: bool) -> None:
-        self._gil_wait = _GIL_WAIT if has_busy_threads else 0.0
+        self._gil_wait = sys.getswitchinterval() + _TIMER_SLACK if has_busy_threads else 0.0
         _wait_for_gpu()
         self._opened = time.perf_counter()
         self._queued, self._switches = _queued(), _switches()
