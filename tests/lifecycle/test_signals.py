@@ -1,0 +1,154 @@
+"""SIGTERM ends a process whatever it is doing, and a signal handler may give the host commands."""
+
+import signal
+import sys
+
+import pytest
+
+from support.common import declare_greet, run, saying, states, wait_until, write
+from support.plugins import version
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's sigaction")
+ENDLESS = {
+    "releases the GIL": (
+        'sqlite3.connect(":memory:").execute("with recursive c(x) as '
+        '(select 1 union all select x + 1 from c) select count(*) from c").fetchall()'
+    ),
+    "holds the GIL": "sum(itertools.repeat(0))",
+}
+PRELUDE = "import hotplug, itertools, multiprocessing, os, sqlite3, time\n"
+CLEANING = "import hotplug, os\nhotplug.on_unload(lambda: print('cleaned', flush=True))"
+
+
+@linux_only
+@pytest.mark.parametrize("source", ["X = 1", CLEANING])
+def test_sigterm_ends_a_program_in_a_c_call(tmp_path, launch, source):
+    write(tmp_path / "plugins/a.py", source)
+    write(tmp_path / "app.py", f"{PRELUDE}print('running')\n{ENDLESS['releases the GIL']}")
+    program = launch("serve", "app.py")
+    program.prints("running")
+    before = processor_ticks(program.pid)
+    wait_until(lambda: processor_ticks(program.pid) > before + 5)  # It is in the call by now.
+    assert program.end() == -signal.SIGTERM
+    assert ("cleaned" in program.stdout) == (source == CLEANING)
+
+
+def processor_ticks(pid):
+    with open(f"/proc/{pid}/stat") as file:
+        return int(file.read().rpartition(")")[2].split()[11])
+
+
+@linux_only
+@pytest.mark.process
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    ("call", "source"), [("holds the GIL", "X = 1"), ("releases the GIL", CLEANING)]
+)
+def test_terminate_ends_a_worker_in_a_c_call(tmp_path, method, call, source):
+    write(tmp_path / "plugins/a.py", source)
+    write(
+        tmp_path / "app.py",
+        f"""
+        {PRELUDE.strip()}
+        def work(began):
+            hotplug.start().reload("a")  # A forked worker now has clean-ups of its own.
+            began.send(os.getpid())
+            {ENDLESS[call]}
+        if __name__ == "__main__":
+            context = multiprocessing.get_context({method!r})
+            here, there = context.Pipe()
+            (worker := context.Process(target=work, args=[there])).start()
+            here.recv()
+            time.sleep(0.1)
+            print("terminating", flush=True)
+            worker.terminate()
+            worker.join(15)
+            print(worker.exitcode, flush=True)
+            worker.kill()
+        """,
+    )
+    result = run("serve", "app.py", cwd=tmp_path, env={"PYTHONWARNINGS": "ignore"})
+    after = result.stdout.split("terminating")[1].split()
+    assert after[: 1 + (source == CLEANING)] == ["cleaned"] * (source == CLEANING) + ["-15"]
+
+
+@pytest.mark.process
+def test_a_worker_forked_inside_a_call_does_not_wait_for_that_call(tmp_path):
+    write(
+        tmp_path / "plugins/a.py",
+        """
+        import hotplug, os, sys
+        @hotplug.hookimpl
+        def greet(name):
+            if os.fork() == 0:
+                hotplug.on_unload(lambda: print("cleaned"))
+                name.reload("a")
+                name.finish()
+                sys.stdout.flush()
+                os._exit(0)
+            os.wait()
+        """,
+    )
+    write(tmp_path / "app.py", "import hotplug\n@hotplug.hookpoint\ndef greet(name): ...")
+    with (tmp_path / "app.py").open("a") as file:
+        file.write("\ngreet(hotplug.start())")
+    result = run("serve", "--drain-timeout", "600", "app.py", cwd=tmp_path)
+    assert result.stdout == "cleaned\n"
+
+
+@pytest.mark.process
+def test_a_reload_on_sighup_works_while_the_main_thread_asks_for_status(tmp_path):
+    write(tmp_path / "plugins/a.py", saying(0))
+    write(
+        tmp_path / "app.py",
+        """
+        import hotplug, pathlib, signal
+        host, path, seen = hotplug.start(), pathlib.Path("plugins/a.py"), []
+        @hotplug.hookpoint
+        def greet(name=None): ...
+        def on_signal(*_):
+            path.write_text(path.read_text().replace(f"n {len(seen)}", f"n {len(seen) + 1}"))
+            seen.append(host.reload() and greet() == [len(seen) + 1])
+            signal.setitimer(signal.ITIMER_REAL, 0.003 * (len(seen) < 15))
+        signal.signal(signal.SIGALRM, on_signal)
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+        while len(seen) < 15:
+            host.status()
+        print(all(seen))
+        """,
+    )
+    assert run("serve", "--no-watch", "app.py", cwd=tmp_path).stdout == "True\n"
+
+
+@pytest.mark.parametrize("lock", ["registry", "history"])
+def test_a_command_from_a_handler_that_interrupted_a_lock_ends_later(host, greet, logged, lock):
+    registry = host.hookpoint.registry
+    host.write("a.py", saying("one"), sync=False)
+    usual = signal.signal(signal.SIGHUP, lambda *_: host.reload())
+    try:
+        with registry.lock if lock == "registry" else registry.history.lock:
+            signal.raise_signal(signal.SIGHUP)
+            assert greet() == []
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    wait_until(lambda: greet() == ["one"])
+    assert any("goes on after the handler has returned" in line for line in logged)
+
+
+def test_a_start_after_finish_doubles_nothing(make_host, probe):
+    host = make_host()
+    greet = declare_greet(host)
+    host.write("a.py", version(1, "note(__name__)\non_unload(lambda: note('cleaned'))"))
+    host.start().finish()
+    assert greet() == [1]
+    host.start()
+    assert (greet(), states(host)) == ([1], {"a": "live"})
+    assert probe.seen == ["hotplug_plugins.a", "cleaned", "hotplug_plugins.a"]
+
+
+@pytest.mark.process
+def test_the_default_host_starts_again_after_finish(tmp_path):
+    write(tmp_path / "plugins/a.py", saying("a"))
+    code = "import hotplug\ngreet = hotplug.hookpoint(name='greet')(lambda name: None)\n"
+    code += "hotplug.start().finish()\nhotplug.start()\nprint(greet(0))"
+    assert run("-c", code, cwd=tmp_path, command=[sys.executable]).stdout == "['a']\n"
