@@ -1,4 +1,8 @@
-"""hotplug: a hot-reload plugin host for live Python programs. Importing it starts nothing."""
+"""hotplug: a hot-reload plugin host for live Python programs. Importing it starts nothing.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns that hotplug, which has a pytest plugin, was
+imported before it. That is always so under `hotplug serve pytest`, and warnings may be errors.
+"""
 
 from typing import TYPE_CHECKING
 

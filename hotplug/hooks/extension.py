@@ -26,6 +26,9 @@ class Description(NamedTuple):
     wraps: Sequence[str] = ()
     awaiting: Mapping[str, str] = {}
     uncalled: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    problem: Problem | None = None
+    """It makes the plugin `stale`: a part of it cannot take effect in the running program."""
 
 
 class OfferedHook(NamedTuple):

@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import urllib.request
 import pytest
 
 from support.common import DEADLINE, HOTPLUG, ROOT, free_port, hammering, run, wait_until, write
+from support.published import fetch
 
 START = 90
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -132,6 +134,59 @@ def test_a_published_datasette_plugin_joins_when_installed_and_is_never_doubled(
     app, port = datasette("--group", "datasette", env=env)
     assert json.loads(get(port, "/-/plugins.json")[1]) == joined
     assert status_of(tmp_path, "pretty_json")["state"] == "live"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_published_datasette_plugin_in_the_folder_serves_its_files(
+    tmp_path, datasette, is_running
+):
+    site = fetch(tmp_path / "site", "datasette-cluster-map")
+    package = site / "datasette_cluster_map"
+    started = datasette() if is_running else None
+    shutil.copytree(package, tmp_path / "plugins" / package.name)
+    app, port = started or datasette()
+    page = "/_memory?sql=select+1+as+latitude,2+as+longitude"
+    link = wait_until(
+        lambda: re.search(r'src="(/-/static-plugins/[^"]+)"', get(port, page)[1]),
+        explain=app.explain,
+    )
+    script = (package / "static/datasette-cluster-map.js").read_text(encoding="utf-8")
+    wait_until(lambda: get(port, link[1]) == (200, script), explain=app.explain)
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_datasette_follows_a_plugins_static_files_and_templates(tmp_path, datasette, is_running):
+    package = tmp_path / "plugins/datasette_shop"
+    started = datasette() if is_running else None
+    write(package / "__init__.py", example("plugins/shout.py"))
+    write(package / "static/shop.css", "p {}")
+    write(package / "templates/index.html", "our shop")
+    write(package / "templates/pages/item/{name}.html", "item {{ name }}")
+    app, port = started or datasette()
+    paths = ["/-/static-plugins/datasette-shop/shop.css", "/", "/item/tea"]
+    wanted = ["p {}", "our shop", "item tea"]
+    wait_until(lambda: [get(port, path)[1] for path in paths] == wanted, explain=app.explain)
+    assert run("disable", "datasette_shop", cwd=tmp_path).returncode == 0
+    unknown = get(port, "/-/static-plugins/datasette-none/shop.css")[0]
+    assert unknown != 200
+    assert [get(port, path)[0] for path in paths] == [unknown, 200, 404]
+    assert get(port, "/")[1] != "our shop"
+
+
+def test_a_route_that_datasette_keeps_from_its_start_makes_the_plugin_stale(tmp_path, datasette):
+    source = (
+        "from datasette import Response, hookimpl\n@hookimpl\ndef register_routes():\n"
+        "    return [('^/hi$', lambda: Response.text('one'))]\n"
+    )
+    path = write(tmp_path / "plugins/hi.py", source)
+    app, port = datasette()
+    assert (get(port, "/hi")[1], status_of(tmp_path, "hi")["state"]) == ("one", "live")
+    write(path, source.replace("one", "two"))
+    app.logs("hi: datasette calls register_routes only as it sets itself up")
+    status = status_of(tmp_path, "hi")
+    assert (status["state"], status["problem"]["reason"]) == ("stale", "restart-needed")
+    assert run("health", cwd=tmp_path).returncode != 0
 
 
 class Editor:

@@ -69,7 +69,8 @@ class TargetRunner:
     def run(self, before_first_line: Callable[[], object] = lambda: None) -> NoReturn:
         sys.argv[:] = [self.target.text, *self.arguments]
         self._invocation.repeat_for(self.target, self.host.settings.name)  # An import may do it.
-        entry = self.load()
+        is_adopting = bool(self.host.settings.adopt)
+        entry = self._reporting(self._load_for_adoption) if is_adopting else self.load()
         self._invocation.repeat_for(self.target, self.host.settings.name)  # It has its own names.
 
         def begin() -> Any:
@@ -81,6 +82,16 @@ class TargetRunner:
             sys.exit(self._run_async(begin))
         result = begin()
         sys.exit(self._run_async(lambda: result) if inspect.iscoroutine(result) else result)
+
+    def _load_for_adoption(self) -> Main:
+        from hotplug.extensions.adopt.early_start import before_first_call
+
+        def start() -> None:
+            if not self.host.is_running:  # The program may have started it itself.
+                self.start()
+
+        with before_first_call(self.host.settings.adopt or "", start):
+            return self.target.load(self.host.settings.app_dir, self.arguments)
 
     def _run_async(self, begin: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         import asyncio

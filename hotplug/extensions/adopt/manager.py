@@ -7,12 +7,13 @@ manager at once, and a failed load has nothing to undo.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 from weakref import WeakSet
 
 import pluggy
 
+from hotplug.base import exceptions
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.reports import summary
 from hotplug.concurrency import threads
@@ -55,9 +56,11 @@ class AdoptedManager(MutableMapping[str, object]):
         self._verified: WeakSet[Impl] = WeakSet()
         """Each is verified once, since pluggy warns of a deprecated hook as it does that."""
         self._edition = 0
+        self._is_given_back = False
         pluggy_private.set_names(manager, self)
 
     def give_back(self) -> None:
+        self._is_given_back = True
         pluggy_private.set_names(self.manager, self.own)
         while self.callers:
             pluggy_private.give_back(self.callers.popitem()[1])
@@ -71,13 +74,21 @@ class AdoptedManager(MutableMapping[str, object]):
             if isinstance(hook, pluggy.HookCaller) and getattr(hook, "name", None) == name
         }
 
-    def take_over(self, wanted: Collection[str]) -> None:
-        """Take over these hooks, and all historic ones so that a replay knows what it missed."""
-        for name, caller in self.hooks().items():
-            if type(caller) is pluggy.HookCaller and (name in wanted or caller.is_historic()):
-                cell, key = self._adoption.registry.cell, self._adoption.hook(name)
-                self._lists.append(pluggy_private.take_over(caller, cell, key, self))
-                self.callers[name] = caller
+    def take_over(self) -> None:
+        """Take over every hook, answered or not, so that a later plugin knows what it missed."""
+        with self._adoption.registry.lock:
+            if self._is_given_back:
+                return
+            for name, caller in self.hooks().items():
+                if type(caller) is pluggy.HookCaller:
+                    cell, key = self._adoption.registry.cell, self._adoption.hook(name)
+                    self._lists.append(pluggy_private.take_over(caller, cell, key, self))
+                    self.callers[name] = caller
+
+    def calls_of(self, name: str) -> int:
+        """Return how often a hook has been called. Historic calls are replayed, and not counted."""
+        caller = self.callers.get(name)
+        return 0 if caller is None else pluggy_private.calls_of(caller)
 
     def forget(self) -> None:
         """Have each hook merge its list afresh."""
@@ -91,6 +102,25 @@ class AdoptedManager(MutableMapping[str, object]):
             return False
         return not any(map(hot.is_same, list(self.own.values())))
 
+    def has_unregistered(self, hot: AdoptedPlugin) -> bool:
+        return hot in self._dropped
+
+    def is_empty(self) -> bool:
+        """Whether it lists no plugin at all. A blocked name is listed with `None`."""
+        return all(each is None for each in list(self.own.values())) and not self.hot_plugins()
+
+    def readmit(self, plugin: object) -> AdoptedPlugin | None:
+        """If this object stands for a hot plugin, undo its unregistering, and return the plugin."""
+        hot = next((each for each in self._adoption.plugins() if each.proxy is plugin), None)
+        if hot is not None:
+            self._dropped.discard(hot)
+            self.forget()
+        return hot
+
+    def readmit_all(self) -> None:
+        self._dropped.clear()
+        self.forget()
+
     def mismatch(self, hot: AdoptedPlugin) -> Problem | None:
         if not hot.is_installed and (message := self._conflict(hot)):
             return next(iter(hot.hookimpls)).place.problem("conflict", message)
@@ -100,7 +130,9 @@ class AdoptedManager(MutableMapping[str, object]):
             if caller and caller.has_spec() and impl not in self._verified:
                 try:
                     pluggy_private.verify(self.manager, caller, hookimpl)
-                except Exception as error:
+                except BaseException as error:
+                    if exceptions.is_a(error, KeyboardInterrupt):
+                        raise
                     return impl.place.problem("mismatch", _explain(error, impl, hookimpl, caller))
                 self._verified.add(impl)
         return None
@@ -164,7 +196,7 @@ class AdoptedManager(MutableMapping[str, object]):
     def __delitem__(self, name: str) -> None:
         if name in self.own:
             del self.own[name]
-        else:  # until its next generation
+        else:  # It stays out until its next generation, or until it is readmitted.
             self._dropped.update(hot for hot in self.hot_plugins() if hot.name == name)
         self.forget()
 
@@ -188,12 +220,13 @@ class AdoptedManager(MutableMapping[str, object]):
         return self.copy().values()
 
 
-def _explain(error: Exception, impl: Impl, hookimpl: Any, caller: Any) -> str:
-    if not isinstance(error, pluggy.PluginValidationError):
+def _explain(error: BaseException, impl: Impl, hookimpl: Any, caller: Any) -> str:
+    if not exceptions.is_a(error, pluggy.PluginValidationError):
         return summary(error)
     offered = [*caller.spec.argnames, *caller.spec.kwargnames]
     for name in hookimpl.argnames:
         if name not in offered:
             advice = did_you_mean(name, offered) or "; remove it"
             return f"the hook {impl.hook}({', '.join(offered)}) has no parameter {name!r}{advice}"
-    return f"{impl.hook}: {str(error).splitlines()[-1]}"
+    last_line = exceptions.message(error).rstrip().rpartition("\n")[2]
+    return f"{impl.hook}: {last_line}"

@@ -112,7 +112,9 @@ def facade(distribution: Any) -> object:
 class Own(list[pluggy.HookImpl]):
     """The implementations that the program registered, where pluggy keeps them, and our state."""
 
-    __slots__ = ("cell", "key", "link", "memo")
+    __slots__ = ("calls", "cell", "key", "link", "memo")
+    calls: int
+    """How often the hook has been called. Threads may lose a count, which does no harm."""
     cell: Any
     key: object
     link: Any
@@ -136,6 +138,7 @@ class Caller(_Stock):  # type: ignore[misc]
             "Cannot directly call a historic hook - use call_historic instead."
         )
         own, spec = self.own, self.spec
+        own.calls += 1
         given = kwargs
         if _HAS_SPEC_DEFAULTS and spec and spec.kwargdefaults:
             given = self._apply_defaults(kwargs)
@@ -155,6 +158,7 @@ class Caller(_Stock):  # type: ignore[misc]
             del _hotplug_entry
 
     def call_extra(self, methods: Any, kwargs: Mapping[str, object]) -> Any:
+        self.own.calls += 1
         return self._through(self._entry(), "call_extra", methods, kwargs)
 
     def call_historic(self, result_callback: Any = None, kwargs: Any = None) -> None:
@@ -226,6 +230,7 @@ def _less(impls: list[pluggy.HookImpl], plugins: Set[object]) -> list[pluggy.Hoo
 
 def take_over(caller: Any, cell: object, key: object, link: object) -> Own:
     own = Own()
+    own.calls = 0
     own.cell, own.key, own.link, own.memo = cell, key, link, (None, [])
     own += caller._hookimpls  # no call in between, so no other thread's `register` either
     caller._hookimpls = own
@@ -268,6 +273,15 @@ def history(caller: Any) -> list[tuple[Mapping[str, object], Callable[[Any], Non
 
 def call_one(caller: Any, impl: pluggy.HookImpl, kwargs: Mapping[str, object]) -> Any:
     return caller._hookexec(caller.name, [impl], kwargs, False)
+
+
+def calls_of(caller: Any) -> int:
+    return int(Caller.own.__get__(caller).calls)
+
+
+def project_of(caller: Any) -> object:
+    """The project name of the manager that a hook belongs to."""
+    return getattr(getattr(caller._hookexec, "__self__", None), "project_name", None)
 
 
 def names_of(manager: Any) -> Any:

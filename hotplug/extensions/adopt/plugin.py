@@ -6,14 +6,17 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import pluggy
 
 from hotplug.extensions.adopt import pluggy_private
-from hotplug.hooks.model.provider import Impl
+from hotplug.hooks.model.provider import Impl, Provider
+
+NAME = "adopt"
+"""This is the extension's key in `provider.extensions`."""
 
 
 class PluginProxy(ModuleType):
@@ -59,6 +62,12 @@ class AdoptedPlugin:
         self.is_fixed = False
         """It is installed and can never be reloaded, so the program may as well load it itself."""
         self.distribution: Any = None
+        self.folder: str | None = None
+        """This is the folder of its package, if it is one."""
+        self.missed: dict[str, int] | None = None
+        """For each of its hooks, this says how many calls there had been when it went live."""
+        self.unserved: str | None = None
+        """It says why the program does not serve the plugin's static files or templates."""
         self.called: set[Impl] = set()
         self.replayed: dict[object, int] = {}
         """For each historic hook of each manager, how many calls it has had before going live."""
@@ -110,24 +119,10 @@ class AdoptedImpl(NamedTuple):
     hookimpl: pluggy.HookImpl
 
 
-def distribution_of(group: str, name: str) -> Any:
-    """Return an entry point's package with its metadata in memory: an installer may remove it."""
-    import importlib.metadata
+def plugin_of(provider: Provider) -> AdoptedPlugin | None:
+    hot: AdoptedPlugin | None = provider.extensions.get(NAME)
+    return hot
 
-    class Remembered(importlib.metadata.PathDistribution):
-        """A distribution that has read its metadata files already."""
 
-        def __init__(self, found: importlib.metadata.Distribution) -> None:
-            self._found = found
-            names = ("METADATA", "PKG-INFO", "entry_points.txt")
-            self._texts = {name: found.read_text(name) for name in names}
-            vars(self).update(vars(found))
-
-        def read_text(self, filename: Any) -> str | None:
-            return self._texts.get(filename) or self._found.read_text(filename)
-
-    for found in importlib.metadata.distributions():
-        with contextlib.suppress(Exception):  # another package's malformed metadata
-            if any(point.name == name for point in found.entry_points.select(group=group)):
-                return Remembered(found)
-    return None
+def plugins_of(providers: Iterable[Provider]) -> list[AdoptedPlugin]:
+    return list(filter(None, map(plugin_of, providers)))

@@ -1,9 +1,10 @@
-"""Begins adoption for a host, and warns of a project or hook that the program turns out to lack."""
+"""Begins adoption for a host, and warns of what the program turns out to lack or not to call."""
 
 from __future__ import annotations
 
 import math
 import time
+from weakref import WeakKeyDictionary
 
 from hotplug.base import log
 from hotplug.base.errors import did_you_mean
@@ -30,6 +31,8 @@ class AdoptionService:
         self._seen_at = self._changed_at = time.monotonic()
         self._listed: frozenset[str] | None = None
         """These are the project names in the last warning."""
+        self._logged: WeakKeyDictionary[Generation, set[str]] = WeakKeyDictionary()
+        """For each generation, these are the parts of its status that are in the log already."""
         adoption.on_change = self._note_change
         adoption.begin(engine.settings.adopt or "", engine.settings.group)
         self._keep_checking()
@@ -57,6 +60,18 @@ class AdoptionService:
             for provider in self._engine.registry.current.providers:
                 assert isinstance(provider, Generation)
                 self._warn_of_hooks(provider, known, declared)
+                self._warn_of_status(provider)
+
+    def _warn_of_status(self, plugin: Generation) -> None:
+        description, logged = (
+            self._adoption.describe(plugin),
+            self._logged.setdefault(plugin, set()),
+        )
+        problems = [description.problem.message] if description.problem else []
+        for text in (*problems, *description.warnings):
+            if text not in logged:
+                logged.add(text)
+                log.warning(f"{plugin.label}: {text}", in_status=True)
 
     def _warn_of_project(self) -> None:
         """Warn again when other names appear: the program may start slowly, or run in workers."""

@@ -24,10 +24,16 @@ def find_impls(
     plugin: object,
     is_borrowed: Callable[[Callable[..., Any]], bool],
     project: str = "hotplug",
+    manager: pluggy.PluginManager | None = None,
 ) -> dict[str, list[Impl]]:
-    """Collect the marked callables of a module or object, leaving out another plugin's."""
+    """Collect the marked callables of a module or object, leaving out another plugin's.
+
+    If a manager is given, its `parse_hookimpl_opts` decides which functions count.
+    """
     found: dict[str, list[Impl]] = {}
-    for name, function, options in _marked(plugin, _finder(project)):
+    for name, function, options in _marked(
+        plugin, _finder(project) if manager is None else manager
+    ):
         if not is_borrowed(function):
             impl = Impl(provider, name, function, options)
             siblings = found.setdefault(impl.hook, [])

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotplug.base import log
+from hotplug.hooks.extension import IsBorrowed
 from hotplug.hooks.model.impls import find_impls
 from hotplug.hooks.model.provider import owner_of
 from hotplug.hooks.model.unreachable import find_unreachable
@@ -26,7 +27,7 @@ def run_plugin(generation: Generation) -> object:
 
 def collect_answers(generation: Generation, plugin: object) -> None:
     """Give a generation its implementations, and let each extension find its own part."""
-    is_borrowed = functools.partial(_is_borrowed, generation)
+    is_borrowed = borrowing_test(generation)
     generation.impls = find_impls(generation, plugin, is_borrowed)
     extensions = generation.registry.collecting_extensions()
     for extension in extensions:
@@ -37,6 +38,10 @@ def collect_answers(generation: Generation, plugin: object) -> None:
     if unreachable := dict(find_unreachable(plugin, projects)):
         generation.unreachable = tuple(sorted(unreachable))
         log.warning(f"{generation.label}: {next(iter(unreachable.values()))}")
+
+
+def borrowing_test(generation: Generation) -> IsBorrowed:
+    return functools.partial(_is_borrowed, generation)
 
 
 def _is_borrowed(generation: Generation, function: Callable[..., Any]) -> bool:

@@ -49,7 +49,7 @@ class PluginStatus:
     uncalled: list[str] = dataclasses.field(default_factory=list)
     """Hooks of the adopted project whose implementation has not been called since it loaded."""
     warnings: list[str] = dataclasses.field(default_factory=list)
-    """What holds its retired generations, or those of its helpers, and what to do about it."""
+    """What holds its retired generations or keeps it from being called, and what to do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ def of_plugins(
             fields |= {"lingering": lingering.get(name, 0), "pending": pending.get(name, [])}
             used = live.import_closure() if live and warnings else []
             labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
-            fields["warnings"] = [text for label in labels for text in warnings.get(label, ())]
+            fields["warnings"] += [text for label in labels for text in warnings.get(label, ())]
             found.append(PluginStatus(**fields))
     return found
 
@@ -139,6 +139,7 @@ def _own_fields(
     problem = (live and live.mismatch) or shown_problem(failure, state)
     if live and not problem:
         problem = live.tolerated_mismatch or copies.outdated_among_imports(live)
+        problem = problem or next(filter(None, (part.problem for part in _described(live))), None)
     shown: State
     if live and not live.mismatch:
         shown = "stale" if problem else "live"
@@ -164,14 +165,14 @@ def _own_fields(
 def _answers(plugin: Generation | None, declared: set[str]) -> dict[str, Any]:
     """Return the fields that say what a serving generation answers, here and in extensions."""
     if plugin is None:
-        return {"hooks": [], "unmatched": [], "suggestions": {}, "errors": 0}
+        return {"hooks": [], "unmatched": [], "suggestions": {}, "errors": 0, "warnings": []}
     missing = unmatched_in(plugin.impls, declared)
     own = Description(
         hooks=[hook for hook in plugin.impls if hook in declared],
         unmatched=[*missing, *plugin.unreachable],
         suggestions={hook: guess for hook in missing if (guess := closest(hook, declared))},
     )
-    parts = [own, *(each.describe(plugin) for each in plugin.registry.extensions.values())]
+    parts = [own, *_described(plugin)]
     return {
         "hooks": sorted({hook for part in parts for hook in part.hooks}),
         "unmatched": [name for part in parts for name in part.unmatched],
@@ -179,8 +180,13 @@ def _answers(plugin: Generation | None, declared: set[str]) -> dict[str, Any]:
         "wraps": [target for part in parts for target in part.wraps],
         "awaiting": {name: why for part in parts for name, why in part.awaiting.items()},
         "uncalled": [hook for part in parts for hook in part.uncalled],
+        "warnings": [text for part in parts for text in part.warnings],
         "errors": _errors_of(plugin),
     }
+
+
+def _described(plugin: Generation) -> list[Description]:
+    return [each.describe(plugin) for each in plugin.registry.extensions.values()]
 
 
 def _errors_of(plugin: Generation) -> int:
