@@ -182,9 +182,12 @@ class Host:
         """Apply what is on disk; load `name` even if unchanged. False if a load failed."""
         return self._command(lambda engine: operations.reload(engine, name), True)
 
-    def rollback(self, name: str) -> None:
-        """Load the previous good source as a new generation, until the file changes again."""
-        self._command(lambda engine: operations.rollback(engine, name), None)
+    def rollback(self, name: str, to: str | None = None) -> None:
+        """Load the previous good source as a new generation, until the file changes again.
+
+        `to` chooses another source that has served, by its SHA-256 or the start of that.
+        """
+        self._command(lambda engine: operations.rollback(engine, name, to), None)
 
     def disable(self, name: str) -> None:
         """Unload a plugin without touching its file."""

@@ -23,6 +23,7 @@ GROUPS = {
         "ps": "status",
         "status": "status",
         "events": "status",
+        "history": "history",
     },
     "Change what it serves": {
         "reload": "operate",

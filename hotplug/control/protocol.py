@@ -66,6 +66,9 @@ OPERATIONS = {
     "events": "hotplug.control.server.host_ops:events",
     "reload": "hotplug.control.server.host_ops:reload",
     "rollback": "hotplug.control.server.host_ops:rollback",
+    # It is no argument of "rollback", because an older host would ignore that.
+    "rollback-to": "hotplug.control.server.host_ops:rollback_to",
+    "history": "hotplug.control.server.history_ops:history",
     "disable": "hotplug.control.server.host_ops:disable",
     "enable": "hotplug.control.server.host_ops:enable",
     "needs": "hotplug.control.server.host_ops:needs",

@@ -6,14 +6,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
-from hotplug.base import reports
+from hotplug.base import log, reports
 from hotplug.base.errors import HotplugError, Problem, UsageError, did_you_mean
 from hotplug.concurrency.locks import wait_until
 from hotplug.host.engine import Engine
-from hotplug.host.state.host_state import HostState, PluginRecord
+from hotplug.host.state import history
+from hotplug.host.state.history import GoodSource
+from hotplug.host.state.host_state import HostState
 from hotplug.host.state.overrides import Rollback
 from hotplug.host.state.status import shown_problem
-from hotplug.sources.unit import Unit, same_source
 
 _Edit = Callable[[], set[str]]
 """An edit of the overrides returns the names that may now be different."""
@@ -59,19 +60,18 @@ def reload(engine: Engine, name: str | None) -> bool:
     return _problem(state, name) is None
 
 
-def rollback(engine: Engine, name: str) -> None:
+def rollback(engine: Engine, name: str, to: str | None = None) -> None:
+    """Go back to the previous good source, or to the one whose digest begins with `to`."""
     state = engine.state
     settle(engine, name)  # A save that was noticed only afterwards would end the rollback.
     expect_plugin(engine, name)
     with exclusive(engine):
         with state.lock:
             _expect_enabled(state, name)
-            record, before = state.records.get(name), state.overrides.rollback_of(name)
-            if not (earlier := _earlier_source(state, record) if record else None):
-                raise HotplugError(
-                    f"{name} has no earlier good source in this process to go back to"
-                )
-            target = Rollback(earlier, {each: state.disk.get(each) for each in earlier})
+            source = _previous_source(state, name) if to is None else _named_source(state, name, to)
+            over = {each: state.disk.get(each) for each in source.digests}
+            before = state.overrides.rollback_of(name)
+        target = Rollback(state.units_of(name, source), over)
         engine.catalog.check_again(target.units.values())
         choose = functools.partial(state.overrides.set_rollback, name)
         _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
@@ -136,12 +136,27 @@ def _is_all_applied(engine: Engine) -> bool:
     return all(failure.problem.reason == "requirement" and not live for failure, live in failed)
 
 
-def _earlier_source(state: HostState, record: PluginRecord) -> dict[str, Unit] | None:
+def _previous_source(state: HostState, name: str) -> GoodSource:
     """Return the latest good source that is neither serving, nor on disk and failing."""
-    for source in reversed(record.good[:-1] if record.serving else record.good):
-        if record.serving or not all(same_source(state.disk.get(n), source[n]) for n in source):
-            return source
-    return None
+    if record := state.records.get(name):
+        for source in reversed(record.good[:-1] if record.serving else record.good):
+            if record.serving or not source.is_in(state.disk):
+                return source
+    raise HotplugError(f"{name} has no earlier good source in this process to go back to")
+
+
+def _named_source(state: HostState, name: str, prefix: str) -> GoodSource:
+    record = state.records.get(name)
+    source = history.find(name, record.good if record else [], prefix)
+    for other, rolled_back in state.overrides.rollbacks.items():
+        for helper, unit in rolled_back.units.items():
+            if other != name and source.digests.get(helper, unit.sha256) != unit.sha256:
+                raise HotplugError(
+                    f"{name} cannot be rolled back to {source.short}: {other} is rolled back to "
+                    f"another version of {log.short_path(unit.path)}; "
+                    f"end that with `hotplug reload {other}` first"
+                )
+    return source
 
 
 def _queue(engine: Engine, edit: _Edit) -> None:

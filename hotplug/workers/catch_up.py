@@ -64,6 +64,6 @@ class CatchUp:
             if wanted is None and overrides.rollback_of(name):
                 operations.reload(self._engine, name)
             elif wanted not in (None, overrides.standing().get(name)):
-                operations.rollback(self._engine, name)
+                operations.rollback(self._engine, name, to=wanted)
         except HotplugError as error:
             log.warning(f"this worker cannot follow the operator's last command: {error}")

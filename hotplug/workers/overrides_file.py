@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hotplug.base.errors import Problem
+from hotplug.host.state import history
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
@@ -19,6 +21,8 @@ from hotplug.sources.unit import SourceFile, Unit
 
 _VERSION = 1
 _BYTES = "latin-1"
+_MAX_BYTES = 64 << 20
+"""This much is written of each plugin. The runtime folder is often in memory."""
 
 
 class StoredOverrides(NamedTuple):
@@ -31,17 +35,16 @@ class StoredOverrides(NamedTuple):
 
 def gist(given: OverridesSnapshot) -> object:
     """Return a small value that differs whenever the file would."""
-    good = {
-        name: [[unit.sha256 for unit in source.values()] for source in sources]
-        for name, sources in given.good.items()
-    }
+    good = {name: [each.sha256 for each in sources] for name, sources in given.good.items()}
     return given.standing, set(given.rollbacks), good, given.stale, given.rejections, given.known
 
 
 def write(stem: str, given: OverridesSnapshot) -> None:
+    good = {name: kept for name, sources in given.good.items() if (kept := _writable(sources))}
+    rolled_back_to = {name: each.units[name].sha256 for name, each in given.rollbacks.items()}
     content: dict[str, Any] = {
         "version": _VERSION,
-        "standing": given.standing,
+        "standing": rolled_back_to | dict.fromkeys(given.disabled, "disabled"),
         "disabled": sorted(given.disabled),
         "stale": sorted(given.stale),
         "rollbacks": {
@@ -49,12 +52,10 @@ def write(stem: str, given: OverridesSnapshot) -> None:
             for name, (units, over, _) in given.rollbacks.items()
             if _may_be_written([*units.values(), *over.values()])
         },
-        "good": {
-            name: list(map(_pack, sources))
-            for name, sources in given.good.items()
-            if _may_be_written(unit for source in sources for unit in source.values())
-        },
+        "good": {name: [_pack(each.units) for each in sources] for name, sources in good.items()},
     }
+    if any(len(sources) > 2 for sources in good.values()):  # The first release never wrote more.
+        content["times"] = {name: [each.time for each in good[name]] for name in good}
     if given.rejections:
         content["rejections"] = [rejection.as_json() for rejection in given.rejections]
     if given.known is not None:
@@ -79,20 +80,40 @@ def read(path: str, settings: Settings) -> StoredOverrides | None:
             for name, (units, over) in content["rollbacks"].items()
             if over  # One over nothing was a worker's fallback, which lasts for one load.
         }
-        good = {name: list(map(_unpack, sources)) for name, sources in content["good"].items()}
+        good = {name: _history(content, name) for name in content["good"]}
         stale = set(content["stale"]) & good.keys()
         rejections = tuple(map(Rejection.from_json, content.get("rejections", ())))
         known = None if content.get("known") is None else frozenset(content["known"])
         found = OverridesSnapshot(
             set(content["disabled"]), rollbacks, good, stale, rejections, known
         )
-        return StoredOverrides(found, dict(content["standing"]))
+        return StoredOverrides(found, dict(content["standing"]) | found.standing)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
-def _may_be_written(units: Iterable[Unit | None]) -> bool:
-    return not any(unit and (unit.plain or unit.proofs) for unit in units)
+def _history(content: dict[str, Any], name: str) -> list[GoodSource]:
+    sources = content["good"][name]
+    times = content["times"][name] if "times" in content else [None] * len(sources)
+    pairs = zip(sources, times, strict=True)
+    return [GoodSource.of(name, _unpack(units), time and float(time)) for units, time in pairs]
+
+
+def _writable(sources: list[GoodSource]) -> list[GoodSource]:
+    """Return as many of a history's newest sources as the file may have."""
+    kept: list[GoodSource] = []
+    for source in reversed(sources):
+        units = [unit for each in (source, *kept) for unit in each.units.values()]
+        if not (source.units and _may_be_written(units)):
+            break
+        kept.insert(0, source)
+    return kept
+
+
+def _may_be_written(units: list[Unit | None] | list[Unit]) -> bool:
+    present = [unit for unit in units if unit]
+    is_protected = any(unit.plain or unit.proofs for unit in present)
+    return not is_protected and history.size(present) <= _MAX_BYTES
 
 
 def _pack(units: Mapping[str, Unit | None]) -> dict[str, Any]:

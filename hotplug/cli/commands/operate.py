@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 
 import click
 
+from hotplug.base.errors import HotplugError
 from hotplug.base.text import some
-from hotplug.cli import output, remote
+from hotplug.cli import histories, output, remote
 from hotplug.cli.views import plugin_table
 from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client
@@ -35,18 +37,36 @@ def reload(name: str | None, host: str | None, as_json: bool) -> None:
 
 @click.command()
 @_name
+@click.option("--to", metavar="SHA256", help="A source that `history` lists; a prefix will do.")
 @remote.host_option
 @remote.json_option
-def rollback(name: str, host: str | None, as_json: bool) -> None:
+def rollback(name: str, to: str | None, host: str | None, as_json: bool) -> None:
     """Go back to a plugin's previous good source.
 
-    It is loaded as a new generation, and serves until the file changes again.
+    It is loaded as a new generation, and serves until the file changes again. A second rollback
+    undoes the first, so use --to to go further back.
 
     \b
-    Example:
+    Examples:
       hotplug rollback hello
+      hotplug rollback hello --to 3bbcaf7b
     """
-    apply(remote.choose(host), "rollback", name, as_json)
+    program = remote.choose(host)
+    if to is None:
+        apply(program, "rollback", name, as_json)
+        _mention_older_sources(program, name)
+    else:
+        digest = histories.resolve(histories.ask(program, name), name, to)
+        apply(program, "rollback-to", name, as_json, to=digest)
+
+
+def _mention_older_sources(program: remote.Program, name: str) -> None:
+    with contextlib.suppress(HotplugError):  # The rollback itself has worked.
+        if older := histories.ask(program, name).rows[2:]:
+            output.note(
+                f"a second rollback would undo this one; to go further back, run `hotplug rollback "
+                f"{name} --to {older[0]['sha256'][:12]}`, or see `hotplug history {name}`"
+            )
 
 
 @click.command()
@@ -77,9 +97,11 @@ def enable(name: str, host: str | None, as_json: bool) -> None:
     apply(remote.choose(host), "enable", name, as_json)
 
 
-def apply(program: remote.Program, op: str, name: str | None, as_json: bool) -> None:
+def apply(
+    program: remote.Program, op: str, name: str | None, as_json: bool, **more: object
+) -> None:
     """Send an operation to every process of the program, and print how it went."""
-    exchange = remote.ask(program, op, {"name": name})
+    exchange = remote.ask(program, op, {"name": name, **more})
     if late := client.new_processes(program, program.workers):
         client.ask(client.Program(late), "catch-up")
     hosts = [{"pid": worker.pid} | result for worker, result in exchange.results.items()]

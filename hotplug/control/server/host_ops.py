@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -45,6 +46,11 @@ def reload(engine: Engine, request: Request) -> object:
 
 def rollback(engine: Engine, request: Request) -> object:
     return _run_command(engine, request, operations.rollback, request.get("name", str))
+
+
+def rollback_to(engine: Engine, request: Request) -> object:
+    operation = functools.partial(operations.rollback, to=request.get("to", str))
+    return _run_command(engine, request, operation, request.get("name", str))
 
 
 def disable(engine: Engine, request: Request) -> object:

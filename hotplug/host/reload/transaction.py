@@ -11,7 +11,7 @@ import contextlib
 import enum
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hotplug.base import log, reports
@@ -23,9 +23,10 @@ from hotplug.host.events import EventPublisher, Transition
 from hotplug.host.lifecycle.handover import Handover
 from hotplug.host.reload.prepare import Preparation, Restart
 from hotplug.host.reload.resolve import CommitPlan, mismatch_failure, resolve
+from hotplug.host.state import history
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.host_state import HostState
 from hotplug.loading.generation import Generation
-from hotplug.sources.unit import Unit
 
 _ROUNDS_BEFORE_BRAKING = 3
 _SHORTAGE_PAUSE = 0.5
@@ -270,12 +271,7 @@ def _remember_source(host: HostState, plugin: Generation) -> None:
     """Keep what a rollback would need to load this generation again."""
     record, closure = host.records[plugin.name], plugin.import_closure()
     source = {each.name: each.unit for each in closure if each is plugin or not each.is_plugin}
-    if not record.good or _digests(record.good[-1]) != _digests(source):
-        record.good = [*record.good[-1:], source]
-
-
-def _digests(source: Mapping[str, Unit]) -> dict[str, str]:
-    return {name: unit.sha256 for name, unit in source.items()}
+    record.good = history.with_newest(record.good, GoodSource.of(plugin.name, source, time.time()))
 
 
 def _make_deferred_calls(generation: Generation) -> None:

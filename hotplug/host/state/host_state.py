@@ -17,6 +17,7 @@ from hotplug.concurrency import locks
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.dependencies import DependencyIndex
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Overrides
 from hotplug.host.state.settings import Settings
 from hotplug.loading.generation import Generation, Scope
@@ -52,8 +53,8 @@ class PluginRecord:
         """This identifies the last problem in the log, so that it is not reported twice."""
         self.timed_out: tuple[Unit, Problem] | None = None
         """A load of this unit has hung, so the reload that takes over must not try it again."""
-        self.good: list[dict[str, Unit]] = []
-        """These are a plugin's last two different sources that went live, with their helpers."""
+        self.good: list[GoodSource] = []
+        """This is a plugin's history. While the plugin serves, the last source is its own."""
 
     @property
     def serving(self) -> Generation | None:
@@ -84,6 +85,10 @@ class HostState:
         """Running reloads are dealing with these names."""
         self.fixed: dict[str, Unit] = {}
         """These are the installed packages that Python's own importer loaded, as they then were."""
+        self.read_stored: Callable[[str, GoodSource], dict[str, Unit]] | None = None
+        """A higher layer sets this if it puts sources of an earlier run into the histories."""
+        self.listeners: list[Callable[[Iterable[str]], None]] = []
+        """They are told, under the lock, the names whose history or overrides may have changed."""
         self._on_late_helper = on_late_helper
         self._stores: WeakValueDictionary[str, KeepStore] = WeakValueDictionary()
         self._index = DependencyIndex()
@@ -124,13 +129,28 @@ class HostState:
                 else:
                     del units[name]
             self.units = units
+        self._notify(wanted)
         return changed
+
+    def _notify(self, names: Iterable[str]) -> None:
+        for listener in self.listeners:
+            listener(names)
+
+    def set_history(self, plugin: str, history: list[GoodSource]) -> None:
+        self.record(Unit(plugin, True, "", "")).good = history
+        self._notify([plugin])
+
+    def units_of(self, plugin: str, source: GoodSource) -> dict[str, Unit]:
+        """Return a source's units, or raise `HotplugError`. Do not hold the lock: it may read."""
+        if source.units or self.read_stored is None:
+            return source.units
+        return self.read_stored(plugin, source)
 
     def use_last_good(self, plugins: Iterable[str]) -> set[str]:
         """Have these plugins fall back to their last good source. It returns what `update` does."""
         names: set[str] = set()
         for plugin in plugins:
-            names |= self.overrides.fall_back(plugin, self.records[plugin].good[-1])
+            names |= self.overrides.fall_back(plugin, self.records[plugin].good[-1].units)
         return self.reconsider(names)
 
     def use_disk(self, plugins: Iterable[str] | None = None) -> set[str]:
@@ -185,6 +205,7 @@ class HostState:
             self.failures[name] = failure
         else:
             self.failures.pop(name, None)
+        self._notify([name])
         self._unindexed.add(name)
 
     def forget(self, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from hotplug.base.errors import Problem
 from hotplug.concurrency.locks import PollingLock
+from hotplug.host.state.history import GoodSource
 from hotplug.sources.unit import Unit, same_source
 
 _MAX_REJECTIONS = 10
@@ -169,5 +170,5 @@ class Overrides:
 
 def standing(disabled: Iterable[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:
     """Return, for each overruled plugin, "disabled" or the digest that it is rolled back to."""
-    digests = {name: rollback.units[name].sha256 for name, rollback in rollbacks.items()}
+    digests = {name: GoodSource.of(name, each.units).sha256 for name, each in rollbacks.items()}
     return digests | dict.fromkeys(disabled, "disabled")

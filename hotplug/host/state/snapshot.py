@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hotplug.host.state import overrides
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.host_state import HostState
 from hotplug.host.state.overrides import Rejection, Rollback
-from hotplug.sources.unit import Unit
 
 
 class OverridesSnapshot(NamedTuple):
@@ -15,7 +15,7 @@ class OverridesSnapshot(NamedTuple):
 
     disabled: set[str]
     rollbacks: dict[str, Rollback]
-    good: dict[str, list[dict[str, Unit]]]
+    good: dict[str, list[GoodSource]]
     stale: set[str]
     """These plugins start on their last good source, as the disk may have a newer one."""
     rejections: tuple[Rejection, ...] = ()
@@ -67,5 +67,5 @@ def restore(state: HostState, snapshot: OverridesSnapshot) -> set[str]:
             loadable = known.union(state.settings.require)
             state.overrides.postpone(lambda name: name not in loadable)
         for name, good in snapshot.good.items():
-            state.record(good[-1][name]).good = list(good)
+            state.set_history(name, good)
         return state.reconsider(names) | state.use_last_good(snapshot.stale)
