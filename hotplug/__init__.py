@@ -12,6 +12,9 @@ from hotplug.base.errors import HotplugError, Problem, UsageError
 if TYPE_CHECKING:
     from hotplug.api.default import start
     from hotplug.api.host import Host
+    from hotplug.configuration.config import config
+    from hotplug.configuration.data_files import read_bytes, read_text
+    from hotplug.configuration.secret import Secret
     from hotplug.extensions.around.decorator import around
     from hotplug.hooks.declare import hookpoint
     from hotplug.hooks.dispatch.pinning import pinned
@@ -39,15 +42,19 @@ __all__ = [
     "Problem",
     "Profile",
     "Recorder",
+    "Secret",
     "Session",
     "UsageError",
     "around",
     "background",
+    "config",
     "hookimpl",
     "hookpoint",
     "keep",
     "on_unload",
     "pinned",
+    "read_bytes",
+    "read_text",
     "span",
     "start",
     "variants",
@@ -65,6 +72,10 @@ _IMPORTED_ON_USE = {
     "Frame": "instruments.profile.model",
     "Profile": "instruments.profile.model",
     "Recorder": "tuning.recorder",
+    "Secret": "configuration.secret",
+    "config": "configuration.config",
+    "read_bytes": "configuration.data_files",
+    "read_text": "configuration.data_files",
     "around": "extensions.around.decorator",
     "hookimpl": "hooks.model.impls",
     "hookpoint": "hooks.declare",

@@ -15,6 +15,7 @@ Reason = Literal[
     "untrusted",
     "too-large",
     "restart-needed",
+    "config",
     "rejected",
 ]
 

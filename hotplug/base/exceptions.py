@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from hotplug.base.redaction import redact
+
 
 def is_a(error: object, *kinds: type[BaseException]) -> bool:
     """Like `isinstance`, which would ask the object for its `__class__`."""
@@ -24,7 +26,8 @@ def type_name(error: BaseException) -> str:
 
 def message(error: BaseException) -> str:
     with contextlib.suppress(BaseException):
-        return str.__str__(str(error))  # `__str__` may return an instance of a subclass of `str`.
+        # `__str__` may return an instance of a subclass of `str`.
+        return redact(str.__str__(str(error)))
     return "(its message cannot be printed)"
 
 

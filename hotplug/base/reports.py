@@ -84,7 +84,8 @@ def summary(error: BaseException, depth: int = 0) -> str:
 
 def render(headline: str, problem: Problem) -> str:
     """A whole report: what happened, where, and why."""
-    detail = problem.detail or (log.short_path(problem.file) if problem.file else "")
+    place = log.short_path(problem.file or "")
+    detail = problem.detail or ("" if problem.message.startswith(f"{place}:") else place)
     body = "\n".join(filter(None, [detail, problem.message]))
     return "\n  ".join([headline, *body.split("\n")])
 

@@ -81,8 +81,10 @@ class Engine:
         self.role = ProcessRole()
         self.instruments: list[str] = []
         """These are the names of the instruments that are attached."""
-        self.state = HostState(settings, registry, self._on_late_helper)
         self.catalog = Catalog(settings.group, trust)
+        self.state = HostState(
+            settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader
+        )
         self.runtime = self._new_runtime(watches=settings.watch)
         self.services: dict[type, Service] = {}
         self._services_lock = locks.native_rlock()
@@ -254,6 +256,9 @@ class Engine:
         declarations.report(mismatched)
         if is_following:
             declarations.await_loads(fallbacks)
+
+    def _wake_loader(self) -> None:
+        self.runtime.wake()
 
     def _on_late_helper(self, helper: Generation) -> None:
         self.runtime.handover.start([helper], [])

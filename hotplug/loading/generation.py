@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, ModuleType, TracebackType
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,7 @@ from hotplug.loading.module_locks import module_lock
 from hotplug.loading.requirements.metadata import NO_NEEDS
 from hotplug.loading.snapshot import SnapshotFinder, SnapshotLoader, wrap_reload
 from hotplug.loading.visibility import ModuleVisibility
+from hotplug.sources.resources.source import Resources
 from hotplug.sources.unit import Unit
 
 
@@ -56,6 +58,12 @@ class Scope(Protocol):
     @property
     def units(self) -> Mapping[str, Unit]: ...
 
+    @property
+    def resources(self) -> Resources: ...
+
+    def follow(self, name: str, reader: Generation) -> Unit:
+        """Return the unit of a resource, which is among `units` from now on."""
+
     def provide(self, name: str) -> Generation:
         """Return the generation to import under a unit's name, or raise `ModuleNotFoundError`."""
 
@@ -64,6 +72,9 @@ class Scope(Protocol):
 
     def note_import(self, importer: Generation) -> None:
         """Hear that a generation's `imports` or `retry_on` have grown."""
+
+    def note_late_read(self, reader: Generation, unit: Unit) -> None:
+        """Hear that a resource has become part of a live generation, and so of its rollback."""
 
 
 class ImportedCopy(NamedTuple):
@@ -74,6 +85,20 @@ class ImportedCopy(NamedTuple):
     """The module's `__spec__`, which changes if Python runs the file again."""
     data: bytes
     """The source that the module is taken to run."""
+
+
+class Reads:
+    """What a generation remembers of its configuration and data, beside their units."""
+
+    def __init__(self) -> None:
+        self.late: dict[object, Callable[[Generation], object]] = {}
+        """For each read made after its load, a function that makes it again in a successor."""
+        self.late_names: set[str] = set()
+        """The resources that only those reads have asked for."""
+        self.results: dict[object, Any] = {}
+        """What `config` has returned, by class."""
+        self.shown: dict[str, Any] | None = None
+        """Its configuration as `status` shows it, with references in place of secrets."""
 
 
 class Generation(Provider):
@@ -87,7 +112,8 @@ class Generation(Provider):
     def __init__(
         self, unit: Unit, number: int, scope: Scope, registry: Registry, store: KeepStore
     ) -> None:
-        sources = {file.path: file.data for file in unit.files.values() if not file.is_namespace}
+        code = () if unit.is_resource else unit.files.values()
+        sources = {file.path: file.data for file in code if not file.is_namespace}
         super().__init__(unit.module or unit.name, number, sources, registry)
         self.name, self.unit, self.is_plugin = unit.name, unit, unit.is_plugin
         self.root = unit.module or f"{scope.prefix}.{unit.name}"
@@ -116,6 +142,9 @@ class Generation(Provider):
         """The root, unit and subpackage of each name found in a package's folder on `sys.path`."""
         self.copies: dict[str, ImportedCopy] = {}
         """By path, those of its files that are also loaded as ordinary modules."""
+        self.reads: Reads | None = None
+        """What it has asked for with `config` and `read_bytes`. Most generations have none."""
+        self.created = time.time()
         self.failure: BaseException | None = None
         """The error that ended its load. Later importers get it too, so the code runs only once."""
         self.is_shared = False

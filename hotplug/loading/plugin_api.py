@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Awaitable, Callable, Iterator
-from types import FrameType
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, overload
 
 from hotplug.base import log
 from hotplug.base.errors import UsageError
-from hotplug.base.origin import origin_of
 from hotplug.base.reports import Place
 from hotplug.concurrency.event_loop import running_loop
-from hotplug.hooks.dispatch import callers
 from hotplug.hooks.model.params import Kind, innermost, params_of
 from hotplug.hooks.model.provider import GenerationState
-from hotplug.loading.generation import Generation, executing
+from hotplug.loading.caller import being_loaded, plugin_frames, registrant
+from hotplug.loading.generation import Generation
 from hotplug.loading.lifetime import JobRequest
 from hotplug.loading.module_locks import waiting_for_the_loop
 from hotplug.loading.requirements.needs import Unmet
@@ -58,7 +55,7 @@ def keep(
     _expect_callable("keep", factory, f"keep({key!r}, dict), not keep({key!r}, dict())")
     if close is not None:
         _expect_callable("keep", close, "close=lambda value: value.close()")
-    generation, place = next(_callers(), None) or _loading("keep")
+    generation, place = next(plugin_frames(), None) or being_loaded("keep")
 
     def make() -> Any:
         value = factory()
@@ -81,7 +78,7 @@ def on_unload(fn: F) -> F:
     The last one registered runs first. It also runs if the load fails, and at exit.
     """
     _expect_callable("on_unload", fn, "on_unload(file.close), not on_unload(file.close())")
-    lifetime = _registrant("on_unload").lifetime
+    lifetime = registrant("on_unload").lifetime
     lifetime.clean_ups.append(fn)
     lifetime.on_request()
     return fn
@@ -97,7 +94,7 @@ def while_live(fn: F) -> F:
         raise UsageError("@while_live goes on a generator: set up, then `yield`, then tear down")
     if _required(fn):
         raise UsageError(f"@while_live calls {fn.__name__}() with no arguments; remove them")
-    lifetime = _registrant("while_live").lifetime
+    lifetime = registrant("while_live").lifetime
     lifetime.holds.append(fn)
     lifetime.on_request()
     return fn
@@ -121,7 +118,7 @@ def background(fn: Any = None, /, *, once: bool = False) -> Any:
                 "@background goes on `def f(stop)`, which returns once the event `stop` is set, "
                 "or on `async def f()`, which is cancelled"
             )
-        lifetime = _registrant("background").lifetime
+        lifetime = registrant("background").lifetime
         lifetime.jobs.append(JobRequest(fn, once))
         lifetime.on_request()
         return fn
@@ -136,40 +133,6 @@ def _required(fn: Callable[..., Any]) -> int:
 def _expect_callable(caller: str, value: object, example: str) -> None:
     if not callable(value):
         raise UsageError(f"{caller} needs a function, and got {type(value).__name__}: {example}")
-
-
-def _callers() -> Iterator[tuple[Generation, Place]]:
-    """Yield the generations on this thread's stack, innermost first, up to a hook call."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != callers.FILENAME:
-        origin, code = origin_of(frame.f_globals), frame.f_code
-        if isinstance(origin, Generation):
-            yield origin, Place(code.co_filename, frame.f_lineno, code.co_name, origin)
-        elif code.co_name == "<module>" and executing.generation:
-            return  # This is an ordinary module that a plugin is importing.
-        frame = frame.f_back
-
-
-def _registrant(caller: str) -> Generation:
-    """Return a callback's owner: the module being loaded, or the plugin that called a helper."""
-    stack = list(_callers())
-    loading = (generation for generation, place in stack if place.function == "<module>")
-    plugins = (generation for generation, _ in stack if generation.is_plugin)
-    return next(loading, None) or next(plugins, None) or (stack or [_loading(caller)])[0][0]
-
-
-def _loading(caller: str) -> tuple[Generation, Place]:
-    """Return the generation that this thread is loading, for a caller whose frames name none.
-
-    That happens in a package that Python's own importer loads, whose modules have no `MARK`.
-    """
-    generation = executing.generation
-    if generation is None:
-        raise UsageError(
-            f"{caller} works only in a plugin that a host has loaded; "
-            "in a test, load the file with the hotplug_host fixture"
-        )
-    return generation, Place(generation.unit.path, 1, origin=generation)
 
 
 def _opens_when_awaited(value: object) -> bool:

@@ -11,6 +11,7 @@ from hotplug.base.errors import Problem
 from hotplug.sources.folder import Folder, is_gone
 from hotplug.sources.installed.entry_points import EntryPoints
 from hotplug.sources.installed.environment import Environment
+from hotplug.sources.resources.source import Resources
 from hotplug.sources.trust import Trust
 from hotplug.sources.unit import Findings, ScanContext, Source, Unit
 
@@ -28,6 +29,7 @@ class Catalog:
         self.signed_folders: list[SignedFolder] = []
         """All the folders if the host has allowed signers, and otherwise none."""
         self.entry_points = EntryPoints(group, self.environment)
+        self.resources = Resources(trust, lambda: self.folders, self.entry_points)
         self.changed: set[str] = set()
         """The names that `take_changes` will return."""
         self.is_release = False
@@ -37,7 +39,7 @@ class Catalog:
 
     @property
     def sources(self) -> list[Source]:
-        return [*self.folders, self.entry_points]
+        return [*self.folders, self.entry_points, self.resources]
 
     @property
     def unsettled(self) -> dict[str, float]:
@@ -64,7 +66,7 @@ class Catalog:
 
     def take_watch_changes(self, renew_installed: bool) -> dict[str, bool | None]:
         """The part of `directories` that needs attention, with `None` for a watch to remove."""
-        touched: set[str] = set()
+        touched = self.resources.watches.take_touched()
         for folder in self.folders:
             touched |= folder.index.watches.take_touched()
         installed = self.entry_points.directories()
@@ -93,6 +95,9 @@ class Catalog:
                 self._add_findings(folder.findings, context)
                 found = True
         changed = self.entry_points.scan(context)
+        if files := self.resources.scan(context):
+            changed = changed | files
+            self._add_findings(self.resources.findings, context)
         self.changed |= changed
         return found or bool(changed)
 
@@ -129,6 +134,8 @@ class Catalog:
             verification.check_signers(self.trust, units)
 
     def _unit(self, name: str) -> Unit | None:
+        if name in self.resources.units:
+            return self.resources.units[name]
         found = [folder.units[name] for folder in self.folders if name in folder.units]
         if len(found) > 1:  # A file that was moved stays in its first folder for the grace period.
             found = [unit for unit in found if not is_gone(unit)] or found[:1]

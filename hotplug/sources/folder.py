@@ -56,6 +56,11 @@ class Folder:
     def problem(self) -> Problem | None:
         return self.index.problem
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether its files can be read now. While it is gone, what it held keeps serving."""
+        return os.path.isdir(self.index.real or self.path)
+
     def directories(self) -> dict[str, bool]:
         return self.index.watches.directories
 
@@ -73,7 +78,7 @@ class Folder:
         for name in due - noted:
             if self._is_missing(name):
                 self.index.update_forms(name)
-        changed = self._update(noted | due, context, self._grace(context))
+        changed = self._update(noted | due, context, self.grace(context))
         if context.everything:
             changed |= self._scan_next_turn(context)
         return changed
@@ -108,11 +113,11 @@ class Folder:
         if not self._unchecked:
             self._unchecked = list(self.index.forms)
             names |= self.index.find_new_names()
-        changed = self._update(names, context, self._grace(context))
+        changed = self._update(names, context, self.grace(context))
         while self._unchecked:
             names = {name for name in self._unchecked[-_BACKSTOP_STEP:] if name in self.index.forms}
             del self._unchecked[-_BACKSTOP_STEP:]
-            changed |= self._update(names, context, self._grace(context))
+            changed |= self._update(names, context, self.grace(context))
             if time.monotonic() > deadline:
                 break
         return changed
@@ -132,7 +137,7 @@ class Folder:
         if index.was_swapped:
             changed = self._update(names, context._replace(asked=True), grace=0.0)
         else:
-            changed = self._update(names, context, self._grace(context))
+            changed = self._update(names, context, self.grace(context))
         if index.exposed and any(unit.is_plugin for unit in self.units.values()):
             index.problem = index.exposed  # The plugins report it, so the folder need not.
         index.report(
@@ -140,7 +145,7 @@ class Folder:
         )
         return changed
 
-    def _grace(self, context: ScanContext) -> float:
+    def grace(self, context: ScanContext) -> float:
         """A folder that is made again is empty at first, so its files may be missing for longer."""
         return STILL if context.now < self._refilling_until else GRACE
 

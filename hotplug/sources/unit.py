@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from hotplug.base.errors import Problem
+from hotplug.sources import resource_names
 
 
 class SourceFile(NamedTuple):
@@ -49,6 +51,11 @@ class Unit(NamedTuple):
     proofs: dict[str, SignedManifest] | None = None
     """For a unit of a signed folder: each signer's latest release that had this very source."""
 
+    @property
+    def is_resource(self) -> bool:
+        """Whether it is configuration or data. Its bytes, unless it is absent, are `files[""]`."""
+        return self.name.startswith(resource_names.PREFIXES)
+
 
 def same(one: Unit | None, other: Unit | None) -> bool:
     """Whether loading one unit in place of the other would change nothing."""
@@ -76,6 +83,16 @@ def digest(files: Mapping[str, SourceFile]) -> str:
         total.update(ascii((name, files[name].is_package, len(files[name].data))).encode())
         total.update(files[name].data)
     return total.hexdigest()
+
+
+def digest_with_resources(unit: Unit, others: Iterable[Unit]) -> str:
+    """The `sha256` shown for a plugin: its own, unless `others` has configuration or data."""
+    used = sorted(
+        (os.path.relpath(each.path, os.path.dirname(unit.path)), each.sha256)
+        for each in others
+        if each.is_resource and each.sha256
+    )
+    return hashlib.sha256(ascii((unit.sha256, used)).encode()).hexdigest() if used else unit.sha256
 
 
 class ScanContext(NamedTuple):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from hotplug.sources.catalog import Catalog
+from hotplug.sources.unit import Unit
 
 if TYPE_CHECKING:
     from hotplug.sources.signing.signed_folder import AcceptedRelease
@@ -15,15 +17,19 @@ class Inheritance(NamedTuple):
     identity: Identity
     releases: dict[str, AcceptedRelease]
     """By folder. A worker that starts in the middle of a copy serves what its parent serves."""
+    resources: dict[str, Unit]
+    """The configuration and data files of those releases that the parent's plugins use."""
 
 
-def of(catalog: Catalog) -> Inheritance:
+def of(catalog: Catalog, live: Iterable[Unit]) -> Inheritance:
     releases = {folder.path: folder.accepted for folder in catalog.signed_folders}
-    return Inheritance(catalog.trust.identity_in_use(), releases)
+    resources = {unit.name: unit for unit in live if unit.is_resource and unit.proofs}
+    return Inheritance(catalog.trust.identity_in_use(), releases, resources)
 
 
 def adopt(catalog: Catalog, inheritance: Inheritance) -> None:
     """Before the first scan."""
     catalog.trust.use_identity(inheritance.identity)
+    catalog.resources.inherited = dict(inheritance.resources)
     for folder in catalog.signed_folders:
         folder.accepted = inheritance.releases.get(folder.path, folder.accepted)

@@ -124,7 +124,7 @@ def _pack(host: hosts.RunningHost, engine: Engine) -> HostBootstrap:
         endpoint.cwd,
         endpoint.socket,
         snapshot.take(engine.state),
-        inheritance.of(engine.catalog),
+        inheritance.of(engine.catalog, (each.unit for each in engine.live_generations())),
         engine.role.runs_jobs and not hosts.is_in_callback(),
         decryptors,
     )

@@ -61,6 +61,8 @@ def generations(group: list[Json]) -> str:
 
 def problem_text(headline: str, problem: Json) -> str:
     place = log.short_path(problem["file"] or "")
+    if problem["message"].startswith(f"{place}:"):
+        place = ""
     place += f":{problem['line']}" if place and problem["line"] else ""
     body = "\n".join(filter(None, [problem.get("detail") or place, problem["message"]]))
     return "\n  ".join([f"{headline} ({problem['reason']})", *body.split("\n")])

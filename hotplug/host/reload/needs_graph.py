@@ -26,8 +26,16 @@ class NeedsGraph:
         if name not in self._read:
             unit = self.units[name]
             file = _entry_file(unit.entry, self.units) if unit.entry else unit.files.get("")
-            self._read[name] = read_needs(file) if file and not unit.module else NO_NEEDS
+            has_block = file and not (unit.module or unit.is_resource)
+            self._read[name] = read_needs(file) if file and has_block else NO_NEEDS
         return self._read[name]
+
+    def with_data(self, unit: Unit) -> list[Needs]:
+        """Return the blocks whose `data` reloads a unit. An entry point's reloads its package."""
+        if not unit.module:
+            return [] if unit.entry else [self.needs_of(unit.name)]
+        entries = (each for each in self.units.values() if each.entry)
+        return [self.needs_of(each.name) for each in entries if each.sha256 == unit.sha256]
 
     def cycle_through(self, start: str) -> list[str] | None:
         """Return a chain of needs that leads from a plugin back to it, if there is one."""

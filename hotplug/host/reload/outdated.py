@@ -13,7 +13,7 @@ class OutdatedCheck:
     """Compares live generations with the units of one reload, and remembers what it found."""
 
     def __init__(self, state: HostState, units: Mapping[str, Unit], forced: Set[str]) -> None:
-        self._state, self._units, self._forced = state, units, forced
+        self._state, self.units, self._forced = state, units, forced
         self._known: dict[Generation, bool] = {}
 
     def is_outdated(self, name: str) -> bool:
@@ -41,11 +41,11 @@ class OutdatedCheck:
     def _differs(self, live: Generation) -> bool:
         if live.name in self._forced or self._state.live(live.name) is not live:
             return True
-        now = self._units.get(live.name)
+        now = self.units.get(live.name)
         if not same(now and now._replace(fixed=live.unit.fixed or now.fixed), live.unit):
             return True
         if live.mismatch and not self._state.registry.check([live], [live]):
             return True  # The hook point that it did not fit has changed again.
-        if any(not same(self._units.get(name), unit) for name, unit in list(live.retry_on.items())):
+        if any(not same(self.units.get(name), unit) for name, unit in list(live.retry_on.items())):
             return True
         return any(self._state.live(name) for name in list(live.failed_imports))

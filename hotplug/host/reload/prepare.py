@@ -14,10 +14,12 @@ from hotplug.host.reload import checks, discover
 from hotplug.host.reload.needs_graph import NeedsGraph
 from hotplug.host.reload.outdated import OutdatedCheck
 from hotplug.host.state.host_state import Failure, HostState
-from hotplug.loading import copies
+from hotplug.loading import copies, resources
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import prebind
 from hotplug.loading.requirements import needs
+from hotplug.sources import resource_names
+from hotplug.sources.unit import Unit
 
 _NOTHING = ("", math.inf)
 
@@ -36,6 +38,7 @@ class Preparation:
         self, state: HostState, forced: Set[str], is_abandoned: Callable[[], bool]
     ) -> None:
         self.state, self.prefix, self.units = state, state.prefix, state.units
+        self.resources = state.resources
         self.names: set[str] = set()
         """The reload has claimed these names, so no other touches them."""
         self.fresh: dict[str, Generation] = {}
@@ -132,6 +135,7 @@ class Preparation:
             discover.collect_answers(generation, discover.run_plugin(generation))
             checks.check_still_answers(self.state, generation)
         prebind.bind_imports(generation, self.state.live)
+        resources.repeat_late_reads(generation, self.state.live(generation.name))
         copies.note(generation)
 
     # Letting the others go on without a slow load.
@@ -170,6 +174,21 @@ class Preparation:
 
     # The methods of `Scope`.
 
+    def follow(self, name: str, reader: Generation) -> Unit:
+        unit = self.state.follow(name, reader)
+        with self.state.lock:
+            if self.must_restart:
+                raise Restart
+            if name not in self.units:
+                self.units = {**self.units, name: unit}
+                self._outdated.units = self._needs.units = self.units
+            unit = self.units[name]
+            if unit.problem or name.startswith(resource_names.SECRET):
+                # It gets no generation. The claim makes a change to it wait for the commit.
+                self._requests.add((self.current[0], name))
+                self.claim(self.state.affected([name]) if self.state.live(name) else {name})
+            return unit
+
     def provide(self, name: str) -> Generation:
         with self.state.lock:
             if self.must_restart:
@@ -196,11 +215,15 @@ class Preparation:
                 self._load_needed(self.provide(name))
         if absent := [name for name in generation.needs.plugins if not self._is_present(name)]:
             raise needs.Unmet(checks.missing_plugins(self.state, generation, absent))
+        resources.bind_declared(generation, self._needs.with_data(generation.unit))
         copies.note(generation, self.state.live(generation.name))
         prebind.bind_look_ups(generation, self.state.live(generation.name))
 
     def note_import(self, importer: Generation) -> None:
         """Do nothing: the commit indexes all of a generation's imports."""
+
+    def note_late_read(self, reader: Generation, unit: Unit) -> None:
+        """Do nothing: the commit remembers all of a plugin's source."""
 
     def _load_needed(self, generation: Generation) -> None:
         if not generation.is_running(generation.root):

@@ -38,6 +38,8 @@ class Retries:
         self._pause = min(self._pause * 2, _LONGEST_PAUSE) if waiting else _IDLE_PAUSE
         self.due = now + self._pause
         self._renew_lines()
+        if self._state.resources.units:
+            self._state.drop_unused_resources()
         outside = {name for name, retry in waiting.items() if isinstance(retry, FromOutside)}
         if outside and (asked or self._scanner.mode != "off"):
             (environment := self._scanner.catalog.environment).refresh()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hotplug.base.errors import UsageError
-from hotplug.sources.unit import Unit
+from hotplug.sources.unit import Unit, digest_with_resources
 
 MAX_SOURCES = 10
 SHOWN_DIGITS = 12
@@ -36,8 +36,9 @@ class GoodSource(NamedTuple):
     @classmethod
     def of(cls, plugin: str, units: dict[str, Unit], time: float | None = None) -> GoodSource:
         digests = {name: unit.sha256 for name, unit in units.items()}
-        whole = own = digests[plugin]
-        if helpers := sorted(each for each in digests.items() if each[0] != plugin):
+        whole = own = digest_with_resources(units[plugin], units.values())
+        code = {name for name, unit in units.items() if not unit.is_resource} - {plugin}
+        if helpers := sorted((name, digests[name]) for name in code):
             whole = hashlib.sha256(ascii((own, helpers)).encode()).hexdigest()
         return cls(whole, own, digests, time, units)
 

@@ -10,20 +10,23 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Set
 from operator import attrgetter
 from typing import NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from hotplug.base.errors import LoadError, Problem
 from hotplug.concurrency import locks
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.registry import Registry
+from hotplug.host.state import history
 from hotplug.host.state.dependencies import DependencyIndex
 from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Overrides
 from hotplug.host.state.settings import Settings
+from hotplug.loading import resources
 from hotplug.loading.generation import Generation, Scope
 from hotplug.loading.lifetime import KeepStore
 from hotplug.loading.requirements import needs
 from hotplug.loading.requirements.metadata import read_needs
+from hotplug.sources.resources.source import Resources
 from hotplug.sources.unit import Unit, same
 
 _ROW = attrgetter("name", "is_plugin", "live", "failure")
@@ -65,9 +68,14 @@ class HostState:
     """The units and generations of one host. It is the `Scope` of those that are not loading."""
 
     def __init__(
-        self, settings: Settings, registry: Registry, on_late_helper: Callable[[Generation], None]
+        self,
+        settings: Settings,
+        registry: Registry,
+        followed: Resources,
+        on_late_helper: Callable[[Generation], None],
+        wake_loader: Callable[[], None],
     ) -> None:
-        self.settings, self.registry = settings, registry
+        self.settings, self.registry, self.resources = settings, registry, followed
         self.lock = locks.native_rlock()
         self.prefix = ""
         self.disk: dict[str, Unit] = {}
@@ -89,7 +97,9 @@ class HostState:
         """A higher layer sets this if it puts sources of an earlier run into the histories."""
         self.listeners: list[Callable[[Iterable[str]], None]] = []
         """They are told, under the lock, the names whose history or overrides may have changed."""
-        self._on_late_helper = on_late_helper
+        self._on_late_helper, self._wake_loader = on_late_helper, wake_loader
+        self._readers: dict[str, WeakSet[Generation]] = {}
+        """For each resource, the generations that have asked for it."""
         self._stores: WeakValueDictionary[str, KeepStore] = WeakValueDictionary()
         self._index = DependencyIndex()
         self._unindexed: set[str] = set()
@@ -104,6 +114,8 @@ class HostState:
             else:
                 self.disk.pop(name, None)
         self._follow_renames(renames)
+        for name in self.overrides.resources() - self.disk.keys():
+            self._begin_following(name)  # The override comes from another process.
         return self.reconsider({*changes, *self.overrides.end_outdated(self.disk)})
 
     def _follow_renames(self, renames: Mapping[str, str]) -> None:
@@ -136,8 +148,8 @@ class HostState:
         for listener in self.listeners:
             listener(names)
 
-    def set_history(self, plugin: str, history: list[GoodSource]) -> None:
-        self.record(Unit(plugin, True, "", "")).good = history
+    def set_history(self, plugin: str, sources: list[GoodSource]) -> None:
+        self.record(Unit(plugin, True, "", "")).good = sources
         self._notify([plugin])
 
     def units_of(self, plugin: str, source: GoodSource) -> dict[str, Unit]:
@@ -160,6 +172,45 @@ class HostState:
             self.overrides.postpone(None)
             names |= self.disk.keys() - self.units.keys()
         return self.reconsider(names)
+
+    # Resources, which are on `disk` only while something has a use for them.
+
+    def follow(self, name: str, reader: Generation) -> Unit:
+        with self.lock:
+            self._readers.setdefault(name, WeakSet()).add(reader)
+        if name not in self.disk:
+            self._begin_following(name)
+        return self.units[name]
+
+    def _begin_following(self, name: str) -> None:
+        tracker = self.resources.open(name)
+        with self.lock:
+            if name not in self.disk:
+                unit = self.resources.add(tracker)
+                self.overrides.complete(unit)
+                self.units = {**self.units, name: self.overrides.wanted(name, unit) or unit}
+                self.disk[name] = unit
+        self._wake_loader()
+
+    def drop_unused_resources(self) -> None:
+        """Stop watching, and holding in memory, the files that nothing reads any more."""
+        with self.lock:
+            wanted = self.overrides.resources().union(
+                self.claimed, *(failure.watches for failure in self.failures.values())
+            )
+            unused = [n for n in self.resources.units.keys() - wanted if not self._is_read(n)]
+            for name in unused:
+                self.resources.drop(name)
+                self._readers.pop(name, None)
+                del self.disk[name]
+                if name in self.records:
+                    self.forget(name)
+            self.reconsider(unused)
+
+    def _is_read(self, name: str) -> bool:
+        ended = (GenerationState.RETIRED, GenerationState.DISCARDED)
+        readers = self._readers.get(name, ())
+        return bool(self.live(name)) or any(each.state not in ended for each in readers)
 
     # What is live.
 
@@ -264,11 +315,26 @@ class HostState:
             raise ImportError("this load was given up")
         if generation.unit.problem:
             raise LoadError(generation.unit.problem)
-        if "" in generation.unit.files and not generation.unit.module:
-            needs.check(read_needs(generation.unit.files[""]))
+        if generation.sources and not generation.unit.module:
+            needs.check(declared := read_needs(generation.unit.files[""]))
+            resources.bind_declared(generation, [declared])
 
     def note_import(self, importer: Generation) -> None:
         self._unindexed.add(importer.name)  # This runs inside hook calls, so it takes no lock.
+
+    def note_late_read(self, reader: Generation, unit: Unit) -> None:
+        with self.lock:
+            for name in self.affected([reader.name]):
+                record = self.records.get(name)
+                if (
+                    record
+                    and record.good
+                    and record.live
+                    and reader in record.live.import_closure()
+                ):
+                    *older, last = record.good
+                    source = GoodSource.of(name, last.units | {unit.name: unit}, last.time)
+                    self.set_history(name, history.joined(older, [source]))
 
     def absent(self, name: str) -> ModuleNotFoundError:
         module = f"{self.prefix}.{name}"

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from hotplug.base.errors import Problem
 from hotplug.concurrency.locks import PollingLock
 from hotplug.host.state.history import GoodSource
+from hotplug.sources import resource_names
 from hotplug.sources.unit import Unit, same_source
 
 _MAX_REJECTIONS = 10
@@ -115,8 +116,21 @@ class Overrides:
         """Begin, replace or, with `None`, end a plugin's rollback."""
         before = self._rollbacks.pop(name, None)
         if rollback:
-            self._rollbacks[name] = rollback
+            over = {each: _without_contents(unit) for each, unit in rollback.over.items()}
+            self._rollbacks[name] = rollback._replace(over=over)
         return {unit for each in (before, rollback) if each for unit in each.units}
+
+    def resources(self) -> set[str]:
+        """Return the resources whose change would end a rollback or a rejection."""
+        names = [name for each in self._rollbacks.values() for name in each.over]
+        names += [name for each in self.rejections for name in each.digests]
+        return {name for name in names if name.startswith(resource_names.PREFIXES)}
+
+    def complete(self, resource: Unit) -> None:
+        """Tell the rollbacks what a resource is on disk, if it was not followed when they began."""
+        for rollback in self._rollbacks.values():
+            if resource.name in rollback.over and rollback.over[resource.name] is None:
+                rollback.over[resource.name] = _without_contents(resource)
 
     def end_outdated(self, disk: Mapping[str, Unit]) -> set[str]:
         """End each rollback whose files have changed since it began."""
@@ -166,6 +180,11 @@ class Overrides:
                 it for it in self._rejections[name] if it.digests not in ended
             ]
         return freed
+
+
+def _without_contents(unit: Unit | None) -> Unit | None:
+    """A file that has never loaded may have a secret in it by mistake, so it is never passed on."""
+    return unit._replace(files={}) if unit and unit.is_resource else unit
 
 
 def standing(disabled: Iterable[str], rollbacks: Mapping[str, Rollback]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from hotplug.hooks.extension import Description
 from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.registry import Registry
 from hotplug.host.state.host_state import Failure, HostState
-from hotplug.loading import copies
+from hotplug.loading import copies, resources
 from hotplug.loading.generation import Generation
 
 State = Literal["live", "stale", "failed", "waiting", "disabled"]
@@ -156,7 +156,7 @@ def _own_fields(
         "state": shown,
         "generation": live.number if live else state.counts.get(name, 0),
         "source": unit.path,
-        "sha256": unit.sha256,
+        "sha256": resources.shown_digest(live) if live else unit.sha256,
         "problem": problem,
         "rolled_back": state.overrides.rollback_of(name) is not None,
     }

@@ -17,6 +17,8 @@ from hotplug.loading.imports import resolve
 
 def bind_imports(generation: Generation, previous: Callable[[str], Generation | None]) -> None:
     """Link what may be imported later, and run now what the previous generation had run."""
+    if generation.unit.is_resource:
+        return
     names = set(_targets(generation))
     _check_none_is_lost(generation, previous(generation.name), names)
     for name in sorted(names):

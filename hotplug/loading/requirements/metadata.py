@@ -12,7 +12,7 @@ from hotplug.base.reports import Place
 from hotplug.sources.unit import SourceFile
 
 _OPENING, _CLOSING = "# /// script", "# ///"
-_OUR_KEYS = ("needs", "env", "after", "before")
+_OUR_KEYS = ("needs", "env", "after", "before", "data")
 _warned: dict[str, int] = {}
 """By path, a hash of the source last warned about. One load reads a block several times."""
 
@@ -26,6 +26,8 @@ class Needs(NamedTuple):
     env: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     before: tuple[str, ...] = ()
+    data: tuple[str, ...] = ()
+    """Patterns for the files that the plugin opens by path."""
     file: str | None = None
     line: int | None = None
     uv: object = None

@@ -28,7 +28,8 @@ class _OpenFile(NamedTuple):
 class Debouncer:
     """Keeps the last whole state of one unit's files. Its only clock is `ScanContext.now`."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = reading.MAX_BYTES) -> None:
+        self._limit = limit
         self.settled: dict[str, bytes] = {}
         """The last whole state of the files, by relative path."""
         self.exposed: str | None = None
@@ -98,7 +99,7 @@ class Debouncer:
         known = self._contents.get(name)
         if known and path not in context.writing and reading.is_current(known, path):
             return known.data
-        found = reading.read(path, shown)
+        found = reading.read(path, shown, self._limit)
         if found is None:
             return None
         # The kernel knows best whether a writer is at work, and the last event knows next best.

@@ -62,7 +62,7 @@ def is_current(known: FileContents, path: str) -> bool:
         return False  # Only a read can tell whether the file is absent or unreadable.
 
 
-def read(path: str, shown: str) -> FileContents | None:
+def read(path: str, shown: str, limit: int = MAX_BYTES) -> FileContents | None:
     """`None` if no regular file is there. `shown` is the path by which the user knows it."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -71,12 +71,12 @@ def read(path: str, shown: str) -> FileContents | None:
             return None
         raise
     try:
-        return _read_open(descriptor, path, shown)
+        return _read_open(descriptor, path, shown, limit)
     finally:
         os.close(descriptor)
 
 
-def _read_open(descriptor: int, path: str, shown: str) -> FileContents | None:
+def _read_open(descriptor: int, path: str, shown: str, limit: int) -> FileContents | None:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return None
@@ -85,7 +85,7 @@ def _read_open(descriptor: int, path: str, shown: str) -> FileContents | None:
     age = now - status.st_ctime
     leased = None if age > STILL and local else _lease(descriptor)
     try:
-        data = _contents(descriptor, status.st_size, shown)
+        data = _contents(descriptor, status.st_size, shown, limit)
         unchanged = signature(os.fstat(descriptor)) == signature(status)
     finally:
         if leased:
@@ -99,8 +99,8 @@ def _read_open(descriptor: int, path: str, shown: str) -> FileContents | None:
     return FileContents(data, signature(status), is_reliable(status, now), is_open, exposed)
 
 
-def _contents(descriptor: int, size: int, shown: str) -> bytes:
-    if size > MAX_BYTES:
+def _contents(descriptor: int, size: int, shown: str, limit: int) -> bytes:
+    if size > limit:
         message = (
             f"the file has {size:,} bytes, and the limit for a source file is 8 MiB; "
             "move its data to a file of its own"

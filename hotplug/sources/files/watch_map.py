@@ -54,9 +54,16 @@ class WatchMap:
 
     def owners(self, path: str, suffixes: Container[str]) -> Set[str]:
         """The units that an event at this path may have changed."""
-        owners = self._links.get(path, set()) | self._watched.get(path, set())
-        packages = self._packages.get(os.path.dirname(path))
+        owners, packages = self.owners_of_path(path), self.listers(os.path.dirname(path))
         return owners | packages if packages and may_be_module(path, suffixes) else owners
+
+    def owners_of_path(self, path: str) -> Set[str]:
+        """The units that have this very path among their links or their directories."""
+        return self._links.get(path, set()) | self._watched.get(path, set())
+
+    def listers(self, directory: str) -> Set[str]:
+        """The units that a new entry of this directory could become part of."""
+        return self._packages.get(directory, set())
 
     def take_touched(self) -> set[str]:
         """The directories whose watches must be added, renewed or removed.

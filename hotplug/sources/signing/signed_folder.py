@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from hotplug.base import log
@@ -37,6 +38,8 @@ class AcceptedRelease(NamedTuple):
     proof: SignedManifest | None = None
     signers: bytes = b""
     signer: str = ""
+    listed: Mapping[str, str] = {}
+    """The checksum of each of its files, by path."""
 
 
 class SignedFolder:
@@ -68,6 +71,20 @@ class SignedFolder:
     @property
     def problem(self) -> Problem | None:
         return self.index.problem
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the release on disk is the accepted one."""
+        return not (self.refusal or self._doubt) and os.path.isdir(self.index.real or self.path)
+
+    def with_proof(self, unit: Unit) -> Unit:
+        """Record in a resource's unit that the accepted release has it."""
+        accepted = self.accepted
+        if unit.proofs is None:
+            unit = unit._replace(proofs={})
+        if accepted.proof and unit.proofs is not None:
+            unit.proofs[accepted.signer] = accepted.proof
+        return unit
 
     def directories(self) -> dict[str, bool]:
         return self.index.watches.directories
@@ -151,7 +168,7 @@ class SignedFolder:
         self._listed = self._verifier.listed(proof)
         self._verifier.compare(index.real, self._listed, checksums, index.decryptors)
         units = {name: self._build(name, files) for name, files in stored.items() if files}
-        return AcceptedRelease(units, proof, signers, signer)
+        return AcceptedRelease(units, proof, signers, signer, self._listed)
 
     def _read_sources(self) -> tuple[dict[str, dict[str, bytes]], dict[str, str]]:
         """Each unit's files, and each file's SHA-256 by its path in the manifest."""

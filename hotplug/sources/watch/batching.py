@@ -16,7 +16,7 @@ from hotplug.base import log
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.files import listing, reading
 from hotplug.sources.files.debounce import QUIET
-from hotplug.sources.unit import Pending, ScanContext
+from hotplug.sources.unit import Pending, ScanContext, Source
 from hotplug.sources.watch.copiers import Copiers
 from hotplug.sources.watch.events import FileEvent
 
@@ -161,7 +161,8 @@ class SettleBatcher:
 
 
 def _unsettled_files(catalog: Catalog) -> dict[str, float]:
-    return {name: until for each in catalog.folders for name, until in each.unsettled.items()}
+    sources: list[Source] = [*catalog.folders, catalog.resources]
+    return {name: until for each in sources for name, until in each.unsettled.items()}
 
 
 def _walk(top: str) -> Iterator[tuple[str, reading.Signature]]:

@@ -60,7 +60,7 @@ class Scanner:
     def next_due(self, asked: bool) -> float:
         if self.mode == "off" and not asked:
             return math.inf
-        if self._had_event or (asked and self.catalog.changed):
+        if self._had_event or self.catalog.resources.has_new or (asked and self.catalog.changed):
             return 0.0
         return min([self._next_rescan, self._held_until, *self.catalog.unsettled.values()])
 

@@ -1,0 +1,1 @@
+"""What a plugin calls to get its configuration, its secrets and its data files."""
