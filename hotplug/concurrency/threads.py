@@ -40,6 +40,15 @@ def spawn(name: str, target: Work) -> threading.Thread:
     return thread
 
 
+def can_start() -> bool:
+    """Whether the process can have another thread."""
+    try:
+        spawn("probe", lambda: None)
+    except RuntimeError:
+        return False
+    return True
+
+
 def _run_marked(run: Callable[[Work], object], target: Work) -> None:
     _ours.add(me := thread_id())
     try:

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from hotplug.base import log, paths
 from hotplug.base.errors import HotplugError, UsageError
-from hotplug.concurrency import locks, threads
+from hotplug.concurrency import locks, sigterm, threads
 from hotplug.hooks.model.provider import owner_of
 from hotplug.host.engine import Engine
 from hotplug.instruments import lookup
@@ -218,6 +218,7 @@ class Attachments:
                         f"{new._claims[claim]}; wait for that one to end, or stop it"
                     )
             _attached.append(new)
+            sigterm.catch()  # The client is to get the results so far.
             self._publish()
 
     def remove(self, attachment: Attachment) -> None:

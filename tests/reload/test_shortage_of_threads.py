@@ -79,6 +79,13 @@ def test_callbacks_wait_for_a_thread(make_host, probe):
     wait_until(lambda: probe.seen == ["job 1", "out 1", "in 2", "job 2"])
 
 
+def test_a_load_that_could_not_start_its_own_thread_is_tried_again(host, greet):
+    with no_threads():
+        host.write("a.py", saying("a", "import threading\nthreading.Thread().start()"))
+        stays(lambda: greet() == [])
+    wait_until(lambda: greet() == ["a"])
+
+
 def test_many_clean_ups_share_a_few_threads(host, probe):
     clean_up = "on_unload(lambda: (time.sleep(0.02), note(threading.active_count())))"
     host.write("_shared.py", "X = 1")

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Set
 
 from hotplug.base import reports
-from hotplug.base.exhaustion import RetryWhenFreed, is_shortage
+from hotplug.base.exhaustion import RetryWhenFreed, has_descriptors, is_shortage
+from hotplug.concurrency import threads
 from hotplug.host.reload import checks, discover
 from hotplug.host.reload.needs_graph import NeedsGraph
 from hotplug.host.reload.outdated import OutdatedCheck
@@ -122,7 +123,8 @@ class Preparation:
         retry = needs.retry_after(error)
         if is_shortage(error):
             earlier = self.state.failures.get(generation.name)
-            retry = RetryWhenFreed(generation.unit.sha256, earlier and earlier.retry)
+            is_free = threads.can_start if type(error) is RuntimeError else has_descriptors
+            retry = RetryWhenFreed(generation.unit.sha256, earlier and earlier.retry, is_free)
         return Failure(problem, watches, retry)
 
     def _must_load(self, name: str) -> bool:
