@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hotplug.instruments.profile.model import Frame, Profile
     from hotplug.instruments.stack.spans import span
     from hotplug.loading.plugin_api import background, keep, on_unload, while_live
+    from hotplug.rescue.retry import retry_on_save
     from hotplug.tuning.recorder import Recorder
     from hotplug.tuning.variants import variants
 
@@ -55,6 +56,7 @@ __all__ = [
     "pinned",
     "read_bytes",
     "read_text",
+    "retry_on_save",
     "span",
     "start",
     "variants",
@@ -80,6 +82,7 @@ _IMPORTED_ON_USE = {
     "hookimpl": "hooks.model.impls",
     "hookpoint": "hooks.declare",
     "pinned": "hooks.dispatch.pinning",
+    "retry_on_save": "rescue.retry",
     "span": "instruments.stack.spans",
     "variants": "tuning.variants",
     "background": "loading.plugin_api",

@@ -14,6 +14,7 @@ from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
 from hotplug.instruments.hook_points import BuiltinHookPoints
+from hotplug.rescue.crash import CrashService
 from hotplug.workers import fork, fork_state, hosts, inheritance, spawn, supervisor, uwsgi
 from hotplug.workers.hosts import RunningHost
 from hotplug.workers.rerun import successor
@@ -57,6 +58,7 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
 def _add_services(engine: Engine) -> None:
     engine.service(Endpoint)  # It comes first so as to stop last, and instruments can still reply.
     engine.service(BuiltinHookPoints)
+    engine.service(CrashService)
     engine.registry.builder.planner = functools.partial(_plan, engine)
     if engine.settings.adopt:
         from hotplug.extensions.adopt.service import AdoptionService

@@ -64,6 +64,12 @@ _OPTIONS = [
         help="Reject a change that is this many times slower.  [default: 3]",
     ),
     click.option("--auto-promote/--no-auto-promote", default=None, help="Off: wait for `promote`."),
+    click.option(
+        "--hold-on-error",
+        is_flag=True,
+        default=None,
+        help="After an uncaught exception, keep the process so that its work can be saved.",
+    ),
     click.option("--adopt", metavar="PROJECT", help="Take over this project's pluggy managers."),
     click.option("--tuning-cache", metavar="FILE", help="Where tuned winners are stored."),
     click.option("--allowed-signers", metavar="FILE", help="Load only releases that these sign."),

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
@@ -22,6 +22,7 @@ from hotplug.cli.main import fail
 from hotplug.cli.runner.serving_again import Invocation
 from hotplug.cli.runner.targets import Main, RunTarget
 from hotplug.loading import tracebacks
+from hotplug.rescue.crash import CrashService
 
 T = TypeVar("T")
 
@@ -80,8 +81,18 @@ class TargetRunner:
 
         if inspect.iscoroutinefunction(entry):
             sys.exit(self._run_async(begin))
-        result = begin()
+        with self._holding_on_error():
+            result = begin()
         sys.exit(self._run_async(lambda: result) if inspect.iscoroutine(result) else result)
+
+    @contextlib.contextmanager
+    def _holding_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if engine := self.host._engine:
+                engine.service(CrashService).hold_if_asked(error)
+            raise
 
     def _load_for_adoption(self) -> Main:
         from hotplug.extensions.adopt.early_start import before_first_call
@@ -99,7 +110,8 @@ class TargetRunner:
         with asyncio.Runner() as runner:
             self.host.use_loop(runner.get_loop())
             try:
-                return runner.run(begin())
+                with self._holding_on_error():
+                    return runner.run(begin())
             finally:
                 self.host.finish()  # Do this now, while async clean-ups still have their loop.
 

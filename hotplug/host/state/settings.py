@@ -127,6 +127,7 @@ class Settings(NamedTuple):
     allowed_signers: Annotated[str | None, _signers] = None
     identity: Annotated[str | None, _optional(_path)] = None
     allow_world_writable: Annotated[bool, _flag] = False
+    hold_on_error: Annotated[bool, _flag] = False
     settle: Annotated[float, _seconds] = 0.0
     canary: Annotated[float | None, _share] = None
     shadow: Annotated[float | None, _share] = None

@@ -11,6 +11,7 @@ from hotplug.concurrency import threads
 from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument
 from hotplug.instruments.profile.model import Frame, Profile
+from hotplug.instruments.stack import crashed
 from hotplug.instruments.stack.snapshot import (
     RawFrame,
     Snapshot,
@@ -51,7 +52,7 @@ class Stacks(Instrument):
         idents, known, main = Snapshot.now().positions, threads.known(), threading.main_thread()
         main_first = sorted(idents, key=lambda ident: known.get(ident) is not main)
         for ident, raw_frames in read_stacks(main_first):
-            thread, stack = known.get(ident), self._shown(raw_frames)
+            thread, stack = known.get(ident), self._shown(crashed.stack_of(ident) or raw_frames)
             name = thread.name if thread else f"thread {ident}"
             yield {
                 "name": name,
