@@ -31,7 +31,7 @@ def hand_written(functions: list):
     return point
 
 
-def measure(plain: int, wrappers: int) -> list[float]:
+def measure(plain: int, wrappers: int, metrics: bool = False) -> list[float]:
     """The seconds that one call takes with hotplug, with pluggy, and with the loop."""
 
     def point(a, b, c): ...
@@ -40,7 +40,7 @@ def measure(plain: int, wrappers: int) -> list[float]:
         sources = [PLAIN] * plain + [WRAPPER] * wrappers
         for number, source in enumerate(sources):
             Path(folder, f"p{number}.py").write_text(source)
-        with hotplug.Host(folder, group=None, watch=False) as host:
+        with hotplug.Host(folder, group=None, watch=False, metrics=metrics) as host:
             manager, specs = pluggy.PluginManager("hotplug"), types.ModuleType("specs")
             specs.point = pluggy.HookspecMarker("hotplug")(point)
             manager.add_hookspecs(specs)

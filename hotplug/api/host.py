@@ -15,6 +15,7 @@ from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import threads
 from hotplug.concurrency.event_loop import running_loop
 from hotplug.concurrency.locks import PollingLock
+from hotplug.health.model import MAX_ERRORS, Health, error_share
 from hotplug.hooks.declare import HookPointDecorator
 from hotplug.hooks.registry import Registry
 from hotplug.host import operations
@@ -151,6 +152,13 @@ class Host:
     def status(self) -> HostStatus:
         engine = self._engine
         return engine.status() if engine else status.of_host(self.name, "off", [], [], [])
+
+    def health(self, *, ready: bool = False, max_errors: float = MAX_ERRORS) -> Health:
+        """Say what is wrong in this process. It is cheap enough to call in a route."""
+        from hotplug.health.checks import check
+
+        found = check(self._engine, error_share(max_errors))
+        return found.readiness() if ready else found
 
     def add_folder(self, path: PathLike) -> None:
         """Load another folder's plugins too. On a running host, returns once they are live."""

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 from hotplug.concurrency import sigterm
 from hotplug.control import discovery, supervisors
 from hotplug.control.server.endpoint import Endpoint
+from hotplug.health.program_counts import ProgramCounts
+from hotplug.health.watchdog import Watchdog
 from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
@@ -59,6 +61,8 @@ def _add_services(engine: Engine) -> None:
     engine.service(Endpoint)  # It comes first so as to stop last, and instruments can still reply.
     engine.service(BuiltinHookPoints)
     engine.service(CrashService)
+    engine.service(Watchdog)
+    engine.service(ProgramCounts)
     engine.registry.builder.planner = functools.partial(_plan, engine)
     if engine.settings.adopt:
         from hotplug.extensions.adopt.service import AdoptionService
@@ -147,4 +151,5 @@ def _start_from(
     with state.lock:
         queue.add(state.use_disk())
     engine.follow()
+    engine.service(ProgramCounts).begin_in_worker()
     endpoint.open()

@@ -24,6 +24,8 @@ GROUPS = {
         "status": "status",
         "events": "status",
         "history": "history",
+        "health": "monitor",
+        "metrics": "monitor",
     },
     "Change what it serves": {
         "reload": "operate",
@@ -127,7 +129,7 @@ def commands() -> None:
 
 def main() -> None:
     """Run the command line. If a command returns a function, run that outside click."""
-    if is_brief := sys.argv[1:2] in (["status"], ["ps"]):
+    if is_brief := sys.argv[1:2] in (["status"], ["ps"], ["health"]):
         # Health checks run these often, and garbage collection is a tenth of their time.
         gc.disable()
     try:

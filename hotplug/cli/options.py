@@ -80,6 +80,9 @@ _OPTIONS = [
         default=None,
         help="Load files and folders that any user can write to.",
     ),
+    click.option(
+        "--metrics/--no-metrics", default=None, help="On: count and time every hook call."
+    ),
     click.option("--control/--no-control", default=None, help="Off: no socket for commands."),
     click.option("--workers/--no-workers", default=None, help="Off: leave workers alone."),
     click.option(

@@ -21,6 +21,8 @@ from hotplug.control import sockets, supervisors
 
 _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
+_COUNTS_FILE = re.compile(r"(\d{1,9}-[0-9a-f]{8})\.counts(?:-lock|-draft)?")
+"""`health/program_counts.py` keeps these for a program that has a first process of its own."""
 
 
 class ProcessInfo(NamedTuple):
@@ -109,6 +111,22 @@ def sweep(folder: str) -> None:
             # The pid is unknown here, but the host may be alive in another container.
             _clear_if_dead(socket)
     supervisors.sweep(folder)
+    _sweep_counts(folder)
+
+
+def _sweep_counts(folder: str) -> None:
+    """Clear the counters of each program whose last process has ended."""
+    left = list(filter(None, map(_COUNTS_FILE.fullmatch, os.listdir(folder))))
+    if not left:
+        return
+    infos = list(map(_read_info, _sockets(folder)))
+    if None in infos:
+        return  # A process is just starting, and it may be a worker of any program.
+    running = {info.program for info in infos if info}
+    for file in left:
+        if file[1] not in running:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder, file[0]))
 
 
 def _folders() -> tuple[str, ...]:

@@ -75,6 +75,8 @@ OPERATIONS = {
     "hookpoints": "hotplug.control.server.host_ops:hookpoints",
     "orders": "hotplug.control.server.host_ops:standing_orders",
     "catch-up": "hotplug.control.server.host_ops:catch_up",
+    "health": "hotplug.health.ops:health",
+    "metrics": "hotplug.health.ops:metrics",
     "instrument": "hotplug.control.server.instrument_ops:handle",
     "tune": "hotplug.control.server.tuning_ops:handle",
 }

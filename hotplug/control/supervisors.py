@@ -7,8 +7,8 @@ import os
 import re
 from typing import NamedTuple
 
-_SHARED_FILE = r"(\d{1,9})-(\d+)-[0-9a-f]{16}\.(?:first|orders|draft-\d+)"
-"""The names of the files that `workers/siblings.py` keeps in the runtime folder."""
+_SHARED_FILE = r"(\d{1,9})-(\d+)-[0-9a-f]{16}\.(?:first|orders|counts(?:-lock|-draft)?|draft-\d+)"
+"""The names of the files that sibling workers share in the runtime folder."""
 
 FLAGS, START_TIME = 6, 19
 """These index the fields of /proc/PID/stat, counting from the one after the command's name."""

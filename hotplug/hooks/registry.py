@@ -27,6 +27,7 @@ from hotplug.hooks.model.order import call_order
 from hotplug.hooks.model.provider import GenerationState, Impl, Provider, Token
 from hotplug.hooks.model.spec import Spec
 from hotplug.hooks.validation import Problems
+from hotplug.metrics.totals import Totals
 
 Providers = Collection[Provider]
 ExtensionT = TypeVar("ExtensionT", bound=Extension)
@@ -43,6 +44,7 @@ class Registry:
         self.loop = ProgramLoop()
         self.history = History(self.loop)
         self.builder = TableBuilder(self.loop)
+        self.totals = Totals()
         self.current = Commit(Lineup(), {}, [CallSites((), ())])
         self.cell = CellType(self.current.table)
         """It holds the table that a call should use."""

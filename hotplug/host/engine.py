@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
-from hotplug.base.errors import HotplugError
+from hotplug.base.errors import HotplugError, Problem
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.hooks.model.provider import Provider
@@ -22,8 +23,10 @@ from hotplug.host.state import status
 from hotplug.host.state.host_state import HostState
 from hotplug.host.state.role import ProcessRole
 from hotplug.host.state.settings import Settings
+from hotplug.host.state.status import DeadJob, StuckCalls
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import importer
+from hotplug.metrics.totals import Totals
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.trust import Trust
 from hotplug.sources.watch.scanner import Scanner
@@ -77,10 +80,13 @@ class Engine:
     ) -> None:
         self.name, self.settings = name, settings
         self.registry, self.event_log = registry, event_log
+        registry.totals = Totals(settings.metrics)
         self.phase = HostPhase.STARTING
         self.role = ProcessRole()
         self.instruments: list[str] = []
         """These are the names of the instruments that are attached."""
+        self.stuck_calls: Callable[[], list[StuckCalls]] = list
+        """A higher layer, which can read stacks, replaces this."""
         self.catalog = Catalog(settings.group, trust)
         self.state = HostState(
             settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader
@@ -104,6 +110,10 @@ class Engine:
     def live_generations(self) -> list[Generation]:
         return [live for _, _, live, _ in self.state.rows() if live]
 
+    def retired_generations(self) -> list[Generation]:
+        """Return those that are still draining, or that something holds, as a stuck call does."""
+        return [*self.runtime.handover.leaving(), *self.runtime.collector.held()]
+
     def service(self, kind: type[S]) -> S:
         """Return this host's one instance of `kind`, which is made on first use."""
         if kind not in self.services:
@@ -123,9 +133,17 @@ class Engine:
         lingering.update(runtime.handover.draining())
         pending, holders = runtime.callbacks.pending_by_plugin(), runtime.collector.holders
         plugins = status.of_plugins(self.state, lingering, pending, holders.warnings())
-        problems = [*(source.problem for source in self.catalog.sources), runtime.loop.stall()]
         mode, instruments = runtime.scanner.mode, list(self.instruments)
-        return status.of_host(self.name, mode, instruments, plugins, list(filter(None, problems)))
+        found = status.of_host(self.name, mode, instruments, plugins, self.problems())
+        return dataclasses.replace(found, stuck=self.stuck_calls(), dead_jobs=self.dead_jobs())
+
+    def problems(self) -> list[Problem]:
+        """Return the problems of whole folders, and of the host itself."""
+        found = [*(source.problem for source in self.catalog.sources), self.runtime.loop.stall()]
+        return list(filter(None, found))
+
+    def dead_jobs(self) -> list[DeadJob]:
+        return list(map(DeadJob._make, self.runtime.handover.dead_jobs()))
 
     def sync(
         self, forced: set[str] | None = None, *, scans: bool = True, only: str | None = None

@@ -20,7 +20,9 @@ from hotplug.host.state.status import declared_hooks, shown_problem, unmatched_i
 from hotplug.loading import copies
 from hotplug.loading.generation import Generation
 
-Kind = Literal["loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored"]
+Kind = Literal[
+    "loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored", "job-died"
+]
 _MAX_NAMES = 12
 
 
@@ -98,6 +100,11 @@ class EventPublisher:
         if new := [s.after for s in transitions if s.after and s.after is not s.before]:
             self._unwritten.append(functools.partial(self.warn_of_unmatched, new))
 
+    def record_job_death(self, owner: Generation, problem: Problem) -> None:
+        """Record the event. The job's own thread has written the log line."""
+        with self._state.lock:
+            self._publish(Event("job-died", owner.label, owner.number, time.time(), problem))
+
     def write_log(self) -> None:
         """Write the recorded lines. If another thread is doing so, it writes these too."""
         while self._unwritten and self._writing.acquire(blocking=False):
@@ -138,10 +145,14 @@ class EventPublisher:
         is_rolled_back = bool(step.after and state.overrides.rollback_of(step.name))
         problem, count = shown_problem(step.failure, state), state.counts.get(step.name, 0)
         event = Event(kind, step.name, count, time.time(), problem, is_rolled_back)
+        self._publish(event)
+        return event
+
+    def _publish(self, event: Event) -> None:
+        self._state.registry.totals.count_event(event.plugin, event.kind)
         self._event_log.history.append(event)
         for subscriber in self._event_log.subscribers:
             self._scheduler.add(self._deliver(subscriber, event))
-        return event
 
     def _deliver(self, subscriber: Callable[[Event], object], event: Event) -> Task:
         """Give a subscriber its events one at a time and in order, holding up no other."""

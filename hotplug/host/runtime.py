@@ -41,6 +41,7 @@ class Runtime:
         self.callbacks = callbacks = Callbacks(scheduler, pool, state.registry.loop, drain_timeout)
         self.handover = Handover(scheduler, callbacks, collector, role, drain_timeout, is_stopping)
         self.publisher = publisher = EventPublisher(state, event_log, scheduler, callbacks)
+        callbacks.on_job_death = publisher.record_job_death
         self.queue = queue = ReloadQueue(state, self.handover, publisher, self.wake)
         self.loop = ReloadLoop(state, scanner, queue, scheduler, pool, publisher, collector)
         self.declarations = Declarations(state, queue, self.loop, scheduler, publisher, is_stopping)

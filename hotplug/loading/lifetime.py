@@ -17,6 +17,7 @@ class JobRequest(NamedTuple):
 
     function: Callback
     once: bool
+    restart: bool
 
 
 class KeptValue:

@@ -103,11 +103,12 @@ def while_live(fn: F) -> F:
 @overload
 def background(fn: F, /) -> F: ...
 @overload
-def background(*, once: bool = ...) -> Callable[[F], F]: ...
-def background(fn: Any = None, /, *, once: bool = False) -> Any:
+def background(*, once: bool = ..., restart: bool = ...) -> Callable[[F], F]: ...
+def background(fn: Any = None, /, *, once: bool = False, restart: bool = False) -> Any:
     """Run `def f(stop)` on a thread, or `async def f()` as a task, while the generation is live.
 
     It starts once its predecessor has ended. With `once`, only the first process runs it.
+    With `restart`, it starts again whenever it raises, after a pause that grows.
     """
 
     def register(fn: F) -> F:
@@ -119,7 +120,7 @@ def background(fn: Any = None, /, *, once: bool = False) -> Any:
                 "or on `async def f()`, which is cancelled"
             )
         lifetime = registrant("background").lifetime
-        lifetime.jobs.append(JobRequest(fn, once))
+        lifetime.jobs.append(JobRequest(fn, once, restart))
         lifetime.on_request()
         return fn
 

@@ -88,7 +88,12 @@ def _only(name: str, hosts: list[Json]) -> list[Json]:
     if name not in known:
         advice = did_you_mean(name, known) or "; `hotplug status` lists them"
         raise UsageError(f"there is no plugin named {name!r}{advice}")
-    return [h | {"plugins": [p for p in h["plugins"] if p["name"] == name]} for h in hosts]
+    keys = {"plugins": "name", "stuck": "plugin", "dead_jobs": "plugin"}
+    return [
+        host
+        | {f: [each for each in host.get(f, ()) if each[key] == name] for f, key in keys.items()}
+        for host in hosts
+    ]
 
 
 def _heading(hosts: list[Json]) -> str:

@@ -83,22 +83,32 @@ def top(snapshot: Json, name: str, height: int | None = None) -> RenderableType:
     title = f"{name}  {_clock(snapshot['time'])}  last {snapshot['seconds']:.1f} s"
     title += f", {processes} processes" if processes > 1 else ""
     lines, hooks = snapshot["lines"][:_TOP_LINES], snapshot["hooks"]
-    room = len(hooks) if height is None else max(height - len(lines) - 7, 3)
-    numbers = ("gen", "calls/s", "p50", "p99", "errors", "busy")
+    stuck = list(map(_stuck, snapshot["stuck"][:_TOP_LINES]))
+    room = len(hooks) if height is None else max(height - len(lines) - len(stuck) - 7, 3)
+    numbers = ("gen", "calls/s", "p50", "p99", "errors", "busy", "under way")
     table = output.table("hook point", "plugin", *numbers, right=numbers)
     for row in hooks[:room]:
         rate = row["calls_per_second"]
         figures = f"{rate:,.{rate < 100:d}f}", _time(row["p50_ms"]), _time(row["p99_ms"])
         cells = (row["hook"], row["plugin"], row["generation"], *figures)
         errors = output.text(f"{row['errors']:,}", "red" if row["errors"] else "")
-        table.add_row(*map(output.text, cells), errors, f"{row['share']:.0%}")
+        table.add_row(
+            *map(output.text, cells), errors, f"{row['share']:.0%}", f"{row.get('under_way', 0):,}"
+        )
     hot = output.table(snapshot["mode"], "hottest lines", "plugin", "", right=(snapshot["mode"],))
     for line in lines:
         where = (_place(line), line["plugin"] or "", line["text"][:60])
         hot.add_row(f"{line['share']:.1%}", *map(output.text, where))
     more = [f"... and {len(hooks) - room:,} more"] if len(hooks) > room else []
     calls = table if hooks else "no plugin answers a hook point"
-    return Group(output.text(title, "bold"), calls, *more, "", hot if lines else "no line was busy")
+    busiest = hot if lines else "no line was busy"
+    return Group(output.text(title, "bold"), calls, *more, *stuck, "", busiest)
+
+
+def _stuck(row: Json) -> RenderableType:
+    calls = f"{counted(row['calls'], 'call')} of {row['hook']} on generation {row['generation']}"
+    where = f"{_place(row)}  {row['text'][:60]}"
+    return output.text(f"{row['plugin']}: stuck: {calls}, at {where}", "red")
 
 
 def stacks(host: Json) -> RenderableType:

@@ -135,6 +135,7 @@ def _hooks(group: list[Json]) -> list[str]:
 def _remarks(
     hosts: list[Json], plugins: dict[str, list[list[Json]]], in_detail: bool, running: bool
 ) -> Iterator[tuple[str, str]]:
+    yield from _stuck_and_dead(hosts)
     yield from troubles(hosts, running)
     for name, groups in plugins.items():
         if len(groups) > 1:
@@ -148,6 +149,18 @@ def _remarks(
             if in_detail and "source" in entry:
                 yield f"source: {entry['source']}\nsha256: {entry['sha256']}", ""
                 yield f"hooks:  {', '.join(_hooks(group)) or 'none'}", ""
+
+
+def _stuck_and_dead(hosts: list[Json]) -> Iterator[tuple[str, str]]:
+    """Report stuck calls and dead jobs, each once for all the processes that have it."""
+    having: dict[str, list[Json]] = {}
+    for host in hosts:
+        for field, what in (("stuck", "stuck"), ("dead_jobs", "a job has died")):
+            for each in host.get(field, ()):
+                text = problem_text(f"{each['plugin']}: {what}", each["problem"])
+                having.setdefault(text, []).append(host)
+    for text, group in having.items():
+        yield text.replace("\n", f"{where(group, hosts)}\n", 1), "red"
 
 
 def _remedy(groups: list[list[Json]]) -> str:

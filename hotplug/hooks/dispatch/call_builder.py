@@ -219,7 +219,15 @@ class CallBuilder:
         """Each implementation, with an expression for it and one for its function."""
         # Every call copies the closure, so what only a failure needs shares one variable.
         listed = self.capture("impls", impls)
-        return [(i, f"{listed}[{n}]", self.capture("f", i.function)) for n, i in enumerate(impls)]
+        names = (f"{listed}[{number}]" for number in range(len(impls)))
+        return [(i, name, self._function(i, name)) for i, name in zip(impls, names, strict=True)]
+
+    def _function(self, impl: Impl, name: str) -> str:
+        """Return an expression for the function to call. With `--metrics`, it counts the call."""
+        function = self.capture("f", impl.function)
+        if impl.meter is None:
+            return function
+        return _counted(function, self.capture("m", impl.meter), name)
 
     def _loop(self, impls: Sequence[Impl], step: _Step) -> list[str]:
         """Run `step` for each implementation, in a loop.
@@ -227,13 +235,18 @@ class CallBuilder:
         Every save comes here, however many plugins there are, so only C code goes through them.
         """
         shapes, listed = set(shapes_of(impls)), self.capture("impls", impls)
-        if len(shapes) == 1 and len(impls) <= _MAX_COPIED:
+        is_counted = impls[0].meter is not None
+        if len(shapes) == 1 and len(impls) <= _MAX_COPIED and not is_counted:
             # The loop reads only the functions. A failure finds its place from how many are left.
             functions = self.capture("functions", tuple(map(attrgetter("function"), impls)))
             impl = f"{listed}[-1 - left.__length_hint__()]"
             body = step(impl, self._call(shapes.pop(), "f", impl))
             return [f"for f in (left := iter({functions})):", *_indent(body)]
-        call = ["f = i.function"]
+        call = [
+            f"m = i.meter; f = {_counted('i.function', 'm', 'i')}"
+            if is_counted
+            else "f = i.function"
+        ]
         for shape in sorted(shapes, key=id):
             call.append(f"if i.shape is {self.capture('shape', shape)}:")
             call += _indent(self._call(shape, "f", "i"))
@@ -306,6 +319,12 @@ def _factory(hook: str, source: str) -> Callable[..., Callable[..., Any]]:
     exec(compile(source, f"<hotplug call {hook!r}>", "exec"), namespace)
     make: Callable[..., Callable[..., Any]] = namespace["make"]
     return make
+
+
+def _counted(function: str, meter: str, impl: str) -> str:
+    return (
+        f"({function} if next({meter}.count) < {meter}.due else {meter}.timed({impl}, {function}))"
+    )
 
 
 def _indent(lines: list[str], levels: int = 1) -> list[str]:

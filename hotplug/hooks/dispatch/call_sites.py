@@ -46,7 +46,7 @@ class CallSites(dict[CallSite, Any]):
     def intercepted(self, impl: Impl) -> Callable[..., Any]:
         for interceptor in self.interceptors:
             impl = interceptor(impl)
-        return impl.function
+        return impl.meter.counting(impl) if impl.meter else impl.function
 
     def __reduce__(self) -> NoReturn:
         """Refuse cloudpickle, which copies the functions of `__main__` with all that they hold."""

@@ -52,6 +52,8 @@ class TableBuilder:
         self.interceptors: tuple[Interceptor, ...] = ()
         self.refusals: Mapping[str, str] = {}
         """Calls of these hook points raise, for the reason given, required or not."""
+        self.shortest_timeout: float | None = None
+        """This is the shortest `timeout` of any hook point that has had an implementation."""
         self._loop = loop
         self._slots: list[Slot] = []
         self._indexes: dict[str, dict[Slot, int]] = {}
@@ -91,9 +93,10 @@ class TableBuilder:
     ) -> Entry:
         if why := self.refusals.get(spec.name) or _lacks_answer(spec, impls):
             return functools.partial(_refuse, f"{spec.name} cannot be called: {why}"), []
-        if spec.timeout:
+        if spec.timeout and impls:
             from hotplug.hooks.dispatch import timeouts  # Most programs have none.
 
+            self.shortest_timeout = min(spec.timeout, self.shortest_timeout or spec.timeout)
             impls = [timeouts.limited(impl, spec.timeout) for impl in impls]
         for interceptor in self.interceptors:
             impls = [interceptor(impl) for impl in impls]

@@ -20,7 +20,7 @@ def skip(impl: Impl, error: BaseException) -> None:
     if recursion.passes_up(error):
         raise error
     provider = impl.provider
-    provider.errors += 1
+    impl.count_error()
     line = _line(error) if len(impl.failures) < _MAX_KINDS else None
     kind = (exceptions.type_name(error), line)
     count, logged = impl.failures.get(kind, (0, 0.0))
@@ -40,7 +40,7 @@ def skip(impl: Impl, error: BaseException) -> None:
 def annotate(impl: Impl, error: BaseException) -> None:
     """For `errors="raise"`: count the error, and note on it where it came from."""
     provider = impl.provider
-    provider.errors += 1
+    impl.count_error()
     place = reports.culprit([p for p in reports.places_of(error) if p.origin]) or impl.place
     where = str(place).replace("\n ", ":")
     note = f"hotplug: raised in plugin {provider.label}, generation {provider.number}, at {where}"

@@ -15,6 +15,7 @@ from hotplug.base.origin import Origin, origin_of
 from hotplug.base.reports import Place
 from hotplug.hooks.model.params import innermost, params_of, shape_of
 from hotplug.hooks.model.spec import Slot, Spec
+from hotplug.metrics.totals import Totals
 
 
 class Token:
@@ -45,7 +46,9 @@ _SUCCESSORS = {
 
 
 class ProviderRegistry(Protocol):
-    """The part of a registry that a plugin's `@hookpoint` needs."""
+    """The part of a registry that a plugin's `@hookpoint` and its implementations need."""
+
+    totals: Totals
 
     def declare(self, spec: Spec, owner: Provider | None) -> Callable[..., Any]: ...
 
@@ -69,6 +72,8 @@ class Provider(Origin):
         self.required = False
         self.impls: dict[str, list[Impl]] = {}
         """They are by hook point name, each list in the order in which pluggy would register it."""
+        self.all_impls: list[Impl] = []
+        """These are its implementations of hook points, and those that extensions call."""
         self.extensions: dict[str, Any] = {}
         """This is what it brings to each extension that it uses, by the extension's name."""
         self.before: tuple[str, ...] = ()
@@ -125,6 +130,14 @@ class Impl:
         self.shape = shape_of(self.params, self.awaited, self.hookwrapper)
         self.failures: dict[tuple[str, int | None], tuple[int, float]] = {}
         """This says how often each kind of error was raised, and when it was last logged."""
+        self.meter = provider.registry.totals.add_impl(provider.label, self.hook)
+        provider.all_impls.append(self)
+
+    def count_error(self) -> None:
+        provider = self.provider
+        provider.errors += 1
+        is_serving = provider.state is GenerationState.LIVE
+        provider.registry.totals.count_error(provider.label, self.hook, is_serving)
 
     @property
     def place(self) -> Place:

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base import exceptions, log, reports
+from hotplug.base.errors import Problem
 from hotplug.concurrency.event_loop import ProgramLoop
 from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
@@ -30,7 +31,9 @@ class CallbackRun:
 
     def __init__(self, owner: Generation | None, what: str, wake: Callable[[], None]) -> None:
         self.owner, self.what, self._wake = owner, what, wake
-        self.began = self.finished = self.failed = False
+        self.began = self.finished = False
+        self.problem: Problem | None = None
+        """This describes the error that it raised, if it raised one."""
         self.value: Any = None
 
     @property
@@ -55,10 +58,10 @@ class CallbackRun:
             self.finish()
 
     def report(self, error: BaseException) -> None:
-        self.failed = True
+        self.problem = reports.from_error(error)
         if self.owner:
             self.owner.errors += 1
-        log.error(reports.render(f"{self.title} raised", reports.from_error(error)))
+        log.error(reports.render(f"{self.title} raised", self.problem))
 
     def finish(self, _: object = None) -> None:
         self.finished = True
@@ -124,6 +127,7 @@ class Callbacks:
         """These runs cannot begin yet, for the reason that `status` shows."""
         self.inline = _NOTHING
         """This says what runs on the stepping thread, and since when."""
+        self.on_job_death: Callable[[Generation, Problem], None] = lambda owner, problem: None
         self._scheduler, self._pool = scheduler, pool
 
     def pending_by_plugin(self) -> dict[str, list[str]]:
@@ -153,7 +157,7 @@ class Callbacks:
         yield from self.await_end(run)
         if inspect.isawaitable(run.value):
             return (yield from self._await(run, lambda: run.value))
-        return run.over and not run.failed
+        return run.over and not run.problem
 
     def await_end(self, run: CallbackRun) -> Task:
         deadline = time.monotonic() + self.timeout
@@ -182,4 +186,4 @@ class Callbacks:
                     log.warning(f"{task.title} was cut short, as the program ended its event loop")
                     return False
                 if task.began or not task.over:
-                    return task.over and not task.failed
+                    return task.over and not task.problem

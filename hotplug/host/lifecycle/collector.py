@@ -92,8 +92,11 @@ class Collector:
         if self._retired and not self.is_stuck:
             self._begin(self._test_survivors).wait(slow_log.SLOW)
             self._find_holders(wait=True)
-        held = filter(None, (reference() for reference in self._retired.copy()))
-        return Counter(each.label for each in held if each.has_been_live and each.unit.files)
+        return Counter(each.label for each in self.held() if each.has_been_live and each.unit.files)
+
+    def held(self) -> list[Generation]:
+        """Return the retired generations that have not been freed, without collecting."""
+        return list(filter(None, (reference() for reference in self._retired.copy())))
 
     def _begin(self, collect: Callable[[], None]) -> locks.Flag:
         done = locks.Flag()

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable
 
 from hotplug.base import log
+from hotplug.base.errors import Problem
 from hotplug.concurrency import sigterm
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.host.lifecycle import jobs
@@ -48,6 +49,8 @@ class Handover:
     ) -> None:
         self._scheduler, self._callbacks, self._collector = scheduler, callbacks, collector
         self._role, self._drain_timeout, self._is_stopping = role, drain_timeout, is_stopping
+        self.report_stuck: Callable[[Generation], bool] = lambda generation: False
+        """It logs the calls that have outrun a generation's drain, and says if there are any."""
         self._inherited: dict[Generation, list[Job]] = {}
         self._live: dict[Generation, GenerationRun] = {}
         self._leaving: dict[str, list[GenerationRun]] = {}
@@ -67,8 +70,15 @@ class Handover:
 
     def draining(self) -> list[str]:
         """Return the plugin of each retired generation that has yet to clean up."""
-        leaving = [run.generation for runs in self._leaving.copy().values() for run in runs]
-        return [each.label for each in leaving if each.has_been_live and each.unit.files]
+        return [each.label for each in self.leaving() if each.has_been_live and each.unit.files]
+
+    def leaving(self) -> list[Generation]:
+        return [run.generation for runs in self._leaving.copy().values() for run in runs]
+
+    def dead_jobs(self) -> list[tuple[str, Problem]]:
+        """Return the plugin and the problem of each job of a live generation that has raised."""
+        begun = (job for run in self._live.copy().values() for job in run.generators + run.jobs)
+        return [(job.vitals.owner.label, death) for job in begun if (death := job.vitals.death)]
 
     def inherit(self, parents: Handover, live: list[Generation]) -> None:
         """In a forked child, begin jobs again and carry on with generators, but drop clean-ups."""
@@ -176,7 +186,7 @@ class Handover:
         while lifetime.jobs and not run.is_leaving:
             lifetime.begun_jobs.append(asked := lifetime.jobs.popleft())
             if self._role.is_first or not asked.once:
-                job = jobs.background(generation, asked.function, self._callbacks, self._scheduler)
+                job = jobs.background(generation, asked, self._callbacks, self._scheduler)
                 run.jobs.append(job)
                 self._scheduler.add(job.begin())
 
@@ -253,7 +263,19 @@ class Handover:
                 yield from self._callbacks.call(None, "a garbage collection", gc.collect)
             pause *= 2
         yield Wait(is_over, deadline)
-        if not is_over() and generation.lifetime.has_clean_ups:
+        if not is_over():
+            yield from self._report_undrained(run)
+
+    def _report_undrained(self, run: GenerationRun) -> Task:
+        """Say what a drain has given up on. That may be a pin, or a call in another plugin."""
+        generation, reported = run.generation, list[bool]()
+        if generation.all_impls and not run.is_drained:
+            yield from self._callbacks.call(
+                None,
+                "the search for stuck calls",
+                lambda: reported.append(self.report_stuck(generation)),
+            )
+        if generation.lifetime.has_clean_ups and not any(reported):
             log.warning(
                 f"{generation.label}: a call on generation {generation.number} has not returned "
                 f"after {self._drain_timeout:g} s; running its clean-ups now"

@@ -129,6 +129,7 @@ class Settings(NamedTuple):
     allow_world_writable: Annotated[bool, _flag] = False
     hold_on_error: Annotated[bool, _flag] = False
     settle: Annotated[float, _seconds] = 0.0
+    metrics: Annotated[bool, _flag] = False
     canary: Annotated[float | None, _share] = None
     shadow: Annotated[float | None, _share] = None
     trial_calls: Annotated[int, _count] = 200

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from hotplug.base import hardware
 from hotplug.base.errors import Problem, closest
@@ -52,6 +52,23 @@ class PluginStatus:
     """What holds its retired generations or keeps it from being called, and what to do."""
 
 
+class StuckCalls(NamedTuple):
+    """Calls that have outrun a timeout or a drain, and are all at the same line."""
+
+    plugin: str
+    generation: int
+    hook: str
+    calls: int
+    problem: Problem
+
+
+class DeadJob(NamedTuple):
+    """A job of a live generation that has raised. The problem's message begins with its name."""
+
+    plugin: str
+    problem: Problem
+
+
 @dataclasses.dataclass(frozen=True)
 class HostStatus:
     """The status of one host, in one process."""
@@ -67,6 +84,8 @@ class HostStatus:
     plugins: list[PluginStatus]
     problems: list[Problem]
     """These are the problems of whole folders, and of the host itself."""
+    stuck: list[StuckCalls] = dataclasses.field(default_factory=list)
+    dead_jobs: list[DeadJob] = dataclasses.field(default_factory=list)
 
     def plugin(self, name: str) -> PluginStatus:
         """The entry of one plugin. Raises `KeyError` if there is none."""
@@ -74,7 +93,16 @@ class HostStatus:
 
     def as_json(self) -> dict[str, Any]:
         plugins = [vars(p) | {"problem": p.problem and p.problem._asdict()} for p in self.plugins]
-        return vars(self) | {"plugins": plugins, "problems": [p._asdict() for p in self.problems]}
+        return vars(self) | {
+            "plugins": plugins,
+            "problems": [problem._asdict() for problem in self.problems],
+            "stuck": list(map(with_problem_as_json, self.stuck)),
+            "dead_jobs": list(map(with_problem_as_json, self.dead_jobs)),
+        }
+
+
+def with_problem_as_json(entry: StuckCalls | DeadJob) -> dict[str, Any]:
+    return entry._asdict() | {"problem": entry.problem._asdict()}
 
 
 def of_host(
@@ -116,20 +144,28 @@ def of_plugins(
     warnings: Mapping[str, list[str]],
 ) -> list[PluginStatus]:
     """Describe every plugin, except one whose first load is under way."""
-    rows = {name: (live, failure) for name, is_plugin, live, failure in state.rows() if is_plugin}
     declared = declared_hooks(state.registry)
-    names = rows.keys() | {name for name in state.overrides.disabled if name in state.disk}
     found = []
-    for name in sorted(names):
+    for fields, live in states_of(state):
+        name = fields["name"]
+        fields |= _answers(live if live and not live.mismatch else None, declared)
+        fields |= {"lingering": lingering.get(name, 0), "pending": pending.get(name, [])}
+        used = live.import_closure() if live and warnings else []
+        labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
+        fields["warnings"] += [text for label in labels for text in warnings.get(label, ())]
+        found.append(PluginStatus(**fields))
+    return found
+
+
+def states_of(state: HostState) -> Iterator[tuple[dict[str, Any], Generation | None]]:
+    """Yield each plugin's state, source and problem, with its live generation. This is quick."""
+    rows = {name: (live, failure) for name, is_plugin, live, failure in state.rows() if is_plugin}
+    for name in sorted(
+        rows.keys() | {name for name in state.overrides.disabled if name in state.disk}
+    ):
         live, failure = rows.get(name, (None, None))
         if fields := _own_fields(state, name, live, failure):
-            fields |= _answers(live if live and not live.mismatch else None, declared)
-            fields |= {"lingering": lingering.get(name, 0), "pending": pending.get(name, [])}
-            used = live.import_closure() if live and warnings else []
-            labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
-            fields["warnings"] += [text for label in labels for text in warnings.get(label, ())]
-            found.append(PluginStatus(**fields))
-    return found
+            yield fields, live
 
 
 def _own_fields(

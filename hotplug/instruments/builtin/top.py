@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotplug.hooks.model.provider import Impl
+from hotplug.host.state.status import StuckCalls
 from hotplug.instruments.builtin.sampler.sampler import Sampler
 from hotplug.instruments.cpu_budget import CpuBudget
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_number
 from hotplug.instruments.profile.summary import hottest_lines
+from hotplug.instruments.stack import plugin_calls
+from hotplug.metrics import under_way
 from hotplug.metrics.meters import Meter, Reading, percentile
 from hotplug.metrics.proxies import metered
 
@@ -27,14 +30,21 @@ class _Row:
     """One plugin's calls for one hook point, in all its generations."""
 
     def __init__(self) -> None:
-        self.meter, self.generation, self._reported = Meter(), 0, Reading()
+        self.meter, self.generation = Meter(), 0
+        self._reported, self._busy = Reading(), 0.0
 
-    def read(self) -> Json:
-        """Return the counts since the last reading."""
+    def read(self, ages: list[float]) -> Json:
+        """Return the counts since the last reading, given the ages of the calls under way."""
         earlier, self._reported = self._reported, self.meter.read()
         new = self._reported.since(earlier)
-        counts = {"errors": new.errors, "seconds": new.seconds, "histogram": new.histogram}
-        return {"generation": self.generation} | counts
+        was_busy, self._busy = self._busy, self._reported.seconds + sum(ages)
+        return {
+            "generation": self.generation,
+            "errors": new.errors,
+            "seconds": max(self._busy - was_busy, 0.0),
+            "histogram": new.histogram,
+            "under_way": len(ages),
+        }
 
 
 class Top(Instrument):
@@ -49,11 +59,18 @@ class Top(Instrument):
         self._sampler = Sampler(_RATE, mode)
         self._rows: dict[tuple[str, str], _Row] = {}
         self._session: Session | None = None
+        self._earlier: list[plugin_calls.FoundCall] = []
+        """These calls began before the meters were in place, and have not been seen to end."""
         self._number = 0
         self._began = self._since = 0.0
 
     def start(self, session: Session) -> None:
         self._session, self._budget = session, CpuBudget()
+        live, retired = (
+            session.engine.registry.current.providers,
+            session.engine.retired_generations(),
+        )
+        self._earlier = plugin_calls.find(i for each in (*live, *retired) for i in each.all_impls)
         session.engine.registry.add_interceptor(self._intercept)
         self._began = self._since = time.perf_counter()
         self._sampler.start(session)
@@ -93,15 +110,8 @@ class Top(Instrument):
         assert self._session is not None
         now = time.perf_counter()
         seconds, self._since, self._number = max(now - self._since, 1e-6), now, self._number + 1
-        live = {
-            (each.label, each.number) for each in self._session.engine.registry.current.providers
-        }
-        hooks = [
-            {"hook": hook, "plugin": plugin} | row.read()
-            for (hook, plugin), row in self._rows.copy().items()
-        ]
-        hooks = [h for h in hooks if h["histogram"] or (h["plugin"], h["generation"]) in live]
-        hooks = [_rated(hook, seconds) for hook in hooks]
+        stuck = self._session.engine.stuck_calls()
+        hooks = self._hooks(seconds)
         lines = [
             {
                 "function": frame.function,
@@ -115,29 +125,74 @@ class Top(Instrument):
             for frame, spent, text in hottest_lines(sampler.result())[:_MAX_LINES]
         ]
         head = {"number": self._number, "time": time.time(), "seconds": seconds, "mode": self._mode}
-        self._session.emit(merge([head | {"hooks": hooks, "lines": lines}]))
+        body = {"hooks": hooks, "lines": lines, "stuck": list(map(_stuck_row, stuck))}
+        self._session.emit(merge([head | body]))
+
+    def _hooks(self, seconds: float) -> list[Json]:
+        """Return a row for each implementation that is live, was called, or is still running."""
+        assert self._session is not None
+        live = {(p.label, p.number) for p in self._session.engine.registry.current.providers}
+        self._earlier = [call for call in self._earlier if call.place()]
+        unmetered = Counter((call.hook, call.plugin) for call in self._earlier)
+        for earlier in self._earlier:
+            row = self._rows.setdefault((earlier.hook, earlier.plugin), _Row())
+            row.generation = row.generation or earlier.generation
+        ages: dict[Meter, list[float]] = {}
+        for call in under_way.calls():
+            ages.setdefault(call.meter, []).append(call.age)
+        found = []
+        for (hook, plugin), row in self._rows.copy().items():
+            counts = {"hook": hook, "plugin": plugin} | row.read(ages.get(row.meter, []))
+            found.append(_rated(counts, seconds, unmetered[hook, plugin]))
+        return [
+            h
+            for h in found
+            if h["calls"] or h["under_way"] or (h["plugin"], h["generation"]) in live
+        ]
 
 
-def _rated(hook: Json, seconds: float) -> Json:
+def _rated(hook: Json, seconds: float, unmetered: int) -> Json:
+    """Add the rates. `unmetered` calls have been under way for all of these seconds."""
     calls, spent = sum(hook["histogram"].values()), hook.pop("seconds")
-    return hook | {"calls": calls, "calls_per_second": calls / seconds, "share": spent / seconds}
+    return hook | {
+        "calls": calls,
+        "calls_per_second": calls / seconds,
+        "share": spent / seconds + unmetered,
+        "under_way": hook["under_way"] + unmetered,
+    }
+
+
+def _stuck_row(stuck: StuckCalls) -> Json:
+    problem = stuck.problem
+    place = {
+        "file": problem.file,
+        "line": problem.line,
+        "text": problem.detail.partition("\n")[2].strip(),
+    }
+    return {
+        name: getattr(stuck, name) for name in ("hook", "plugin", "generation", "calls")
+    } | place
 
 
 def merge(snapshots: Sequence[Json]) -> Json:
     """Join the snapshots of several processes into one, with the busiest rows first."""
     hooks: dict[object, Json] = {}
     lines: dict[object, Json] = {}
+    stuck: dict[object, Json] = {}
     for snapshot in snapshots:
         for hook in snapshot["hooks"]:
             _add(hooks, (hook["hook"], hook["plugin"]), hook)
         for line in snapshot["lines"]:
             _add(lines, (line["file"], line["line"], line["generation"]), line)
+        for calls in snapshot.get("stuck", ()):  # An earlier release does not send these.
+            _add(stuck, (calls["hook"], calls["file"], calls["line"], calls["generation"]), calls)
     for hook in hooks.values():
         hook["p50_ms"] = percentile(hook["histogram"], 0.5)
         hook["p99_ms"] = percentile(hook["histogram"], 0.99)
     return snapshots[0] | {
         "hooks": sorted(hooks.values(), key=lambda h: (-h["share"], h["hook"], h["plugin"])),
         "lines": sorted(lines.values(), key=lambda line: -line["share"])[:_MAX_LINES],
+        "stuck": sorted(stuck.values(), key=lambda calls: -calls["calls"]),
     }
 
 
@@ -146,8 +201,8 @@ def _add(rows: dict[object, Json], key: object, row: Json) -> None:
         rows[key] = dict(row)
         return
     total = rows[key]
-    for name in row.keys() & {"calls", "calls_per_second", "errors", "share"}:
-        total[name] += row[name]
+    for name in row.keys() & {"calls", "calls_per_second", "errors", "share", "under_way"}:
+        total[name] = total.get(name, 0) + row[name]
     if "histogram" in row:
         total["histogram"] = dict(Counter(total["histogram"]) + Counter(row["histogram"]))
         total["generation"] = max(total["generation"], row["generation"])

@@ -1,0 +1,1 @@
+"""Tells an operator what is wrong: health checks, stuck calls, and a whole program's counts."""

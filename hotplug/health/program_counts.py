@@ -1,0 +1,114 @@
+"""Adds up the counters of a program's processes in one file, so that they outlast each worker.
+
+A process adds what it has counted since its last turn: before it answers a command and, if it is
+a worker, each second and as it ends. So whatever a command was told is in the file, and even a
+killed worker makes no counter fall. The file lies in the runtime folder and ends with the program.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from hotplug.base import files
+from hotplug.concurrency import locks, sigterm, threads
+from hotplug.control.server.endpoint import Endpoint
+from hotplug.health import series
+from hotplug.health.series import Series
+from hotplug.host.engine import Engine
+
+_VERSION = 1
+_SAVE_EVERY = 1.0
+_LOCK_TIMEOUT = 1.0
+
+
+class ProgramCounts:
+    """A service that keeps one process's share of its program's counters in their file."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = locks.native_lock()
+        self._saved: Series = {}
+        """This much of what the process has counted is in the file, or was its parent's."""
+        self._stored: Series = {}
+        """This is the file as the process last wrote it."""
+
+    def begin_in_worker(self) -> None:
+        if self._engine.settings.metrics:
+            sigterm.catch()  # A pool ends its workers with SIGTERM, as soon as the work is done.
+        self._engine.every(_SAVE_EVERY, lambda: self._save_if_changed(timeout=0))
+
+    def stop(self) -> None:
+        if self._engine.role.is_worker:
+            self._save_if_changed(_LOCK_TIMEOUT)
+
+    def after_fork(self) -> None:
+        self._lock = locks.native_lock()
+        self._saved, self._stored = series.read(self._engine.registry.totals), {}
+        if self._engine.settings.workers and self._engine.settings.control:
+            self.begin_in_worker()
+
+    def share(self) -> tuple[Series, Series]:
+        """Return the program's counters, and what of this process's could not be added to them."""
+        with self._lock:
+            now = series.read(self._engine.registry.totals)
+            self._save(now, _LOCK_TIMEOUT)
+            return self._stored, series.growth(now, self._saved)
+
+    def _save_if_changed(self, timeout: float) -> None:
+        if self._lock.acquire(timeout=timeout):
+            try:
+                if (now := series.read(self._engine.registry.totals)) != self._saved:
+                    self._save(now, timeout)
+            finally:
+                self._lock.release()
+
+    def _save(self, now: Series, timeout: float) -> None:
+        """If the file is locked or the disk is full, the counts wait for the next turn."""
+        endpoint = self._engine.service(Endpoint)
+        if not (endpoint.folder and endpoint.socket):
+            return
+        path = os.path.join(endpoint.folder, f"{endpoint.program}.counts")
+        with contextlib.suppress(OSError), _locked(f"{path}-lock", timeout):
+            stored = self._stored = _read(path)
+            if new := series.growth(now, self._saved):
+                stored = series.add(stored, new)
+                data = json.dumps({"version": _VERSION, "counts": series.to_rows(stored)})
+                files.replace(path, data.encode(), f"{path}-draft", mode=0o600, durable=False)
+            self._stored, self._saved = stored, now
+
+
+@contextlib.contextmanager
+def _locked(path: str, timeout: float) -> Iterator[None]:
+    """Hold a lock of the kind that a forked child does not inherit. Raises `OSError`."""
+    deadline = time.monotonic() + timeout
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        while not _try_lock(file):
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            threads.sleep(0.002)
+        yield
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _read(path: str) -> Series:
+    """Begin at 0 if the file is missing or damaged. Prometheus takes that for a restart."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        with open(path, "rb") as file:
+            stored = json.load(file)
+        if stored["version"] != _VERSION:
+            raise OSError(f"{path} was written by a later release")
+        return series.from_rows(stored["counts"])
+    return {}

@@ -1,0 +1,55 @@
+"""Counters in the form in which processes add them up and send them."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+from typing import Any
+
+from hotplug.metrics.meters import seconds_of
+from hotplug.metrics.totals import Totals
+
+BOUNDS = (
+    *(1e-6, 1e-5, 1e-4, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf")),
+)
+"""These are the upper bounds of the histogram's buckets, in seconds."""
+
+Key = tuple[str, str, str]
+"""A key has what is counted, the plugin, and the hook point or the result of the loads.
+
+The first is "loads", "errors", "calls", "seconds", or a bound, for the calls in that one bucket.
+"""
+Series = dict[Key, float]
+
+
+def read(totals: Totals) -> Series:
+    series: Series = {("loads", *key): count for key, count in totals.loads.copy().items()}
+    series |= {("errors", *key): count for key, count in totals.errors().items()}
+    for plugin, meters in totals.meters.copy().items():
+        for hook, meter in meters.copy().items():
+            times = meter.times.read()
+            series["calls", plugin, hook] = meter.calls
+            series["seconds", plugin, hook] = times.seconds
+            for bucket, count in times.histogram.items():
+                key = (str(BOUNDS[bisect.bisect_left(BOUNDS, seconds_of(bucket))]), plugin, hook)
+                series[key] = series.get(key, 0) + count
+    return series
+
+
+def add(total: Series, more: Series) -> Series:
+    return total | {key: total.get(key, 0) + value for key, value in more.items()}
+
+
+def growth(now: Series, earlier: Series) -> Series:
+    """Return what has been counted since, with each new counter even if it is still 0."""
+    changed = ((key, value) for key, value in now.items() if value != earlier.get(key))
+    return {key: max(value - earlier.get(key, 0), 0) for key, value in changed}
+
+
+def to_rows(series: Series) -> list[list[Any]]:
+    return [[*key, value] for key, value in series.items()]
+
+
+def from_rows(rows: Iterable[list[Any]]) -> Series:
+    return {(what, plugin, label): float(value) for what, plugin, label, value in rows}

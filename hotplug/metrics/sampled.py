@@ -1,0 +1,69 @@
+"""The meter behind `--metrics`, which counts every call and times only some of a busy one's.
+
+A proxy would cost several times as much as the call itself, so generated calls count inline:
+
+    (f if next(meter.count) < meter.due else meter.timed(impl, f))(a0)
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from time import perf_counter_ns
+from typing import Any
+
+from hotplug.metrics.counts import value_of
+from hotplug.metrics.meters import Meter
+from hotplug.metrics.proxies import Function, Measurable, proxy
+
+_NANOSECONDS_APART = 500_000
+"""Calls that come less often than this are all timed."""
+_MAX_SKIPPED = 1000
+
+
+class SampledMeter:
+    """One plugin's calls for one hook point, in all its generations.
+
+    Threads that race in `timed` may give a sample the wrong weight. They never change the count.
+    """
+
+    __slots__ = ("_sampled", "count", "due", "times")
+
+    def __init__(self) -> None:
+        self.count = itertools.count()
+        self.due = 0
+        """This is the number of the next call to be timed."""
+        self.times = Meter()
+        """Each call in it stands also for those that were skipped before it."""
+        self._sampled = (0, 0)
+        """This has the count and the time at the latest sample."""
+
+    @property
+    def calls(self) -> int:
+        """How many calls have begun."""
+        return value_of(self.count)
+
+    def timed(self, impl: Measurable, function: Function) -> Function:
+        """Return a proxy that times this one call, and choose the next one to time."""
+        earlier, self._sampled = self._sampled, (calls := self.calls, now := perf_counter_ns())
+        weight = max(calls - earlier[0], 0)
+        most = min(weight * _NANOSECONDS_APART // max(now - earlier[1], 1), _MAX_SKIPPED)
+        # The clock stands in for chance, so that the samples follow no rhythm of the program's.
+        self.due = calls + most - (now >> 7) % (most // 2 + 1)
+        return proxy(impl, function, self.times, weight)
+
+    def counting(self, impl: Measurable) -> Function:
+        """Return a function that counts its calls, for places that have no generated code."""
+        function, count = impl.function, self.count
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            run = function if next(count) < self.due else self.timed(impl, function)
+            return run(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return await plain(*args, **kwargs)
+
+        return functools.wraps(function)(
+            awaited if inspect.iscoroutinefunction(function) else plain
+        )
