@@ -38,6 +38,18 @@ spec:
             # A folder inside the volume, because the volume itself belongs to root.
             - name: HOTPLUG_RUNTIME_DIR
               value: /run/hotplug/sockets
+          # With --ready a broken update passes, since the last good generation keeps serving.
+          startupProbe:
+            exec:
+              command: [hotplug, health, --ready]
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 60
+          readinessProbe:
+            exec:
+              command: [hotplug, health, --ready]
+            periodSeconds: 10
+            timeoutSeconds: 10
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

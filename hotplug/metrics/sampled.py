@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+from collections.abc import Sized
 from time import perf_counter_ns
 from typing import Any
 
@@ -17,8 +18,9 @@ from hotplug.metrics.counts import value_of
 from hotplug.metrics.meters import Meter
 from hotplug.metrics.proxies import Function, Measurable, proxy
 
-_NANOSECONDS_APART = 500_000
-"""Calls that come less often than this are all timed."""
+_MIN_NANOSECONDS_APART = 1_000_000
+_NANOSECONDS_FOR_EACH_METER = 100_000
+"""A sample takes a few microseconds. So all meters together use a few percent of a core at most."""
 _MAX_SKIPPED = 1000
 
 
@@ -28,9 +30,11 @@ class SampledMeter:
     Threads that race in `timed` may give a sample the wrong weight. They never change the count.
     """
 
-    __slots__ = ("_sampled", "count", "due", "times")
+    __slots__ = ("_peers", "_sampled", "count", "due", "times")
 
-    def __init__(self) -> None:
+    def __init__(self, peers: Sized) -> None:
+        self._peers = peers
+        """It has an item for each meter of the host."""
         self.count = itertools.count()
         self.due = 0
         """This is the number of the next call to be timed."""
@@ -48,7 +52,8 @@ class SampledMeter:
         """Return a proxy that times this one call, and choose the next one to time."""
         earlier, self._sampled = self._sampled, (calls := self.calls, now := perf_counter_ns())
         weight = max(calls - earlier[0], 0)
-        most = min(weight * _NANOSECONDS_APART // max(now - earlier[1], 1), _MAX_SKIPPED)
+        apart = max(len(self._peers) * _NANOSECONDS_FOR_EACH_METER, _MIN_NANOSECONDS_APART)
+        most = min(weight * apart // max(now - earlier[1], 1), _MAX_SKIPPED)
         # The clock stands in for chance, so that the samples follow no rhythm of the program's.
         self.due = calls + most - (now >> 7) % (most // 2 + 1)
         return proxy(impl, function, self.times, weight)

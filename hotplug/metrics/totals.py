@@ -40,7 +40,7 @@ class Totals:
             return None
         from hotplug.metrics.sampled import SampledMeter  # Most programs count no calls.
 
-        return self.meters.setdefault(plugin, {}).setdefault(hook, SampledMeter())
+        return self.meters.setdefault(plugin, {}).setdefault(hook, SampledMeter(self._errors))
 
     def count_event(self, plugin: str, kind: str) -> None:
         if result := _LOAD_RESULTS.get(kind):

@@ -28,6 +28,7 @@ ASKING = {
     "hotplug trace app:greet": "called from app.py",
     "hotplug trace app:Cart.total -n 1 --args": "rate=2",
     "hotplug top": "greet       hello",
+    "hotplug metrics": 'hotplug_plugin_state{plugin="hello",state="live"} 1.0',
     "hotplug memory -d 3": "still in use",
     "hotplug check app:main": "hello",
 }
@@ -42,6 +43,8 @@ TUNE = "hotplug tune multiply"
 FLASK = "hotplug serve -m flask -- --app shop run"
 ELSEWHERE = {
     "hotplug serve app:main": "docs/test_manual.py",
+    "hotplug health": "metrics/test_health.py",
+    "hotplug metrics --listen 127.0.0.1:9464": "metrics/test_prometheus.py",
     "hotplug serve train.py": "instruments/test_profile_torch.py",
     "hotplug profile --using torch": "instruments/test_profile_torch.py",
     "hotplug serve -m celery -- -A tasks worker": "integration/test_servers.py",

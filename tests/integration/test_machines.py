@@ -106,6 +106,12 @@ def test_the_kubernetes_example_follows_its_config_map(launch, tmp_path):
         "..2", {name: s.replace("hello {", "salut {") for name, s in config_map["data"].items()}
     )
     program.prints("salut world")
+    project("..3", dict.fromkeys(config_map["data"], "def broken(:"))
+    program.logs("keeps serving")
+    probes = [container[name]["exec"]["command"][1:] for name in ("startupProbe", "readinessProbe")]
+    assert [launch(*words).wait() for words in (*probes, ["health"])] == [0, 0, 1]
+    program.end()
+    assert [launch(*words).wait() for words in probes] == [1, 1]
 
 
 def test_a_link_that_is_re_pointed_as_by_git_sync_is_followed(launch, tmp_path):

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from support.common import answering, declare_greet, saying, wait_until, write
+from support.manual import block_with
 from support.monitoring import kinds
 from support.operating import HOOKS, command, processes
 
@@ -60,6 +61,13 @@ def test_an_unanswered_required_hook_point_is_not_ready(host):
     assert "greet" in host.health().problems[0].message
     host.write("a.py", saying("hi"))
     assert reported() == []
+
+
+def test_the_route_in_the_manual(host):
+    exec(block_with("monitoring.md", "def healthz"), names := {"host": host})
+    assert names["healthz"]() == ({"ok": True, "problems": []}, 200)
+    declare_greet(host, required=True)
+    assert names["healthz"]()[1] == 503
 
 
 def test_a_refused_folder_is_reported(host, greet):
