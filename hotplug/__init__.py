@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hotplug.extensions.around.decorator import around
     from hotplug.hooks.declare import hookpoint
     from hotplug.hooks.dispatch.pinning import pinned
+    from hotplug.hooks.implements import implements
     from hotplug.hooks.model.impls import hookimpl
     from hotplug.host.events import Event
     from hotplug.host.state.status import HostStatus, PluginStatus
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from hotplug.instruments.profile.model import Frame, Profile
     from hotplug.instruments.stack.spans import span
     from hotplug.loading.plugin_api import background, keep, on_unload, while_live
+    from hotplug.loading.top_level import register
     from hotplug.rescue.retry import retry_on_save
     from hotplug.tuning.recorder import Recorder
     from hotplug.tuning.variants import variants
@@ -51,11 +53,13 @@ __all__ = [
     "config",
     "hookimpl",
     "hookpoint",
+    "implements",
     "keep",
     "on_unload",
     "pinned",
     "read_bytes",
     "read_text",
+    "register",
     "retry_on_save",
     "span",
     "start",
@@ -81,6 +85,8 @@ _IMPORTED_ON_USE = {
     "around": "extensions.around.decorator",
     "hookimpl": "hooks.model.impls",
     "hookpoint": "hooks.declare",
+    "implements": "hooks.implements",
+    "register": "loading.top_level",
     "pinned": "hooks.dispatch.pinning",
     "retry_on_save": "rescue.retry",
     "span": "instruments.stack.spans",

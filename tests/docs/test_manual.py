@@ -184,7 +184,8 @@ def test_the_public_names():
     assert " ".join(hotplug.__all__) == (
         "Attachment Event Frame Host HostStatus HotplugError Instrument PluginStatus Problem "
         "Profile Recorder Secret Session UsageError around background config hookimpl hookpoint "
-        "keep on_unload pinned read_bytes read_text span start variants while_live"
+        "implements keep on_unload pinned read_bytes read_text register span start variants "
+        "while_live"
     )
     assert all(inspect.getdoc(getattr(hotplug, name)) for name in hotplug.__all__)
 

@@ -18,6 +18,8 @@ from hotplug.hooks.model.spec import Spec
 from hotplug.patching import layers
 
 FILENAME = "<hotplug hook point>"
+HOOK_NAME = "hotplug_hook"
+"""This attribute of a caller has its hook point's name."""
 _TEMPLATE = """\
 def outer(_hotplug_table):
     {async_}def caller({declaration}):
@@ -50,6 +52,7 @@ def bind_to_lookup(caller: FunctionType, spec: Spec, lookup: Callable[..., objec
 def _bind(caller: FunctionType, spec: Spec, lookup: str) -> None:
     assert spec.body is not None
     functools.update_wrapper(caller, spec.body)
+    setattr(caller, HOOK_NAME, spec.name)
     code = _code(spec.params, spec.is_async, lookup)
     code = code.replace(co_name=caller.__name__, co_qualname=caller.__qualname__)
     optional = [param for param in spec.params if param.optional]

@@ -26,20 +26,26 @@ def find_impls(
     project: str = "hotplug",
     manager: pluggy.PluginManager | None = None,
 ) -> dict[str, list[Impl]]:
-    """Collect the marked callables of a module or object, leaving out another plugin's.
+    """Collect the marked callables of a module or object, and of the objects that it registered.
 
-    If a manager is given, its `parse_hookimpl_opts` decides which functions count.
+    Those that the plugin has merely imported from another are left out. If a manager is given,
+    its `parse_hookimpl_opts` decides which functions count.
     """
+    finder = _finder(project) if manager is None else manager
+    marked = [each for each in _marked(plugin, finder) if not is_borrowed(each[1])]
+    marked += (each for other in provider.registered for each in _marked(other, finder))
     found: dict[str, list[Impl]] = {}
-    for name, function, options in _marked(
-        plugin, _finder(project) if manager is None else manager
-    ):
-        if not is_borrowed(function):
-            impl = Impl(provider, name, function, options)
-            siblings = found.setdefault(impl.hook, [])
-            if all(sibling.function is not function for sibling in siblings):
-                siblings.append(impl)
+    for name, function, options in marked:
+        impl = Impl(provider, name, function, options)
+        siblings = found.setdefault(impl.hook, [])
+        if not any(_is_same(sibling.function, function) for sibling in siblings):
+            siblings.append(impl)
     return found
+
+
+def _is_same(one: object, other: object) -> bool:
+    """A bound method is a new object each time that it is looked up."""
+    return one is other or (type(one) is type(other) is MethodType and one == other)
 
 
 @functools.cache
@@ -61,19 +67,22 @@ def _marked(
         if type(value) in (FunctionType, MethodType, staticmethod, classmethod):
             options = finder.parse_hookimpl_opts(plugin, name)
         else:
-            options = _own_mark(value, f"{finder.project_name}_impl")
+            options = own_attributes(value).get(f"{finder.project_name}_impl")
         if isinstance(options, dict):
             yield name, getattr(plugin, name), options
 
 
-def _own_mark(value: object, mark: str) -> Any:
-    """The mark on a callable that pluggy passes over, such as `lru_cache`'s. Wakes no proxy."""
+def own_attributes(value: object) -> dict[str, Any]:
+    """The attributes of a callable, even of one that pluggy passes over, such as `lru_cache`'s.
+
+    It wakes no proxy.
+    """
     if not callable(value) or issubclass(type(value), type):
-        return None
+        return {}
     try:
-        return object.__getattribute__(value, "__dict__").get(mark)
+        return dict(object.__getattribute__(value, "__dict__"))
     except Exception:
-        return None
+        return {}
 
 
 def mismatch(impl: Impl, spec: Spec) -> Problem | None:

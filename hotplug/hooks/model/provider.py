@@ -58,8 +58,10 @@ class Provider(Origin):
 
     tolerated_mismatch: Problem | None = None
     """It is like `mismatch`, but of a required plugin, which keeps serving as far as it can."""
-    unreachable: tuple[str, ...] = ()
-    """These are the names of its marked functions that nothing can call."""
+    unreachable: Mapping[str, str] = {}
+    """This says, by name, why nothing can call some of its marked code."""
+    registered: tuple[object, ...] = ()
+    """These are the objects that it has passed to `register`."""
 
     def __init__(
         self, label: str, number: int, sources: Mapping[str, bytes], registry: ProviderRegistry

@@ -1,37 +1,105 @@
-"""Finds marked functions that nothing will call, so that a plugin is never idle in silence."""
+"""Finds marked code that nothing will call, so that none of a plugin is idle in silence."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
-from types import FunctionType, ModuleType
+import inspect
+from collections.abc import Iterable, Iterator, Sequence, Set
+from types import FunctionType, MethodType, ModuleType
+
+from hotplug.hooks.model.impls import own_attributes
+from hotplug.hooks.model.provider import Impl
+
+Finding = tuple[str, str]
+"""A finding is the name of some marked code, and why nothing calls it."""
 
 
-def find_unreachable(plugin: object, projects: Set[str]) -> Iterator[tuple[str, str]]:
-    """Yield the name of each such function, and why. Extensions read the marks of `projects`."""
-    names = vars(plugin) if type(plugin) is ModuleType else {}
-    for name, value in list(names.items()):
-        is_class = issubclass(type(value), type)
-        if not (is_class or type(value) is FunctionType) or value.__module__ != names["__name__"]:
-            continue
-        if is_class:
-            yield from _marked_methods(name, value, projects)
-        for project in _projects_of(value) - projects - {"hotplug"}:
-            why = f"is marked for the pluggy project {project!r}, which is not adopted"
-            yield name, f"{name} {why}, so nothing calls it; start with --adopt {project}"
+class UnreachableSearch:
+    """A search through the modules of one plugin, given the implementations that were found."""
+
+    def __init__(self, impls: Iterable[Impl], modules: Sequence[ModuleType]) -> None:
+        functions = [impl.function for impl in impls]
+        self._reached = {id(_unbound(function)) for function in functions}
+        self._objects = [each.__self__ for each in functions if type(each) is MethodType]
+        self._modules = modules
+        self._module_names = {module.__name__ for module in modules}
+
+    def methods(self, projects: Set[str]) -> Iterator[Finding]:
+        """Yield the methods that are marked for these pluggy projects."""
+        for kind in self._classes():
+            for key, method in list(vars(kind).items()):
+                marks = self._idle_marks(method) & projects
+                if marks and not self._is_overridden(kind, key):
+                    name, advice = f"{kind.__name__}.{key}", _advice(kind.__name__, key, marks)
+                    yield name, f"is a method, so nothing calls it; {advice}"
+
+    def functions(self, plugin: ModuleType) -> Iterator[Finding]:
+        """Yield the marked functions of a package's modules that the plugin has no name for."""
+        for module in self._modules:
+            for name, function in _defined_in(module):
+                if module is not plugin and "hotplug" in self._idle_marks(function):
+                    inner = module.__name__.removeprefix(plugin.__name__)
+                    why = "is not a name of the plugin, so nothing calls it"
+                    advice = f"add `from {inner} import {name}` to its __init__.py"
+                    yield f"{inner.lstrip('.')}.{name}", f"{why}; {advice}"
+
+    def of_other_projects(self, plugin: ModuleType, adopted: Set[str]) -> Iterator[Finding]:
+        """Yield the functions that are marked for a pluggy project which is not adopted."""
+        for name, function in _defined_in(plugin):
+            for project in self._idle_marks(function) - adopted - {"hotplug"}:
+                why = f"is marked for the pluggy project {project!r}, which is not adopted"
+                yield name, f"{why}, so nothing calls it; start with --adopt {project}"
+
+    def _idle_marks(self, value: object) -> set[str]:
+        return set() if id(_unbound(value)) in self._reached else _projects_of(value)
+
+    def _is_overridden(self, kind: type, key: str) -> bool:
+        """Whether a subclass's own method answers in this one's place."""
+        heirs = (each for each in self._objects if kind in type(each).__mro__)
+        found = (inspect.getattr_static(each, key, None) for each in heirs)
+        return any(id(_unbound(method)) in self._reached for method in found)
+
+    def _classes(self) -> list[type]:
+        """Return the classes that the plugin defines, and those of the objects at its top level."""
+        found: dict[int, type] = {}
+        values = [value for module in self._modules for value in list(vars(module).values())]
+        for value in values:
+            if not issubclass(type(value), type):
+                if id(type(value)) not in found:
+                    found |= {id(kind): kind for kind in type(value).__mro__}
+            elif id(value) not in found and vars(value).get("__module__") in self._module_names:
+                found |= {id(kind): kind for kind in value.__mro__}
+                values += (each for each in vars(value).values() if issubclass(type(each), type))
+        return [kind for kind in found.values() if kind.__module__ != "builtins"]
 
 
-def _marked_methods(name: str, kind: type, projects: Set[str]) -> Iterator[tuple[str, str]]:
-    for key, method in vars(kind).items():
-        if _projects_of(method) & projects:
-            advice = f"make it a function, or add `{key} = {name}().{key}` to the plugin"
-            yield f"{name}.{key}", f"{name}.{key} is a method, so nothing calls it; {advice}"
+def has_marked_members(plugin: object) -> bool:
+    """Whether an object has a method that is marked for any pluggy project."""
+    return any(_projects_of(inspect.getattr_static(plugin, name, None)) for name in dir(plugin))
+
+
+def _advice(kind: str, key: str, projects: Set[str]) -> str:
+    if "hotplug" in projects:
+        return f"add `hotplug.register({kind}())` at the plugin's top level"
+    return f"make it a function, or add `{key} = {kind}().{key}` to the plugin"
+
+
+def _defined_in(module: ModuleType) -> Iterator[tuple[str, object]]:
+    for name, value in list(vars(module).items()):
+        is_function = type(value) is FunctionType
+        home = value.__module__ if is_function else own_attributes(value).get("__module__")
+        if home == module.__name__:
+            yield name, value
+
+
+def _unbound(value: object) -> object:
+    is_method = type(value) in (MethodType, staticmethod, classmethod)
+    return value.__func__ if is_method else value  # type: ignore[attr-defined]
 
 
 def _projects_of(value: object) -> set[str]:
-    """Return the pluggy projects that a function is marked for."""
-    marks = vars(value).items() if type(value) is FunctionType else ()
+    """Return the pluggy projects that a function or method is marked for."""
     return {
         mark.removesuffix("_impl")
-        for mark, options in marks
-        if mark.endswith("_impl") and isinstance(options, dict) and "tryfirst" in options
+        for mark, options in list(own_attributes(_unbound(value)).items())
+        if type(options) is dict and "tryfirst" in options and mark.endswith("_impl")
     }

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from hotplug.base import log
 from hotplug.hooks.extension import IsBorrowed
 from hotplug.hooks.model.impls import find_impls
 from hotplug.hooks.model.provider import owner_of
-from hotplug.hooks.model.unreachable import find_unreachable
+from hotplug.hooks.model.unreachable import UnreachableSearch
+from hotplug.loading import top_level
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import resolve
 
@@ -28,16 +30,38 @@ def run_plugin(generation: Generation) -> object:
 def collect_answers(generation: Generation, plugin: object) -> None:
     """Give a generation its implementations, and let each extension find its own part."""
     is_borrowed = borrowing_test(generation)
+    generation.registered = tuple(item.value for item in top_level.take(generation, "register"))
     generation.impls = find_impls(generation, plugin, is_borrowed)
     extensions = generation.registry.collecting_extensions()
     for extension in extensions:
         extension.collect(generation, plugin, is_borrowed)
-    if generation.impls or generation.extensions:
-        return
-    projects = {extension.project for extension in extensions if extension.project}
-    if unreachable := dict(find_unreachable(plugin, projects)):
-        generation.unreachable = tuple(sorted(unreachable))
-        log.warning(f"{generation.label}: {next(iter(unreachable.values()))}")
+    adopted = {extension.project for extension in extensions if extension.project}
+    generation.unreachable = _find_unreachable(generation, plugin, adopted)
+    for name, why in generation.unreachable.items():
+        log.warning(f"{generation.label}: {name} {why}", in_status=True)
+
+
+def _find_unreachable(generation: Generation, plugin: object, adopted: set[str]) -> dict[str, str]:
+    """Find marked code that nothing calls.
+
+    A plugin of another pluggy project often registers its classes there by itself, and an installed
+    package may serve several projects. Such marks count only if the plugin answers nothing at all.
+    """
+    if type(plugin) is not ModuleType:
+        return {}
+    answers = [
+        *generation.impls.values(),
+        *generation.registry.extension_impls(generation).values(),
+    ]
+    is_installed = bool(generation.unit.entry)
+    is_idle = not (generation.impls or generation.extensions)
+    modules = [plugin] if is_installed else top_level.modules_of(generation)
+    search = UnreachableSearch((impl for impls in answers for impl in impls), modules)
+    found = [*search.methods({"hotplug", *adopted} if is_idle else {"hotplug"})]
+    found += search.functions(plugin)
+    if is_idle or not is_installed:
+        found += search.of_other_projects(plugin, adopted)
+    return dict(sorted(found))
 
 
 def borrowing_test(generation: Generation) -> IsBorrowed:

@@ -45,7 +45,7 @@ class PluginStatus:
     wraps: list[str] = dataclasses.field(default_factory=list)
     """The `around` targets that its wrappers are on."""
     awaiting: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Targets, and hooks of the adopted project, that do not exist yet, and why."""
+    """Targets, adopted hooks and other marked code that cannot be called yet, and why."""
     uncalled: list[str] = dataclasses.field(default_factory=list)
     """Hooks of the adopted project whose implementation has not been called since it loaded."""
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -206,6 +206,7 @@ def _answers(plugin: Generation | None, declared: set[str]) -> dict[str, Any]:
     own = Description(
         hooks=[hook for hook in plugin.impls if hook in declared],
         unmatched=[*missing, *plugin.unreachable],
+        awaiting={name: f"it {why}" for name, why in plugin.unreachable.items()},
         suggestions={hook: guess for hook in missing if (guess := closest(hook, declared))},
     )
     parts = [own, *_described(plugin)]
