@@ -194,8 +194,13 @@ class Host:
         """Load the previous good source as a new generation, until the file changes again.
 
         `to` chooses another source that has served, by its SHA-256 or the start of that.
+        Without it, a rollback during a trial rejects the candidate instead.
         """
         self._command(lambda engine: operations.rollback(engine, name, to), None)
+
+    def promote(self, name: str, *, force: bool = False) -> bool:
+        """End a trial now, or with `force` overrule a rejection. False if it is not live then."""
+        return self._command(lambda engine: operations.promote(engine, name, force), True)
 
     def disable(self, name: str) -> None:
         """Unload a plugin without touching its file."""

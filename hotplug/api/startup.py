@@ -14,6 +14,8 @@ from hotplug.health.program_counts import ProgramCounts
 from hotplug.health.watchdog import Watchdog
 from hotplug.hooks.declare import hookpoint
 from hotplug.host.engine import Engine
+from hotplug.host.lifecycle import slow_log
+from hotplug.host.reload.sync import SyncRequest
 from hotplug.host.state import snapshot
 from hotplug.instruments.hook_points import BuiltinHookPoints
 from hotplug.rescue.crash import CrashService
@@ -68,6 +70,11 @@ def _add_services(engine: Engine) -> None:
         from hotplug.extensions.adopt.service import AdoptionService
 
         engine.service(AdoptionService)
+    if engine.settings.has_trials:
+        from hotplug.rollout.service import Rollout
+        from hotplug.workers.peers import ProgramPeers
+
+        engine.service(Rollout).sharing.peers = ProgramPeers(engine)
 
 
 def _plan(engine: Engine, spec: Spec, strategies: Sequence[Impl]) -> Plan:
@@ -149,7 +156,9 @@ def _start_from(
     queue.add(snapshot.restore(state, given))
     load()
     with state.lock:
-        queue.add(state.use_disk())
+        queue.add(newer := state.use_disk())
     engine.follow()
     engine.service(ProgramCounts).begin_in_worker()
+    if newer and engine.settings.has_trials:  # Otherwise its first keys would all miss the trial.
+        engine.runtime.loop.ask(SyncRequest(scans=False, blocks_loop=True)).wait(slow_log.SLOW)
     endpoint.open()

@@ -29,6 +29,7 @@ GROUPS = {
     },
     "Change what it serves": {
         "reload": "operate",
+        "promote": "operate",
         "rollback": "operate",
         "disable": "operate",
         "enable": "operate",

@@ -77,6 +77,12 @@ OPERATIONS = {
     "catch-up": "hotplug.control.server.host_ops:catch_up",
     "health": "hotplug.health.ops:health",
     "metrics": "hotplug.health.ops:metrics",
+    "trials": "hotplug.control.server.trial_ops:trials",
+    "promote": "hotplug.control.server.trial_ops:promote",
+    "reject": "hotplug.control.server.trial_ops:reject",
+    "await-verdicts": "hotplug.control.server.trial_ops:await_verdicts",
+    "verdict": "hotplug.control.server.verdict_ops:verdict",
+    "opinion": "hotplug.control.server.verdict_ops:opinion",
     "instrument": "hotplug.control.server.instrument_ops:handle",
     "tune": "hotplug.control.server.tuning_ops:handle",
 }

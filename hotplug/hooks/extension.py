@@ -71,6 +71,9 @@ class Extension:
         """
         return lambda: None
 
+    def expect_candidates(self, candidates: Sequence[CallSites]) -> None:
+        """Hear, before each `prepare`, of the commits on trial. Calls use their entries too."""
+
     def prepare(self, sites: CallSites) -> None:
         """Fill in the entries of a commit, just before callers see it."""
 

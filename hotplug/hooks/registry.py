@@ -20,6 +20,7 @@ from hotplug.hooks import guards, validation
 from hotplug.hooks.dispatch import callers, pinning
 from hotplug.hooks.dispatch.call_sites import CallSites, Interceptor
 from hotplug.hooks.dispatch.commit import Commit, Entry, Gate, TableBuilder
+from hotplug.hooks.dispatch.split import Split, Splitter
 from hotplug.hooks.extension import Extension
 from hotplug.hooks.history import History
 from hotplug.hooks.model.lineup import Changes, Lineup
@@ -52,6 +53,9 @@ class Registry:
         """It is called, unlocked, after each declaration, with the plugins that no longer fit."""
         self.extensions: dict[object, Extension] = {}
         """They are by class. The dict is replaced, never edited."""
+        self.splitter: Splitter | None = None
+        """It is set while a candidate is on trial."""
+        self._split: Split | None = None
         self._pin_aware: pinning.PinAwareTable | None = None
         self._callers: dict[str, WeakSet[FunctionType]] = {}
         self._near_misses = guards.NearMisses()
@@ -108,7 +112,8 @@ class Registry:
         def lookup(*arguments: object) -> Entry:
             if spec.historic and not spec.is_async:
                 owner.deferred.append(lambda: self._recorder(spec)(*arguments)[0](*arguments))
-            return unanswered
+            call = owner.private_calls.get(spec.name)
+            return (call, []) if call else unanswered
 
         callers.bind_to_lookup(caller, spec, lookup)
         owner.declared[spec.name] = spec
@@ -188,6 +193,8 @@ class Registry:
                     self._callers.setdefault(name, WeakSet()).add(caller)
                 provider.private.clear()
             self._switch(joining, leaving, changed, mismatches, alongside)
+            for provider in joining:
+                provider.private_calls = {}
         return list(mismatches)
 
     def _specs_with(self, changed: Mapping[str, Spec]) -> Mapping[str, Spec]:
@@ -223,11 +230,13 @@ class Registry:
     def _publish(self, commit: Commit, with_tokens: bool = True) -> None:
         if self._pin_aware and with_tokens:
             commit = commit.with_tokens()
+        split = self.splitter(commit) if self.splitter else None
         for extension in self.extensions.values():
+            extension.expect_candidates(split.candidates if split else ())
             extension.prepare(commit.table[0])
         with self.history.lock:
-            self.current = commit
-            self.cell.cell_contents = self._pin_aware or commit.table  # This is the switch.
+            self.current, self._split = commit, split
+            self.cell.cell_contents = split or self._pin_aware or commit.table  # The switch.
         self._tidy_extensions()
 
     # Replacing the calls, for the same plugins.
@@ -275,8 +284,10 @@ class Registry:
         if self._pin_aware is None:
             with self.lock:
                 self.current = self.current.with_tokens()
-                self.cell.cell_contents = self._pin_aware = pinning.PinAwareTable(self)
-        return self.current
+                pin_aware = pinning.PinAwareTable(self)
+                self.cell.cell_contents, self._pin_aware = self._split or pin_aware, pin_aware
+        split = self._split
+        return split.pin(key) if split else self.current
 
     def late_entry(self, pinned: Commit, index: int) -> Entry:
         """Generate a call for a hook point that was declared after `pinned` was pinned."""

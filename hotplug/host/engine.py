@@ -255,6 +255,9 @@ class Engine:
             service.stop()
         self.registry.builder.planner = None
         self.runtime.stop_loader()
+        with self.state.lock:
+            if withdrawn := self.state.withdraw(self.state.candidates.current):
+                self.runtime.handover.start([], withdrawn)
         self.runtime.declarations.review_if_pending()
         self.registry.on_declare = lambda mismatched: None
 

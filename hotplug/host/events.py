@@ -21,7 +21,16 @@ from hotplug.loading import copies
 from hotplug.loading.generation import Generation
 
 Kind = Literal[
-    "loaded", "reloaded", "unloaded", "disabled", "failed", "waiting", "restored", "job-died"
+    "loaded",
+    "reloaded",
+    "unloaded",
+    "disabled",
+    "failed",
+    "waiting",
+    "restored",
+    "trial",
+    "rejected",
+    "job-died",
 ]
 _MAX_NAMES = 12
 
@@ -48,6 +57,8 @@ class Transition(NamedTuple):
     after: Generation | None
     earlier: Failure | None
     failure: Failure | None
+    trial: str | None = None
+    """If the commit has put it on trial, this is what the log says of that."""
 
 
 class EventLog:
@@ -85,14 +96,17 @@ class EventPublisher:
         for step in transitions:
             if step.failure is None:
                 step.record.reported = None
-                if kind := self._kind(step):
+                if step.trial:
+                    self._emit("trial", step)
+                    self.note(f"{step.name}: {step.trial}")
+                elif kind := self._kind(step):
                     event = self._emit(kind, step)
                     if first:
                         loaded.append(step.name)
                     else:
                         self._unwritten.append(_success_report(event, step.after))
             elif self._is_news(step.record, step.failure):
-                self._emit("waiting" if _is_waiting(step) else "failed", step)
+                self._emit(_kind_of_failure(step), step)
                 failed.setdefault(step.failure.problem[:4], []).append(step)
         if loaded:
             self._unwritten.append(functools.partial(log.info, f"live: {some(loaded, _MAX_NAMES)}"))
@@ -104,6 +118,10 @@ class EventPublisher:
         """Record the event. The job's own thread has written the log line."""
         with self._state.lock:
             self._publish(Event("job-died", owner.label, owner.number, time.time(), problem))
+
+    def note(self, line: str) -> None:
+        """Have a line written in its turn, by the next `write_log`."""
+        self._unwritten.append(functools.partial(log.info, line))
 
     def write_log(self) -> None:
         """Write the recorded lines. If another thread is doing so, it writes these too."""
@@ -174,6 +192,12 @@ def warn_of_unmatched(generation: Generation, impl: Impl, message: str) -> None:
     log.warning(reports.render(headline, impl.place.problem("mismatch", message)), in_status=True)
 
 
+def _kind_of_failure(step: Transition) -> Kind:
+    if step.failure and step.failure.problem.reason == "rejected" and not step.failure.culprit:
+        return "rejected"
+    return "waiting" if _is_waiting(step) else "failed"
+
+
 def _is_waiting(step: Transition) -> bool:
     return bool(step.failure and step.failure.problem.reason == "requirement" and not step.after)
 
@@ -198,14 +222,19 @@ def _failure_report(group: list[Transition]) -> Callable[[], None]:
     """Return what logs one report for all the plugins that a problem stopped, led by its own."""
     lead = min(group, key=lambda step: bool(step.failure and step.failure.culprit))
     assert lead.failure is not None
-    serving = lead.record.serving
-    if serving:
+    serving, problem = lead.record.serving, lead.failure.problem
+    if problem.reason == "rejected":
+        counts, _, rest = problem.message.partition("\n")
+        outcome = f"generation {serving.number} keeps serving" if serving else "so it is not live"
+        headline = f"{lead.name}: rejected, {outcome}: {counts}"
+        problem = problem._replace(message=rest)
+    elif serving:
         headline = f"{lead.name}: reload failed, generation {serving.number} keeps serving"
     elif _is_waiting(lead):
         headline = f"{lead.name}: {'unloaded, ' if lead.before else ''}waiting"
     else:
         headline = f"{lead.name}: load failed"
-    text = reports.render(headline, lead.failure.problem)
+    text = reports.render(headline, problem)
     if others := [step.name for step in group if step is not lead]:
         text += f"\n  held back with it: {some(others, _MAX_NAMES)}"
     return functools.partial(log.warning if _is_waiting(lead) else log.error, text, in_status=True)

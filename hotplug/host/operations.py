@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 
 from hotplug.base import log, reports
 from hotplug.base.errors import HotplugError, Problem, UsageError, did_you_mean
+from hotplug.concurrency import threads
 from hotplug.concurrency.locks import wait_until
 from hotplug.host.engine import Engine
 from hotplug.host.state import history
+from hotplug.host.state.candidates import Verdict
 from hotplug.host.state.history import GoodSource
 from hotplug.host.state.host_state import HostState
 from hotplug.host.state.overrides import Rollback
@@ -65,6 +67,8 @@ def rollback(engine: Engine, name: str, to: str | None = None) -> None:
     state = engine.state
     settle(engine, name)  # A save that was noticed only afterwards would end the rollback.
     expect_plugin(engine, name)
+    if to is None and reject(engine, name):
+        return
     with exclusive(engine):
         with state.lock:
             _expect_enabled(state, name)
@@ -75,6 +79,53 @@ def rollback(engine: Engine, name: str, to: str | None = None) -> None:
         engine.catalog.check_again(target.units.values())
         choose = functools.partial(state.overrides.set_rollback, name)
         _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
+
+
+def promote(engine: Engine, name: str, force: bool = False) -> bool:
+    """End a plugin's trial now or, with `force`, overrule its rejection. Say whether it is live."""
+    state = engine.state
+    settle(engine, name)
+    expect_plugin(engine, name)
+    if not _decide(engine, name, "promoted"):
+        rejection = state.overrides.rejection_of(name, state.units)
+        if not (rejection and force):
+            raise HotplugError(not_on_trial(name, is_rejected=bool(rejection)))
+        with state.lock:
+            if policy := state.candidates.policy:
+                policy.approve(rejection.digests)
+            engine.runtime.queue.add(state.overrides.forget_rejections(name, state.units))
+        settle(engine, name)
+    return _problem(state, name) is None and state.candidates.of(name) is None
+
+
+def reject(engine: Engine, name: str) -> bool:
+    """Reject a plugin's candidate, and say whether it had one."""
+    message = (
+        "an operator rolled it back during its trial\n"
+        f"save a fix, or try this source again with `hotplug reload {name}`"
+    )
+    unit = engine.state.units.get(name)
+    return _decide(engine, name, Problem("rejected", message, unit and unit.path))
+
+
+def not_on_trial(name: str, is_rejected: bool) -> str:
+    if is_rejected:
+        return (
+            f"{name} has been rejected; `hotplug reload {name}` tries it again, and "
+            f"`hotplug promote {name} --force` makes it live even so"
+        )
+    return f"{name} is not on trial; with --canary or --shadow, a save begins one"
+
+
+def _decide(engine: Engine, name: str, verdict: Verdict) -> bool:
+    """Give a plugin's candidate its verdict, and wait for the effect. Say whether it had one."""
+    if (candidate := engine.state.candidates.of(name)) is None:
+        return False
+    candidate.decide(verdict)
+    while candidate.is_replaying and candidate.verdict == "promoted" and not engine.is_stopping():
+        threads.sleep(0.01)
+    settle(engine, name)
+    return True
 
 
 def disable(engine: Engine, name: str) -> None:
@@ -115,6 +166,11 @@ def expect_plugin(engine: Engine, name: str) -> None:
         known = [each for each in names if _is_plugin(engine.state, each)]
         advice = did_you_mean(name, known) or "; `hotplug status` lists them"
         raise UsageError(f"there is no plugin named {name!r}{advice}")
+
+
+def is_applied(engine: Engine, name: str | None) -> bool:
+    """Whether a plugin has no problem or, with no name, none has."""
+    return _is_all_applied(engine) if name is None else _problem(engine.state, name) is None
 
 
 def _is_plugin(state: HostState, name: str) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple, Protocol
 
 from hotplug.base import exceptions
@@ -249,7 +250,7 @@ class Generation(Provider):
             caches.adapt_disk_caches()
             module = self.modules[name] = self._create(name)
             if self.state is GenerationState.LIVE:
-                sys.modules[name] = module
+                self.visibility.list_module(name)
             else:
                 self.visibility.stage_module(name, self.module)
             exec(code, vars(module))
@@ -293,6 +294,24 @@ class Generation(Provider):
         finally:
             executing.generation = outer
 
+    def begin_trial(self, scope: Scope, serving: Generation | None, is_looked_up: bool) -> None:
+        """Make it a candidate. Until it is published, only its code finds it in `sys.modules`.
+
+        If its modules may be looked up by name, even those that have not run need an entry there.
+        """
+        self.scope = scope
+        if self.state is not GenerationState.LOADING:
+            return
+        self.move_to(GenerationState.CANDIDATE)
+        self.lifetime.has_loaded = True
+        for name in (self.root + suffix for suffix in self.unit.files if not self.unit.fixed):
+            if serving and serving.has_module(name) and (is_looked_up or name in self.modules):
+                load_old = functools.partial(serving.module, name)
+                self.visibility.stage_beside(name, self.module, load_old)
+            elif is_looked_up and name not in self.modules:
+                self.visibility.stage_beside(name, self.module, None)
+        self.visibility.show_only_if(_is_in_candidate)
+
     def publish(self, scope: Scope) -> None:
         """Show it to every thread in `sys.modules` and `linecache`. The commit calls this."""
         self.scope = scope
@@ -306,6 +325,10 @@ class Generation(Provider):
         if self.state is GenerationState.LOADING:
             self.move_to(GenerationState.DISCARDED)
             self.scope, self.failure, self._failed_at = scope, None, None
+            self.visibility.undo()
+        elif self.state is GenerationState.CANDIDATE:
+            self.move_to(GenerationState.RETIRED)
+            self.scope = scope
             self.visibility.undo()
         elif self.state is GenerationState.LIVE:
             self.move_to(GenerationState.RETIRED)
@@ -324,6 +347,16 @@ class Generation(Provider):
                 namespace[child] = module
             else:
                 namespace.pop(child, None)
+
+
+def _is_in_candidate() -> bool:
+    """Whether the innermost plugin code on this thread's stack is a candidate's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if isinstance(origin := frame.f_globals.get(MARK), Generation):
+            return origin.state is GenerationState.CANDIDATE
+        frame = frame.f_back
+    return False
 
 
 def _mentions(sources: Mapping[str, bytes], text: str) -> bool:

@@ -86,6 +86,8 @@ class Lifetime:
         self.begun_jobs: list[JobRequest] = []
         """These have begun. A forked worker begins them again."""
         self.closed = False
+        self.has_loaded = False
+        """It is true from when calls can reach the generation."""
         self.listener: Callable[[], None] = lambda: None
         """The host sets this at the commit, to hear of callbacks that are registered later."""
         self._released: list[Any] = []
@@ -100,7 +102,7 @@ class Lifetime:
         self.listener()
 
     def go_live(self) -> None:
-        self._was_live = True
+        self._was_live = self.has_loaded = True
         self.store.hand_to(self)
 
     @property
@@ -143,7 +145,7 @@ class Lifetime:
 
     def _hold(self, key: str, kept: KeptValue, close: Callback | None, per_process: bool) -> Any:
         if not self.closed:
-            if self._was_live and self not in kept.holders:
+            if self.has_loaded and self not in kept.holders:
                 self._late.add(key)
             kept.holders[self] = None if kept.is_inherited else close
             kept.per_process = per_process

@@ -4,6 +4,7 @@ A module has to be in `sys.modules` while it loads, because dataclasses and othe
 there. Yet the generation that serves must not notice a load, which may be slow and may fail. So
 the new generation is first staged: each entry that both need becomes a switch, which shows the
 new generation to the loading thread and the old one to all others. The commit then publishes it.
+During a trial the switches stay, and show the new generation to its own code.
 """
 
 from __future__ import annotations
@@ -28,13 +29,16 @@ class _ModuleChoice:
     def __init__(self, old: Any, new: Callable[[bool], Any]) -> None:
         self.old = old
         self.new: Callable[[bool], Any] | None = new
-        self.loader = task_id()
+        self.load_old: Callable[[], Any] | None = None
+        """During a trial, this runs the serving generation's module, if that has yet to run."""
+        loader = task_id()
+        self.sees_new: Callable[[], bool] = lambda: task_id() == loader
 
     def pick(self, importing: bool = False) -> Any:
         old, new = self.old, self.new
-        if new and (old is None or self.loader == task_id()):
+        if new and ((old is None and not self.load_old) or self.sees_new()):
             return new(importing) or old
-        return old
+        return self.load_old() if old is None and importing and self.load_old else old
 
 
 class _ModuleSwitch(ModuleType):
@@ -75,7 +79,7 @@ class _LinecacheEntry:
 
     def __init__(self, path: str, data: bytes, old: Any = None) -> None:
         self.path, self.data, self.old = path, data, old
-        self.loader = task_id()
+        self.loader: object = task_id()
         self._lines: list[str] | None = None
 
     def __len__(self) -> int:
@@ -100,6 +104,7 @@ class ModuleVisibility:
         self._staged: dict[str, ModuleType] = {}
         self._removed: dict[str, ModuleType] = {}
         self._lines: dict[str, _LinecacheEntry] = {}
+        self._sees_new: Callable[[], bool] | None = None
 
     def stage_lines(self) -> None:
         """Show the generation's source to this thread."""
@@ -115,7 +120,27 @@ class ModuleVisibility:
             self._staged[name] = sys.modules[name] = self._modules[name]
         elif old is not self._staged.get(name) or type(old) is not _ModuleSwitch:
             switch = _new_switch(name, lambda now: load(name) if now else self._modules.get(name))
+            if self._sees_new:
+                _choice_of(switch).sees_new = self._sees_new
             self._staged[name] = sys.modules[name] = switch
+
+    def stage_beside(
+        self, name: str, load: Callable[[str], ModuleType], load_old: Callable[[], Any] | None
+    ) -> None:
+        """Stage a module that either side of a trial may not have run yet, as a switch."""
+        if sys.modules.get(name) is self._modules.get(name):
+            sys.modules.pop(name, None)
+        if type(switch := sys.modules.get(name)) is not _ModuleSwitch:
+            switch = _new_switch(name, lambda now: load(name) if now else self._modules.get(name))
+        _choice_of(switch).load_old = load_old
+        self._staged[name] = sys.modules[name] = switch
+
+    def list_module(self, name: str) -> None:
+        """Show a module that a live generation has just made, leaving a candidate its own."""
+        if type(shown := sys.modules.get(name)) is _ModuleSwitch and _choice_of(shown).load_old:
+            _choice_of(shown).old = self._modules[name]
+        else:
+            sys.modules[name] = self._modules[name]
 
     def hide_module(self, name: str, load: Callable[[str], ModuleType], remove: bool) -> None:
         """Make this thread's import of an old module call `load`, or take the module out."""
@@ -126,6 +151,16 @@ class ModuleVisibility:
         else:
             switch = _new_switch(name, lambda now: load(name) if now else None)
             self._staged[name] = sys.modules[name] = switch
+
+    def show_only_if(self, sees_new: Callable[[], bool]) -> None:
+        """After the load, let `sees_new` say who gets the staged modules."""
+        self._restore_removed()
+        self._sees_new = sees_new
+        for shown in self._staged.values():
+            if type(shown) is _ModuleSwitch:
+                _choice_of(shown).sees_new = sees_new
+        for entry in self._lines.values():
+            entry.loader = None
 
     def _restore_removed(self) -> None:
         """The old modules stay listed until their own generation retires."""
@@ -164,7 +199,7 @@ class ModuleVisibility:
             self.undo_module(name)
         for shown in self._staged.values():
             if type(shown) is _ModuleSwitch:
-                _choice_of(shown).old = None
+                _choice_of(shown).old = _choice_of(shown).load_old = None
         self._staged.clear()
         sys.modules.update(self._modules)
         for entry in self._lines.values():

@@ -18,7 +18,7 @@ from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.tuning import forms
 from hotplug.tuning.racing import clock
-from hotplug.tuning.racing.inputs import MAX_WORKLOADS, Arguments, Inputs
+from hotplug.tuning.racing.inputs import MAX_WORKLOADS, Inputs
 from hotplug.tuning.racing.race import Lane, Race
 from hotplug.tuning.racing.runner import Cancelled, Failed, Hung, Runner
 from hotplug.tuning.racing.trials import Trials
@@ -28,6 +28,7 @@ from hotplug.tuning.router import Router
 from hotplug.tuning.winners import identity
 from hotplug.tuning.winners.candidates import REFERENCE, Candidate, candidates
 from hotplug.tuning.winners.entries import StoredWinner
+from hotplug.values.copying import Arguments
 
 _MAX_HANGS = 2
 """A strategy is dropped once this many of its configs have hung, as each may cost a thread."""

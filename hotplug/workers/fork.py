@@ -63,6 +63,7 @@ def _before() -> None:
     fork = _Fork(contextlib.ExitStack(), mask, following, hosts.is_in_callback())
     _forks[threads.task_id()] = fork
     for engine in hosts.engines():
+        engine.role.has_forked |= engine in following
         fork.held.enter_context(fork_state.held_still(engine))
 
 

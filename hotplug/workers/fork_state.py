@@ -55,11 +55,13 @@ def disown(engine: Engine, follows: bool, runs_jobs: bool) -> None:
     engine.role.runs_jobs &= runs_jobs
     engine.renew_runtime(follows)
     engine.runtime.queue.inherit(parents.queue.withdraw())
-    live = engine.live_generations()
-    lifetimes = {generation.lifetime for generation in live}
+    live, on_trial = engine.live_generations(), engine.state.candidates.generations()
+    lifetimes = {generation.lifetime for generation in (*live, *on_trial)}
     for store in engine.state.stores():
         store.after_fork(lifetimes)
-    engine.registry.renew_tokens(live)
+    for generation in on_trial:
+        generation.lifetime.clean_ups.clear()
+    engine.registry.renew_tokens([*live, *on_trial])
     engine.runtime.handover.inherit(parents.handover, live)
 
 
@@ -96,7 +98,8 @@ def _queue_per_process(engine: Engine) -> None:
                 own.add(record.name)
         stale = [name for name in state.affected(own) if name in state.failures]
         state.use_last_good(name for name in stale if state.records[name].serving)
-        engine.runtime.queue.add(own, forced=own)
+        if own:  # The serving generations need their own values too, so trials begin again after.
+            engine.runtime.queue.add(own | state.use_serving(), forced=own)
 
 
 def _scan_before_returning(engine: Engine) -> None:

@@ -16,6 +16,7 @@ from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client
 
 _WORKER_POLL_INTERVAL = 1.0
+_MAX_DIFFERENCES = 10
 
 
 @click.command()
@@ -60,9 +61,15 @@ def _age(seconds: float) -> str:
 
 @click.command()
 @click.argument("name", required=False, shell_complete=remote.complete_plugin)
+@click.option(
+    "--args",
+    "with_args",
+    is_flag=True,
+    help="Show the first calls, with their arguments, that NAME's shadow trial found to differ.",
+)
 @remote.host_option
 @remote.json_option
-def status(name: str | None, host: str | None, as_json: bool) -> None:
+def status(name: str | None, with_args: bool, host: str | None, as_json: bool) -> None:
     """Show plugins and their problems, in every worker.
 
     \b
@@ -70,17 +77,38 @@ def status(name: str | None, host: str | None, as_json: bool) -> None:
       hotplug status
       hotplug status hello --json
     """
+    if with_args and name is None:
+        raise UsageError("--args needs a plugin: hotplug status NAME --args")
     exchange = remote.ask(remote.choose(host), "status")
     hosts = list(exchange.results.values())
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)
+        more: Json = {}
+        if with_args:
+            more["differences"] = _differences(exchange.program, name)
+        if silent := [worker.pid for worker in exchange.faults]:
+            more["unanswered"] = silent
         if as_json:
-            silent = [worker.pid for worker in exchange.faults]
-            output.print_json({"hosts": hosts} | ({"unanswered": silent} if silent else {}))
+            output.print_json({"hosts": hosts} | more)
         else:
             output.echo(_heading(hosts) + "\n")
             plugin_table.show(hosts, in_detail=name is not None)
+            if with_args:
+                _show_differences(more["differences"])
     exchange.check()
+
+
+def _differences(program: client.Program, name: str | None) -> list[Json]:
+    results = remote.ask(program, "trials", {"name": name}).results
+    return [it | {"pid": each.pid} for each in results for it in results[each]["differences"]]
+
+
+def _show_differences(differences: list[Json]) -> None:
+    if not differences:
+        output.echo("\nno shadow trial of it has found a difference")
+    for each in differences[:_MAX_DIFFERENCES]:
+        output.echo(f"\n{each['call']}: {each['remark']}")
+        output.echo(f"  serving:   {each['serving']}\n  candidate: {each['candidate']}")
 
 
 def _only(name: str, hosts: list[Json]) -> list[Json]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hotplug.base import log
-from hotplug.base.text import some
+from hotplug.base.text import counted, some
 from hotplug.cli import output
 
 Json = dict[str, Any]
@@ -16,6 +16,7 @@ STYLES = {
     "failed": "red",
     "waiting": "yellow",
     "disabled": "dim",
+    "trial": "cyan",
     "absent": "red",
 }
 
@@ -105,6 +106,10 @@ def _cause(problem: Json) -> object:
 
 def _headline(group: list[Json]) -> str:
     entry = group[0]
+    if entry["problem"]["reason"] == "rejected" and entry["state"] == "stale":
+        return f"{entry['name']}: generation {generations(group)} keeps serving"
+    if entry["problem"]["reason"] == "rejected":
+        return f"{entry['name']}: not live"
     what = {
         "stale": f"reload failed, generation {generations(group)} keeps serving",
         "failed": "load failed",
@@ -140,6 +145,8 @@ def _remarks(
     for name, groups in plugins.items():
         if len(groups) > 1:
             yield f"{name}: the workers disagree; {_remedy(groups)}", "bold red"
+        if trials := [each["trial"] for group in groups for each in group if each.get("trial")]:
+            yield _trial_text(name, trials), STYLES["trial"]
         for note in _unmatched([each for group in groups for each in group if "hooks" in each]):
             yield f"{name}: {note}", "yellow"
         for group in groups:
@@ -161,6 +168,25 @@ def _stuck_and_dead(hosts: list[Json]) -> Iterator[tuple[str, str]]:
                 having.setdefault(text, []).append(host)
     for text, group in having.items():
         yield text.replace("\n", f"{where(group, hosts)}\n", 1), "red"
+
+
+def _trial_text(name: str, trials: list[Json]) -> str:
+    """Describe a trial, with the counts of all processes together."""
+
+    def total(field: str) -> int:
+        return sum(trial[field] for trial in trials)
+
+    first = trials[0]
+    text = (
+        f"{name}: {first['sha256'][:8]} is on trial ({first['mode']}): "
+        f"{total('errors'):,} of {counted(total('calls'), 'call')} went wrong, "
+        f"against {total('serving_errors'):,} of {total('serving_calls'):,}"
+    )
+    if first["mode"] == "shadow":
+        text += f"; {counted(total('differences'), 'difference')}"
+    if total("differences"):
+        text += f" (`hotplug status {name} --args` shows the first few)"
+    return text
 
 
 def _remedy(groups: list[list[Json]]) -> str:

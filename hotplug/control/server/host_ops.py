@@ -41,24 +41,24 @@ def events(engine: Engine, request: Request) -> None:
 
 
 def reload(engine: Engine, request: Request) -> object:
-    return _run_command(engine, request, operations.reload, request.get("name", str, None))
+    return run_command(engine, request, operations.reload, request.get("name", str, None))
 
 
 def rollback(engine: Engine, request: Request) -> object:
-    return _run_command(engine, request, operations.rollback, request.get("name", str))
+    return run_command(engine, request, operations.rollback, request.get("name", str))
 
 
 def rollback_to(engine: Engine, request: Request) -> object:
     operation = functools.partial(operations.rollback, to=request.get("to", str))
-    return _run_command(engine, request, operation, request.get("name", str))
+    return run_command(engine, request, operation, request.get("name", str))
 
 
 def disable(engine: Engine, request: Request) -> object:
-    return _run_command(engine, request, operations.disable, request.get("name", str))
+    return run_command(engine, request, operations.disable, request.get("name", str))
 
 
 def enable(engine: Engine, request: Request) -> object:
-    return _run_command(engine, request, operations.enable, request.get("name", str))
+    return run_command(engine, request, operations.enable, request.get("name", str))
 
 
 def needs(engine: Engine, request: Request) -> object:
@@ -94,7 +94,7 @@ def catch_up(engine: Engine, request: Request) -> None:
     engine.service(Endpoint).catch_up()
 
 
-def _run_command(
+def run_command(
     engine: Engine, request: Request, operation: Callable[[Engine, Any], bool | None], name: object
 ) -> object:
     with operations.exclusive(engine):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +22,7 @@ from hotplug.extensions.adopt.plugin import (
     plugin_of,
     plugins_of,
 )
+from hotplug.hooks.dispatch import pinning
 from hotplug.hooks.dispatch.call_sites import CallSites
 from hotplug.hooks.extension import Description, Extension, IsBorrowed, OfferedHook
 from hotplug.hooks.model.provider import Impl, Provider
@@ -59,6 +60,7 @@ class AdoptExtension(Extension):
         self._managed: WeakSet[AdoptedManager] = WeakSet()
         self._hooks: dict[str, _Hook] = {}
         self._shown: list[PluginProxy] = []
+        self._on_trial: list[AdoptedPlugin] = []
         self._is_tidy = True
         self._layers: list[layers.Layer] = []
 
@@ -94,7 +96,7 @@ class AdoptExtension(Extension):
 
     def plugins(self) -> list[AdoptedPlugin]:
         """Return the hot plugins of the commit that this thread sees."""
-        return plugins_of(self.registry.cell.cell_contents[0].providers)
+        return plugins_of(pinning.commit_in_use(self.registry).table[0].providers)
 
     def is_current(self, name: str, answers: object) -> bool:
         return self.registry.sites[self.hook(name)][0] is answers
@@ -151,18 +153,24 @@ class AdoptExtension(Extension):
                         provider.deferred.append(functools.partial(callback, results[0]))
             hot.replayed[caller] = hot.replayed.get(caller, 0) + len(calls)
 
+    def expect_candidates(self, candidates: Sequence[CallSites]) -> None:
+        self._on_trial = [hot for sites in candidates for hot in plugins_of(sites.providers)]
+
     def prepare(self, sites: CallSites) -> None:
         plugins = plugins_of(sites.providers)
         for hook in map(self.hook, {name for hot in plugins for name in hot.impls}):
             sites[hook] = hook.entry(sites)
         self._take_over()
+        serving = {hot.proxy for hot in plugins}
+        for new in (hot for hot in self._on_trial if hot.proxy not in serving):
+            new.proxy.__show__(new.plugin)  # A block that is pinned to its side lists it.
         for hot in plugins:
             hot.proxy.__show__(hot.plugin)
             hot.replayed.clear()
             if hot.missed is None:
                 hot.missed = {name: self._calls_of(name) for name in hot.impls}
         self._serve_files(plugins)
-        self._shown += [hot.proxy for hot in plugins]
+        self._shown += [hot.proxy for hot in (*plugins, *self._on_trial)]
         self._is_tidy = False
 
     def poll(self) -> None:
@@ -175,7 +183,7 @@ class AdoptExtension(Extension):
         if self._is_tidy:
             return
         self._is_tidy = True
-        live = {hot.proxy for hot in plugins_of(self.registry.sites.providers)}
+        live = {hot.proxy for hot in (*plugins_of(self.registry.sites.providers), *self._on_trial)}
         for proxy in set(self._shown) - live:
             proxy.__show__(None)
         self._shown = list(live)

@@ -12,7 +12,7 @@ from hotplug.base.origin import origin_of
 from hotplug.extensions.around import wrappers
 from hotplug.extensions.around.extension import AroundExtension
 from hotplug.hooks import registry
-from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.provider import GenerationState, Provider
 from hotplug.hooks.model.spec import Errors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +76,8 @@ def _loading_plugin(caller: FrameType) -> Provider | None:
     provider = running or origin_of(caller.f_globals)
     if not isinstance(provider, Provider):
         return None
-    if provider.has_been_live and (provider.is_plugin or not running):
+    has_loaded = provider.has_been_live or provider.state is GenerationState.CANDIDATE
+    if has_loaded and (provider.is_plugin or not running):
         raise UsageError(
             "around works only while a plugin loads, so that the wrapper goes live with it; "
             "use it in the plugin's top-level code"

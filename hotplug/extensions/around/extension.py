@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -54,6 +54,9 @@ class _WrappedFunction(layers.Layer):
                 call = MethodType(function, below)
             if found.is_meant:
                 call = _only_for(found.is_meant, call, below)
+        for target, observe in sites.observers:
+            if target in self.owner.bound and self.owner.bound[target].function is self.function:
+                call = observe(call, kind)
         return call, [sites.tokens[wrapper.provider] for wrapper in targets], targets
 
     def raised(self, entry: Any) -> None:
@@ -72,6 +75,7 @@ class AroundExtension(Extension):
         """These are the current commit's targets that exist. The dict is replaced, never edited."""
         self._seen: dict[str, object] = {}
         self._sites: dict[FunctionType, _WrappedFunction] = {}
+        self._candidates: Sequence[CallSites] = ()
         self._imports = import_hook.Imports(self.poll)
 
     def collect(self, provider: Provider, plugin: object, is_borrowed: IsBorrowed) -> None:
@@ -101,23 +105,17 @@ class AroundExtension(Extension):
                 faults[wrapper.provider] = wrapper.place.problem("mismatch", message)
         return faults
 
+    def expect_candidates(self, candidates: Sequence[CallSites]) -> None:
+        self._candidates = candidates
+
     def prepare(self, sites: CallSites) -> None:
-        live = wrappers.of(sites.providers)
-        self._imports.expect({wrapper.hook.partition(":")[0] for wrapper in live})
-        self._seen = {wrapper.hook: lookup.state(wrapper.hook) for wrapper in live}
+        sides = [sites, *self._candidates]
+        targets = [wrapper.hook for side in sides for wrapper in wrappers.of(side.providers)]
+        self._imports.expect({target.partition(":")[0] for target in targets})
+        self._seen = {target: lookup.state(target) for target in targets}
         self.bound = {name: each for name in self._seen if (each := self._find(name)).function}
-        chains: dict[FunctionType, dict[Wrapper, Found]] = {}
-        for wrapper in live:
-            if found := self.bound.get(wrapper.hook):
-                chains.setdefault(found.function, {})[wrapper] = found
-        for function, chain in chains.items():
-            site = self._sites[function] = self._sites.get(function) or _WrappedFunction(
-                function, self
-            )
-            sites[site] = site.chain(chain, sites)
-            site.commits = [each for each in site.commits if each() is not None]
-            site.commits.append(weakref.ref(sites))
-            site.attach()
+        for side in sides:
+            self._attach(side)
         if self._awaits_script():
             import_hook.follow_script(self.has_moved, self._follow_on)
 
@@ -140,6 +138,21 @@ class AroundExtension(Extension):
     def poll(self) -> None:
         if self.has_moved():
             self.registry.review(rebuild=True)
+
+    def _attach(self, sites: CallSites) -> None:
+        """Give a commit its chains, and put a layer on each function that it wraps."""
+        chains: dict[FunctionType, dict[Wrapper, Found]] = {}
+        for wrapper in wrappers.of(sites.providers):
+            if found := self.bound.get(wrapper.hook):
+                chains.setdefault(found.function, {})[wrapper] = found
+        for function, chain in chains.items():
+            site = self._sites[function] = self._sites.get(function) or _WrappedFunction(
+                function, self
+            )
+            sites[site] = site.chain(chain, sites)
+            site.commits = [each for each in site.commits if each() is not None]
+            site.commits.append(weakref.ref(sites))
+            site.attach()
 
     def _mismatch(self, wrapper: Wrapper) -> str | None:
         found = lookup.find(wrapper.hook)

@@ -18,6 +18,8 @@ from hotplug.hooks.model.provider import Impl, Provider
 
 Interceptor = Callable[[Impl], Impl]
 """Returns what to call in an implementation's place, such as a copy that measures each call."""
+Observer = Callable[[Callable[..., Any], int], Callable[..., Any]]
+"""Given a site's whole call and the flags of its code, an observer returns what to call instead."""
 
 
 class CallSite(Protocol):
@@ -39,6 +41,8 @@ class CallSites(dict[CallSite, Any]):
         self.providers = [provider for provider in providers if provider.extensions]
         self.tokens = {each: each.token if with_tokens else None for each in self.providers}
         self.interceptors = interceptors
+        self.observers: list[tuple[str, Observer]] = []
+        """Each comes with the name of its site. An extension may ignore them."""
 
     def __missing__(self, site: CallSite) -> Any:
         return self.setdefault(site, site.entry(self))

@@ -84,9 +84,13 @@ class TableBuilder:
             index, impls = self.index_of(spec.slot), lineup.impls.get(spec.name, [])
             table += [None] * (_FIRST_SLOT + len(self._slots) - len(table))
             entry = self.entry(spec, impls, _tokens(impls, table[index], changes[spec.name]))
-            for slot, index in self._indexes[spec.name].items():
-                table[index] = entry if slot == spec.slot else _adapt(slot, spec, entry)
+            self.put(table, spec, entry)
         return table
+
+    def put(self, table: list[Any], spec: Spec, entry: Entry) -> None:
+        """Put an entry in each slot that its hook point has ever had."""
+        for slot, index in self._indexes.get(spec.name, {}).items():
+            table[index] = entry if slot == spec.slot else _adapt(slot, spec, entry)
 
     def entry(
         self, spec: Spec, impls: list[Impl], tokens: list[Token | None] | None = None

@@ -25,7 +25,29 @@ class Pinnable(Protocol):
     def late_entry(self, pinned: Commit, index: int) -> Entry: ...
 
 
-_pin: ContextVar[dict[Pinnable, Commit] | None] = ContextVar("hotplug_pin", default=None)
+class Pin(dict[Pinnable, Commit]):
+    """The commit of each registry, for one block. It is empty once the block has ended."""
+
+    outer: Pin | None = None
+    marks: frozenset[object] = frozenset()
+
+    def mark(self, mark: object) -> bool:
+        """Mark the outermost block, and say whether it was without that mark."""
+        if self.outer:
+            return self.outer.mark(mark)
+        is_new, self.marks = mark not in self.marks, self.marks | {mark}
+        return is_new
+
+    def move(self, registry: Pinnable, commit: Commit) -> None:
+        """Have the rest of this block, and of those round it, use another commit."""
+        if registry in self:
+            self[registry] = commit
+        if self.outer:
+            self.outer.move(registry, commit)
+
+
+_pin: ContextVar[Pin | None] = ContextVar("hotplug_pin", default=None)
+current_pin = _pin.get
 _registries: list[weakref.ref[Pinnable]] = []
 
 
@@ -54,6 +76,11 @@ def track(registry: Pinnable) -> None:
     _registries.append(weakref.ref(registry, _registries.remove))
 
 
+def commit_in_use(registry: Pinnable) -> Commit:
+    """Return the pinned commit, or else the one that serves."""
+    return (_pin.get() or Pin()).get(registry, registry.current)
+
+
 def is_pinned() -> bool:
     return bool(_pin.get())
 
@@ -74,13 +101,16 @@ class pinned:
 
     def __enter__(self) -> None:
         self._previous = _pin.get()
-        key = self._key
-        fresh = {registry: registry.pin(key) for ref in tuple(_registries) if (registry := ref())}
-        self._commits = fresh | (self._previous or {})
-        _pin.set(self._commits)
+        self._commits = pin = Pin(self._previous or ())
+        pin.outer = self._previous
+        for reference in tuple(_registries):
+            if (registry := reference()) and registry not in pin:
+                pin[registry] = registry.pin(self._key)
+        _pin.set(pin)
 
     def __exit__(self, *_: object) -> None:
         self._commits.clear()  # Tasks that outlive the block share this dict, and so let go too.
+        self._commits.outer = None
         _pin.set(self._previous)
 
     def __call__(self, function: F) -> F:

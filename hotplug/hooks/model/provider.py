@@ -32,15 +32,22 @@ class GenerationState(enum.Enum):
 
     LOADING = "loading"
     """Its code may run, but no caller sees it, and the hook points that it declares are private."""
+    CANDIDATE = "candidate"
+    """It is on trial: some calls reach it, but it runs no jobs, and its predecessor stays live."""
     LIVE = "live"
     RETIRED = "retired"
-    """It was live, and a commit has replaced or removed it."""
+    """It was live and a commit has replaced or removed it, or it was a candidate and is no more."""
     DISCARDED = "discarded"
     """Its load failed or was given up, so it never went live."""
 
 
 _SUCCESSORS = {
-    GenerationState.LOADING: (GenerationState.LIVE, GenerationState.DISCARDED),
+    GenerationState.LOADING: (
+        GenerationState.CANDIDATE,
+        GenerationState.LIVE,
+        GenerationState.DISCARDED,
+    ),
+    GenerationState.CANDIDATE: (GenerationState.LIVE, GenerationState.RETIRED),
     GenerationState.LIVE: (GenerationState.RETIRED,),
 }
 
@@ -83,6 +90,8 @@ class Provider(Origin):
         self.declared: dict[str, Spec] = {}
         self.private: list[tuple[FunctionType, str]] = []
         """These are the callers that its declarations returned before its commit, with names."""
+        self.private_calls: Mapping[str, Callable[..., Any]] = {}
+        """During its trial, those callers run these, by hook point name."""
         self.deferred: list[Callable[[], object]] = []
         """These calls of its own historic hook points are made once it is live."""
         self.replayed: dict[Slot, int] = {}
@@ -93,6 +102,11 @@ class Provider(Origin):
     @property
     def has_been_live(self) -> bool:
         return self.state in (GenerationState.LIVE, GenerationState.RETIRED)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a commit may yet make it live."""
+        return self.state in (GenerationState.LOADING, GenerationState.CANDIDATE)
 
     def move_to(self, state: GenerationState) -> None:
         assert state in _SUCCESSORS.get(self.state, ()), f"{self!r} is {self.state.value}"

@@ -160,6 +160,7 @@ class ReloadLoop:
 
     def _scan_and_queue(self) -> None:
         new = self._requests.take_new()
+        self._queue.add_verdicts()
         self.scan(everything=any(each.scans for each in new), asked=self._requests.await_files)
         self._retries.poll(asked=bool(new))
         self._requests.queue_settled()

@@ -14,13 +14,14 @@ from hotplug.concurrency import threads
 from hotplug.host.reload import checks, discover
 from hotplug.host.reload.needs_graph import NeedsGraph
 from hotplug.host.reload.outdated import OutdatedCheck
+from hotplug.host.state.candidates import Candidate
 from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading import copies, resources
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import prebind
 from hotplug.loading.requirements import needs
 from hotplug.sources import resource_names
-from hotplug.sources.unit import Unit
+from hotplug.sources.unit import Unit, same
 
 _NOTHING = ("", math.inf)
 
@@ -46,6 +47,8 @@ class Preparation:
         self.failures: dict[str, Failure] = {}
         self.relied_on: dict[str, Generation] = {}
         """Fresh generations import these live ones, which must still be live at the commit."""
+        self.withdrawn: list[Generation] = []
+        """These were on trial until the reload claimed their names, and have yet to clean up."""
         self.in_the_way: set[str] = set()
         """The reload needs these names and cannot have them now, so it must begin again."""
         self.interruptible = False
@@ -75,6 +78,26 @@ class Preparation:
         self.names |= new
         self.state.claimed |= new
         self._unloaded.extend(sorted(new))
+        for candidate in self.state.candidates.watching(new):
+            self._take_over(candidate)
+
+    def _take_over(self, candidate: Candidate) -> None:
+        """Use a promoted candidate's generations as they are. Any other's trial ends here."""
+        self.claim(self.state.affected(candidate.names))
+        if candidate not in self.state.candidates.current:
+            return  # That claim has come here already.
+        if candidate.is_settled and candidate.verdict == "promoted" and self._is_current(candidate):
+            self.fresh |= {generation.name: generation for generation in candidate.joining}
+            self.relied_on |= candidate.relied_on
+        else:
+            self.withdrawn += self.state.withdraw([candidate])
+
+    def _is_current(self, candidate: Candidate) -> bool:
+        return (
+            self._forced.isdisjoint(candidate.watches)
+            and all(same(self.units.get(name), unit) for name, unit in candidate.watches.items())
+            and all(self.state.live(name) is live for name, live in candidate.relied_on.items())
+        )
 
     def run(self) -> None:
         """Load every claimed plugin that is outdated, with all that it imports."""
@@ -205,6 +228,7 @@ class Preparation:
                 raise self.state.absent(name)
             if name not in self.names:
                 self.claim(self.state.affected([name]) if live else {name})
+                return self.provide(name)  # The claim may have brought a promoted generation.
             unit = checks.as_loadable(self.state, self.units[name])
             generation = self.fresh[name] = self.state.new_generation(unit, self)
             self._unfinished.append(generation)

@@ -57,6 +57,12 @@ class ReloadQueue:
                 self._queued.append(Batch(names, forced or set(), ticket, is_release))
             return ticket
 
+    def add_verdicts(self) -> None:
+        """Queue the reloads that end the trials which have been decided."""
+        if self._state.candidates.current:
+            with self._state.lock:
+                self.add(self._state.take_verdicts())
+
     def is_done(self, ticket: int, name: str | None = None) -> bool:
         """Whether all batches up to a ticket have been tried, or all of them that affect `name`."""
         with self._state.lock:
@@ -64,7 +70,7 @@ class ReloadQueue:
             earlier = [batch for batch in (*self._queued, *running) if batch.ticket <= ticket]
             if name is None:
                 return not earlier
-            return not any(name in self._state.affected(batch.names) for batch in earlier)
+            return not any(name in self._reach(batch) for batch in earlier)
 
     def is_reporting(self) -> bool:
         """Whether a reload has committed, and has yet to finish what follows."""
@@ -85,9 +91,18 @@ class ReloadQueue:
             taken = set(map(id, ready))
             self._queued = [batch for batch in self._queued if id(batch) not in taken]
             reload = Reload(_merged(ready), self._context)
-            reload.prepared.claim(self._state.affected(reload.batch.names))
+            reload.prepared.claim(self._reach(reload.batch))
             self.running.append(reload)
             return reload
+
+    def _reach(self, batch: Batch) -> set[str]:
+        """Return the names that a batch could alter, with those of the trials that it ends."""
+        state, count = self._state, 0
+        names = state.affected(batch.names)
+        while state.candidates.current and count != (count := len(names)):
+            ended = state.candidates.watching(names)
+            names = state.affected(names.union(*(candidate.names for candidate in ended)))
+        return names
 
     def _unblocked(self) -> list[Batch]:
         """Return the batches that share no name with a running reload, or with one that must wait.
@@ -98,7 +113,7 @@ class ReloadQueue:
         blocked = set(self._state.claimed)
         if not blocked:
             return self._queued
-        free = [(batch, self._state.affected(batch.names)) for batch in self._queued]
+        free = [(batch, self._reach(batch)) for batch in self._queued]
         while waiting := [affected for _, affected in free if affected & blocked]:
             free = [(batch, affected) for batch, affected in free if not affected & blocked]
             blocked.update(*waiting)

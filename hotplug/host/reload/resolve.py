@@ -59,7 +59,7 @@ class _Resolver:
                 self.failures[name] = failure
         plugins = [generation for generation in self._going_ahead() if generation.is_plugin]
         reached = _with_imports(plugins, set())
-        joining = {each.name: each for each in reached if each.state is GenerationState.LOADING}
+        joining = {each.name: each for each in reached if each.is_pending}
         leaving = [g for name, g in self.old.items() if name in joining or name in self.unloading]
         return CommitPlan(
             list(joining.values()), leaving + self._unused(plugins, leaving), self.failures

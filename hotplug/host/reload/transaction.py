@@ -11,21 +11,24 @@ import contextlib
 import enum
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from hotplug.base import log, reports
 from hotplug.base.exhaustion import is_shortage
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.thread_handle import ThreadHandle
-from hotplug.hooks.model.provider import GenerationState, Provider
+from hotplug.hooks.model.provider import Provider
+from hotplug.hooks.model.spec import Spec
 from hotplug.host.events import EventPublisher, Transition
 from hotplug.host.lifecycle.handover import Handover
+from hotplug.host.reload.grouping import set_aside
 from hotplug.host.reload.prepare import Preparation, Restart
 from hotplug.host.reload.resolve import CommitPlan, mismatch_failure, resolve
 from hotplug.host.state import history
+from hotplug.host.state.candidates import Candidate
 from hotplug.host.state.history import GoodSource
-from hotplug.host.state.host_state import HostState
+from hotplug.host.state.host_state import HostState, source_of
 from hotplug.loading.generation import Generation
 
 _ROUNDS_BEFORE_BRAKING = 3
@@ -129,6 +132,7 @@ class Reload:
         """Switch callers to what has loaded and fits. The block runs under the same lock.
 
         Each round either finds a mismatch, replays the historic calls made meanwhile, or commits.
+        With trials on, the changes that need one become candidates in place of going live.
         """
         replays = 0
         while True:
@@ -137,12 +141,11 @@ class Reload:
                 checked, plan = self._host.registry.current.specs, resolve(self.prepared)
                 if self._note_mismatches(plan):
                     continue
-                publish = functools.partial(self._publish, plan.joining)
-                unfit = self._host.registry.commit(plan.joining, plan.leaving, checked, publish)
-                if unfit is not None:
+                at_once, candidates = set_aside(self.prepared, plan, self.batch.is_release)
+                if (unfit := self._switch(at_once, candidates, checked)) is not None:
                     self._move_to(ReloadState.COMMITTED)
-                    self._record(plan, unfit)
-                    yield plan
+                    self._record(at_once, candidates, unfit)
+                    yield at_once
                     return
             replays += 1
             self._replay_history(plan, brake=replays > _ROUNDS_BEFORE_BRAKING)
@@ -150,11 +153,9 @@ class Reload:
 
     def retire(self, plan: CommitPlan) -> None:
         """Free the names, and begin the handover from the generations that have left."""
-        fresh = self.prepared.fresh.values()
-        leaving = [
-            *(each for each in fresh if each.state is GenerationState.LOADING),
-            *plan.leaving,
-        ]
+        fresh, on_trial = self.prepared.fresh.values(), set(self._host.candidates.generations())
+        unused = [each for each in fresh if each.is_pending and each not in on_trial]
+        leaving = [*self.prepared.withdrawn, *unused, *plan.leaving]
         self._release_brake()
         self._host.claimed -= self.prepared.names
         for generation in leaving:
@@ -220,6 +221,21 @@ class Reload:
             self.prepared.failures[generation.name] = failure
         return bool(mismatches)
 
+    def _switch(
+        self, plan: CommitPlan, candidates: list[Candidate], checked: Mapping[str, Spec]
+    ) -> list[Provider] | None:
+        """Commit, and begin the trials. It returns what `Registry.commit` does."""
+        registry, trials = self._host.registry, self._host.candidates
+        if any(registry.is_behind(g, checked) for each in candidates for g in each.joining):
+            return None
+        publish = functools.partial(self._publish, plan.joining)
+        unfit = registry.commit(plan.joining, plan.leaving, checked, publish)
+        if unfit is not None:
+            fresh = set(self.prepared.fresh.values())
+            promoted = [each for each in trials.current if not fresh.isdisjoint(each.joining)]
+            trials.replace(promoted, candidates)
+        return unfit
+
     def _replay_history(self, plan: CommitPlan, brake: bool) -> None:
         registry = self._host.registry
         if brake and self._brake is None:
@@ -240,7 +256,7 @@ class Reload:
         for generation in joining:
             generation.publish(self._host)
 
-    def _record(self, plan: CommitPlan, unfit: list[Provider]) -> None:
+    def _record(self, plan: CommitPlan, begun: list[Candidate], unfit: list[Provider]) -> None:
         """Write a commit into the host's state and events, and queue what follows from it."""
         host, names = self._host, self.prepared.names
         before = {name: host.live(name) for name in names}
@@ -250,7 +266,8 @@ class Reload:
             host.set_live(generation.name, generation)
             if generation.is_plugin:
                 _remember_source(host, generation)
-        transitions = []
+        policy, transitions = host.candidates.policy, []
+        on_trial = {g.name: policy.announce(each) for each in begun if policy for g in each.plugins}
         for name in sorted(names | {generation.name for generation in plan.leaving}):
             if (record := host.records.get(name)) is None:
                 continue
@@ -258,19 +275,22 @@ class Reload:
             if record.is_plugin:
                 host.set_failure(name, failure := plan.failures.get(name))
                 old, new = before.get(name), record.live
-                transitions.append(Transition(name, record, old, new, earlier, failure))
+                step = Transition(name, record, old, new, earlier, failure, on_trial.get(name))
+                transitions.append(step)
             if not record.live and name not in host.disk and name not in self.prepared.units:
                 host.forget(name)
         self._context.publisher.record(transitions, first=self.prepared.interruptible)
         arrived = [step.name for step in transitions if step.after and not step.before]
-        if follow_up := (host.affected(arrived) - names) | {each.label for each in unfit}:
+        # A candidate is loaded again if a helper that only it still imports has left.
+        orphaned = host.candidates.watching({generation.name for generation in plan.leaving})
+        follow_up = (host.affected(arrived) - names) | {each.label for each in unfit}
+        if follow_up := follow_up.union(*(each.names for each in orphaned if each not in begun)):
             self._context.requeue(Batch(follow_up, set(), self.batch.ticket))
 
 
 def _remember_source(host: HostState, plugin: Generation) -> None:
     """Keep what a rollback would need to load this generation again."""
-    record, closure = host.records[plugin.name], plugin.import_closure()
-    source = {each.name: each.unit for each in closure if each is plugin or not each.is_plugin}
+    record, source = host.records[plugin.name], source_of(plugin)
     record.good = history.with_newest(record.good, GoodSource.of(plugin.name, source, time.time()))
 
 

@@ -7,6 +7,7 @@ A forked child keeps this state, and makes the host's threads anew.
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,9 +18,10 @@ from hotplug.concurrency import locks
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.hooks.registry import Registry
 from hotplug.host.state import history
+from hotplug.host.state.candidates import Candidate, Candidates
 from hotplug.host.state.dependencies import DependencyIndex
 from hotplug.host.state.history import GoodSource
-from hotplug.host.state.overrides import Overrides
+from hotplug.host.state.overrides import Overrides, Rejection
 from hotplug.host.state.settings import Settings
 from hotplug.loading import resources
 from hotplug.loading.generation import Generation, Scope
@@ -80,6 +82,7 @@ class HostState:
         self.prefix = ""
         self.disk: dict[str, Unit] = {}
         self.overrides = Overrides()
+        self.candidates = Candidates()
         self.units: Mapping[str, Unit] = {}
         """This is what should be live: the disk with the overrides. It is never edited in place."""
         self.records: dict[str, PluginRecord] = {}
@@ -212,6 +215,40 @@ class HostState:
         readers = self._readers.get(name, ())
         return bool(self.live(name)) or any(each.state not in ended for each in readers)
 
+    # What is on trial.
+
+    def take_verdicts(self) -> set[str]:
+        """Record the verdicts that have been reached, and return the names to reload for them."""
+        names: set[str] = set()
+        for candidate in self.candidates.current:
+            verdict, policy = candidate.verdict, self.candidates.policy
+            must_wait = verdict == "promoted" and candidate.is_replaying
+            if verdict is None or candidate.is_settled or must_wait or policy is None:
+                continue
+            candidate.is_settled = True
+            names |= candidate.names
+            if isinstance(verdict, Problem):
+                for plugin in candidate.plugins:
+                    rejection = Rejection(plugin.name, candidate.digests, verdict, time.time())
+                    self.overrides.reject(rejection)
+            policy.on_verdict(candidate)
+        return names
+
+    def withdraw(self, candidates: list[Candidate]) -> list[Generation]:
+        """End trials with no promotion, and return the generations that are now to clean up."""
+        self.candidates.replace(candidates)
+        generations = [generation for each in candidates for generation in each.joining]
+        for generation in generations:
+            generation.retire(self)
+        return generations
+
+    def use_serving(self) -> set[str]:
+        """Have all that is on trial fall back to what serves, until `use_disk`."""
+        plugins = {each.name for each in self.candidates.generations() if each.is_plugin}
+        new = {name for name in plugins if not self.records[name].serving}
+        self.overrides.postpone(new.__contains__)
+        return self.use_last_good(plugins - new) | self.reconsider(new)
+
     # What is live.
 
     def record(self, unit: Unit) -> PluginRecord:
@@ -340,3 +377,13 @@ class HostState:
         module = f"{self.prefix}.{name}"
         why = "is disabled" if self.overrides.is_disabled(name) else "is not in a plugins folder"
         return ModuleNotFoundError(f"No module named {name!r}: it {why}", name=module)
+
+
+def source_of(plugin: Generation) -> dict[str, Unit]:
+    """Return the units of a plugin and of the helpers that it imports."""
+    closure = plugin.import_closure()
+    return {each.name: each.unit for each in closure if each is plugin or not each.is_plugin}
+
+
+def digests_of(source: Mapping[str, Unit]) -> dict[str, str]:
+    return {name: unit.sha256 for name, unit in source.items()}

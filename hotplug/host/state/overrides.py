@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -66,6 +67,8 @@ class Overrides:
     def __init__(self) -> None:
         self.command_lock = PollingLock()
         """A command holds this from its edit to the outcome, so that two cannot undo each other."""
+        self.retried_at: dict[str, float] = {}
+        """This says when each plugin's rejection was last forgotten, so that no echo renews it."""
         self._disabled: set[str] = set()
         self._rollbacks: dict[str, Rollback] = {}
         self._rejections: dict[str, list[Rejection]] = {}
@@ -90,6 +93,10 @@ class Overrides:
 
     def is_disabled(self, name: str) -> bool:
         return name in self._disabled
+
+    def has_earlier_source(self, name: str) -> bool:
+        """Whether a plugin is rolled back, or has fallen back."""
+        return name in self._rollbacks
 
     def rollback_of(self, name: str) -> Rollback | None:
         """Return the operator's rollback of a plugin, if there is one."""
@@ -162,7 +169,7 @@ class Overrides:
 
     def rejection_of(self, plugin: str, units: Mapping[str, Unit]) -> Rejection | None:
         """Return what forbids a plugin's load from these units. Earlier source is never refused."""
-        if plugin in self._rollbacks:
+        if self.has_earlier_source(plugin):
             return None
         return next((it for it in self._rejections.get(plugin, ()) if it.applies_to(units)), None)
 
@@ -176,6 +183,7 @@ class Overrides:
         ended = [it.digests for it in self._rejections.get(plugin, ()) if it.applies_to(units)]
         freed = {name for digests in ended for name in digests if name in self._rejections}
         for name in freed:
+            self.retried_at[name] = time.time()
             self._rejections[name] = [
                 it for it in self._rejections[name] if it.digests not in ended
             ]

@@ -13,3 +13,5 @@ class ProcessRole:
         """This says whether `background` jobs and `while_live` generators begin here."""
         self.is_worker = False
         """A worker has its first plugins from another process, which may have checked less."""
+        self.has_forked = False
+        """It is true once this process has forked a worker."""

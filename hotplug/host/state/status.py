@@ -17,7 +17,7 @@ from hotplug.host.state.host_state import Failure, HostState
 from hotplug.loading import copies, resources
 from hotplug.loading.generation import Generation
 
-State = Literal["live", "stale", "failed", "waiting", "disabled"]
+State = Literal["live", "stale", "failed", "waiting", "disabled", "trial"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,8 @@ class PluginStatus:
     """Hooks of the adopted project whose implementation has not been called since it loaded."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     """What holds its retired generations or keeps it from being called, and what to do."""
+    trial: dict[str, Any] | None = None
+    """While a change is on trial, this has the mode, the new digest and both sides' counts."""
 
 
 class StuckCalls(NamedTuple):
@@ -176,11 +178,14 @@ def _own_fields(
     if live and not problem:
         problem = live.tolerated_mismatch or copies.outdated_among_imports(live)
         problem = problem or next(filter(None, (part.problem for part in _described(live))), None)
+    trial = state.candidates.report(name)
     shown: State
     if live and not live.mismatch:
         shown = "stale" if problem else "live"
     elif state.overrides.is_disabled(name):
         shown, problem = "disabled", None
+    elif trial:
+        shown, problem = "trial", None
     elif problem:
         shown = "waiting" if problem.reason == "requirement" else "failed"
     else:
@@ -194,6 +199,7 @@ def _own_fields(
         "source": unit.path,
         "sha256": resources.shown_digest(live) if live else unit.sha256,
         "problem": problem,
+        "trial": trial,
         "rolled_back": state.overrides.rollback_of(name) is not None,
     }
 

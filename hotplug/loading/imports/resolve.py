@@ -55,9 +55,8 @@ def run_import(
 def _may_cache(importer: Generation, modules: list[str]) -> bool:
     """Whether an import of these modules that has just worked will always give the same."""
     owners = [importer.imports.get(unit_of(importer, name) or "", importer) for name in modules]
-    return importer.state is GenerationState.LIVE and all(
-        each.has_final_modules for each in (importer, *owners)
-    )
+    is_called = importer.state in (GenerationState.LIVE, GenerationState.CANDIDATE)
+    return is_called and all(each.has_final_modules for each in (importer, *owners))
 
 
 def absolute_name(importer: Generation, statement: Import, package: str | None) -> str:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from hotplug.base import reports
 from hotplug.hooks.model.spec import Spec
-from hotplug.tuning.racing import clock, compare
-from hotplug.tuning.racing.inputs import Arguments, duplicate
+from hotplug.tuning.racing import clock
 from hotplug.tuning.racing.runner import Failed, Hung, Runner
+from hotplug.values import compare
+from hotplug.values.copying import Arguments, duplicate
 
 Run = Callable[..., Any]
 MAX_TIMED = 3

@@ -1,0 +1,133 @@
+"""Both sides of a trial, for one plugin and one hook, and the words for what they show."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hotplug.base.errors import Problem
+from hotplug.base.reports import Place
+from hotplug.base.text import counted
+from hotplug.metrics.under_way import Call
+from hotplug.rollout import verdict
+from hotplug.rollout.meters import CandidateMeter, ServingMeter
+from hotplug.rollout.verdict import Tally, Times
+
+_LATE_FACTOR = 10
+_LATE_AFTER = 1.0
+"""A call is late after this many seconds, or `_LATE_FACTOR` times the serving code's slowest."""
+HUNG_AFTER = 10.0
+"""One call that has run for this many seconds rejects a candidate, if no serving call is late.
+
+A worker with one thread makes no second call, so it would never have evidence beyond chance.
+"""
+
+
+class Comparison:
+    """The two meters of one hook.
+
+    The serving meter measures the implementation that the candidate would replace. If there is
+    none, it measures the whole call, as it runs without the candidate.
+    """
+
+    def __init__(self, hook: str, candidate: CandidateMeter) -> None:
+        self.hook, self.candidate, self.serving = hook, candidate, ServingMeter()
+        self.place: Place | None = None
+        """This is the candidate's `def`."""
+        self.timeout: float | None = None
+        self.has_serving_code = False
+        """If the serving side runs nothing for this hook, its times say nothing."""
+        self.slowest = 0.0
+        """No call that has returned, on either side, took more seconds than this."""
+
+    def read(self, under_way: Sequence[Call]) -> Evidence:
+        ours = self.candidate.times()
+        theirs = self.serving.times() if self.has_serving_code else {}
+        self.slowest = max([0.0, *ours, *theirs])
+        least = _LATE_AFTER if theirs else HUNG_AFTER
+        limit = self.timeout or max(least, _LATE_FACTOR * max(theirs or ours, default=0))
+        self.candidate.late_after = math.inf if self.timeout else limit
+        late = [call for call in under_way if call.age > limit]
+        overdue = [call for call in late if call.meter is self.candidate]
+        serving_overdue = sum(call.meter is self.serving for call in late)
+        if overdue:
+            serving_overdue += len(self.serving.untimed)  # Their age is unknown.
+        warm = self.candidate.warm
+        return Evidence(
+            self,
+            self.candidate.tally(len(overdue)),
+            self.serving.tally(serving_overdue),
+            self.candidate.times(warm) if warm else {},
+            theirs,
+            limit,
+            overdue,
+            bool(overdue and theirs and overdue[0].age > HUNG_AFTER and not serving_overdue),
+        )
+
+
+class Evidence(NamedTuple):
+    """One reading of a comparison. It refers to calls under way, so do not keep it."""
+
+    comparison: Comparison
+    candidate: Tally
+    serving: Tally
+    candidate_times: Times
+    """These are the times since the warm-up."""
+    serving_times: Times
+    late_after: float
+    overdue: list[Call]
+    """These calls of the candidate are late, and still under way. The oldest comes first."""
+    is_hung: bool
+
+
+def too_many_errors(evidence: Sequence[Evidence], name_hook: bool) -> Problem:
+    """Describe the errors of one hook, or of several together, at the place that has most."""
+    ours = verdict.total(each.candidate for each in evidence)
+    theirs = verdict.total(each.serving for each in evidence)
+    worst = max(evidence, key=lambda each: each.candidate.errors)
+    meter = worst.comparison.candidate
+    if (error := meter.commonest_error) and meter.raised >= meter.late + len(worst.overdue):
+        what, problem = "raised", error._replace(message=f"\n{error.message}")
+    else:
+        what, problem = f"did not return within {duration(worst.late_after)}", _where(worst)
+    raised = sum(each.comparison.candidate.raised for each in evidence)
+    if 0 < raised < ours.errors:
+        what = f"raised or did not return within {duration(worst.late_after)}"
+    calls = counted(ours.calls, "call") + (f" of {worst.comparison.hook}" if name_hook else "")
+    against = f", against {theirs.errors:,} of {theirs.calls:,}" if theirs.calls else ""
+    return problem._replace(message=f"{ours.errors:,} of {calls} {what}{against}{problem.message}")
+
+
+def hung(evidence: Evidence) -> Problem:
+    age, slowest = evidence.overdue[0].age, max(evidence.serving_times)
+    message = (
+        f"a call has not returned after {duration(age)}, against {duration(slowest)} "
+        f"for the slowest of {evidence.serving.calls:,}"
+    )
+    problem = _where(evidence)
+    return problem._replace(message=message + problem.message)
+
+
+def too_slow(evidence: Evidence) -> Problem:
+    ours, theirs = map(verdict.median, (evidence.candidate_times, evidence.serving_times))
+    calls = f"{evidence.candidate.calls:,} and {evidence.serving.calls:,} calls"
+    message = f"a call takes {duration(ours)}, against {duration(theirs)} (medians of {calls})"
+    return _where(evidence._replace(overdue=[]))._replace(message=message)
+
+
+def _where(evidence: Evidence) -> Problem:
+    """Point at the `def`."""
+    if not evidence.overdue:
+        assert evidence.comparison.place is not None
+        return evidence.comparison.place.problem("rejected", "")
+    remark = f"\nstill under way, which the rejection cannot stop: {len(evidence.overdue):,}"
+    place: Place = evidence.overdue[0].impl.place
+    return place.problem("rejected", remark)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{float(f'{seconds / size:.2g}'):g} {unit}"
+    return f"{float(f'{seconds * 1e6:.2g}'):g} µs"

@@ -1,0 +1,128 @@
+"""The meters of a trial's two sides. Their methods run inside calls, on the program's threads.
+
+The counts that they add to a `Meter`'s take no lock. Without a GIL, one may now and then be lost.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from hotplug.base import exceptions, reports
+from hotplug.base.errors import Problem
+from hotplug.hooks.dispatch.pinning import current_pin
+from hotplug.metrics.meters import Meter, Reading, seconds_of
+from hotplug.rollout import verdict
+from hotplug.rollout.verdict import Tally, Times
+
+SAMPLE_EVERY = 7
+_QUICK = 20e-6
+"""If the serving code's median is below this many seconds, only some of its calls are timed."""
+_SLOW_NANOSECONDS = 1_000_000
+_MAX_KINDS = 16
+
+faults: ContextVar[list[object] | None] = ContextVar("hotplug_faults", default=None)
+"""A caller that must know whether the candidate has raised puts a list here, which then grows."""
+
+
+class SideMeter(Meter):
+    """What one side has done for one hook."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = self.raised = self.late = 0
+        self._repeats: Counter[str] = Counter()
+
+    def count_error(self) -> None:
+        self.raised += 1
+        self._count_repeat("raised")
+
+    def count_overrun(self) -> None:
+        self.late += 1
+        self._count_repeat("late")
+
+    def tally(self, overdue: int) -> Tally:
+        """A call may both raise and be late, so only the more frequent kind counts."""
+        kinds = [(self.raised, self._repeats["raised"]), (self.late, self._repeats["late"])]
+        errors, repeats = max(kinds)
+        return Tally(self.calls + overdue, errors + overdue, repeats)
+
+    def times(self, since: Reading | None = None) -> Times:
+        reading = self.read().since(since) if since else self.read()
+        return {seconds_of(bucket): count for bucket, count in reading.histogram.items()}
+
+    def _count_repeat(self, kind: str) -> None:
+        if (pin := current_pin()) and not pin.mark((id(self), kind)):
+            self._repeats[kind] += 1
+
+
+class ServingMeter(SideMeter):
+    """The serving code's meter. It sees most of the calls, so it times only some of quick ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_sampling = False
+        self.untimed: list[None] = []
+        """This has an item for each call that is under way and is not being timed."""
+        self._next_review = 64
+
+    def add(self, nanoseconds: int, calls: int = 1) -> None:
+        self.calls += 1
+        Meter.add(self, nanoseconds, calls)
+        if self.calls >= self._next_review:
+            self._next_review = self.calls + 4096
+            self.is_sampling = verdict.median(self.times()) < _QUICK
+
+
+class CandidateMeter(SideMeter):
+    """The candidate's meter. It keeps the evidence, and calls `judge` when a verdict may be due."""
+
+    def __init__(self, on_answer: Callable[[], None], judge: Callable[[], None]) -> None:
+        super().__init__()
+        self.late_after = math.inf
+        """A call that takes more seconds than this counts as an error."""
+        self.warm: Reading | None = None
+        """This is the reading at the end of the warm-up."""
+        self._on_answer, self._judge = on_answer, judge
+        self._kinds: Counter[object] = Counter()
+        self._problems: dict[object, Problem] = {}
+
+    @property
+    def commonest_error(self) -> Problem | None:
+        kinds = Counter(dict.copy(self._kinds)).most_common(1)
+        return self._problems[kinds[0][0]] if kinds else None
+
+    def add(self, nanoseconds: int, calls: int = 1) -> None:
+        self.calls += 1
+        Meter.add(self, nanoseconds, calls)
+        if self.calls >= verdict.WARM_UP and self.warm is None:
+            self.warm = self.read()
+        if nanoseconds > _SLOW_NANOSECONDS:
+            if nanoseconds / 1e9 > self.late_after:
+                self.count_overrun()
+            elif self.calls % 4 == 0:
+                self._judge()
+        self._on_answer()
+
+    def count_error(self) -> None:
+        """The proxy calls this while it handles the error."""
+        super().count_error()
+        if (found := faults.get()) is not None:
+            found.append(self)
+        if (error := sys.exception()) is not None:
+            self._keep_evidence(error)
+        self._judge()
+
+    def count_overrun(self) -> None:
+        super().count_overrun()
+        self._judge()
+
+    def _keep_evidence(self, error: BaseException) -> None:
+        kind = (exceptions.type_name(error), *(line for _, line in exceptions.frames_of(error)))
+        if kind not in self._problems and len(self._problems) < _MAX_KINDS:
+            self._problems[kind] = reports.from_error(error)
+        if kind in self._problems:
+            self._kinds[kind] += 1

@@ -1,0 +1,94 @@
+"""The verdict: pure functions of what each side did over the same time.
+
+Each call picks its side by chance. So if the two sides are alike, each error falls on the candidate
+with the probability of its share, whatever the error rate is and however that changes. An outage
+therefore needs no special case. With a share of 10%, four errors out of four is one in 10,000.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+WARM_UP = 9
+"""The times of a candidate's first calls are left out, because of imports, caches and JITs."""
+MIN_TIMED = 15
+_MIN_SLOWER = 0.001
+_LEVEL = 5e-4
+"""The test is repeated after every error, so the nth must pass at this level divided by n."""
+_TOLERATED_RATE = 0.01
+
+Times = Mapping[float, int]
+"""This has the number of calls that took each time, in seconds."""
+
+
+class Tally(NamedTuple):
+    """One side's calls, and how many of them went wrong."""
+
+    calls: int = 0
+    errors: int = 0
+    repeats: int = 0
+    """These errors followed another in one `pinned()` block, which picked its side only once."""
+
+    @property
+    def rate(self) -> float:
+        return self.errors / self.calls if self.calls else 0.0
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    return Tally(*map(sum, zip(*tallies, strict=True)))
+
+
+def fails_more(candidate: Tally, serving: Tally, share: float) -> bool:
+    """Whether the candidate has more of the errors than its share of the calls can explain."""
+    ours, theirs = (side.errors - side.repeats for side in (candidate, serving))
+    return _is_beyond_chance(ours, theirs, share)
+
+
+def may_fail_more(candidate: Tally, serving: Tally) -> bool:
+    """Whether the errors so far speak against a promotion, although they may be chance."""
+    return candidate.rate > 2 * serving.rate + _TOLERATED_RATE
+
+
+def is_slower(candidate: Times, serving: Times, share: float, slowdown: float) -> bool:
+    """Whether the candidate's median is too long, beyond chance.
+
+    If calls are either quick or slow, as with a cache, a median alone may flip by chance.
+    """
+    if sum(candidate.values()) < MIN_TIMED or not may_be_slower(candidate, serving, slowdown):
+        return False
+    limit = _limit(serving, slowdown)
+    ours, theirs = (sum(n for t, n in side.items() if t > limit) for side in (candidate, serving))
+    return _is_beyond_chance(ours, theirs, share)
+
+
+def may_be_slower(candidate: Times, serving: Times, slowdown: float) -> bool:
+    return bool(candidate and serving) and median(candidate) > _limit(serving, slowdown)
+
+
+def median(times: Times) -> float:
+    left = sum(times.values()) / 2
+    return next(time for time in sorted(times) if (left := left - times[time]) <= 0)
+
+
+def _limit(serving: Times, slowdown: float) -> float:
+    usual = median(serving)
+    return max(usual * slowdown, usual + _MIN_SLOWER)
+
+
+def _is_beyond_chance(ours: int, theirs: int, share: float) -> bool:
+    count = ours + theirs
+    return ours > count * share and _binomial_tail(ours, count, share) <= _LEVEL / count
+
+
+def _binomial_tail(least: int, count: int, share: float) -> float:
+    """Return the probability of `least` or more out of `count`. `least` is above the mean."""
+    ways = math.lgamma(count + 1) - math.lgamma(least + 1) - math.lgamma(count - least + 1)
+    term = math.exp(ways + least * math.log(share) + (count - least) * math.log1p(-share))
+    tail = 0.0
+    while term > tail * 1e-6:
+        tail += term
+        term *= (count - least) / (least + 1) * share / (1 - share)
+        least += 1
+    return tail

@@ -1,0 +1,1 @@
+"""Copies and compares the program's values, for tuning and for shadow trials."""
