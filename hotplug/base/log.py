@@ -9,6 +9,8 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
+from hotplug.base.redaction import redact
+
 if TYPE_CHECKING:
     import logging
 
@@ -73,7 +75,9 @@ def _write(level: int, text: str, in_status: bool = False) -> None:
         logger.addHandler(_stderr_handler())
     # A closed stderr or a broken handler must not end a call or a load.
     with contextlib.suppress(Exception):
-        logger.log(level, "hotplug: %s", plain(text), extra={"hotplug_in_status": in_status})
+        logger.log(
+            level, "hotplug: %s", plain(redact(text)), extra={"hotplug_in_status": in_status}
+        )
 
 
 def _print(text: str) -> None:

@@ -24,3 +24,10 @@ def redact(text: str) -> str:
     for secret in sorted(_texts.copy(), key=len, reverse=True):
         text = text.replace(secret, _MASK)
     return text
+
+
+def redact_start(text: str, length: int) -> str:
+    """Return the start of a text that may be huge. The cut leaves no part of a secret."""
+    if not _texts:
+        return text[:length]
+    return redact(text[: length + max(map(len, _texts.copy()))])[:length]

@@ -66,7 +66,7 @@ def _load(name: str, cls: type[Any] | None, generation: Generation) -> Any:
         failure = toml_file.report(mistake, path, file)
     else:
         reads = resources.reads_of(generation)
-        reads.shown = (reads.shown or {}) | as_shown(result)
+        reads.shown[name] = reads.shown.get(name, {}) | as_shown(result)
         return result if cls is None else reads.results.setdefault((name, cls), result)
     raise failure  # Out here it has no context, which could quote the file.
 

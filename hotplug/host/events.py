@@ -13,6 +13,7 @@ from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.text import some
 from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Scheduler, Task
+from hotplug.configuration.status import not_taken_back
 from hotplug.hooks.model.provider import Impl
 from hotplug.host.lifecycle.callbacks import Callbacks
 from hotplug.host.state.host_state import Failure, HostState, PluginRecord
@@ -105,6 +106,8 @@ class EventPublisher:
                         loaded.append(step.name)
                     else:
                         self._unwritten.append(_success_report(event, step.after))
+                    if event.rolled_back and step.after:
+                        self._warn_of_data_files(step.after)
             elif self._is_news(step.record, step.failure):
                 self._emit(_kind_of_failure(step), step)
                 failed.setdefault(step.failure.problem[:4], []).append(step)
@@ -143,6 +146,11 @@ class EventPublisher:
                 advice = did_you_mean(hook, declared) or "; it is called once one is declared"
                 message = f"no hook point is named {hook!r}{advice}"
                 warn_of_unmatched(generation, generation.impls[hook][0], message)
+
+    def _warn_of_data_files(self, plugin: Generation) -> None:
+        for text in not_taken_back(plugin, self._state.disk):
+            line = f"{plugin.name}: {text}"
+            self._unwritten.append(functools.partial(log.warning, line, in_status=True))
 
     def _kind(self, step: Transition) -> Kind | None:
         if step.after is not step.before:

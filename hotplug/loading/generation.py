@@ -98,8 +98,8 @@ class Reads:
         """The resources that only those reads have asked for."""
         self.results: dict[object, Any] = {}
         """What `config` has returned, by class."""
-        self.shown: dict[str, Any] | None = None
-        """Its configuration as `status` shows it, with references in place of secrets."""
+        self.shown: dict[str, dict[str, Any]] = {}
+        """By plugin, its configuration as `status` shows it, with references for secrets."""
 
 
 class Generation(Provider):

@@ -195,6 +195,9 @@ def _report(hosts: list[Json], name: str | None) -> None:
             output.echo(
                 f"{name}: {_outcome(group)}{plugin_table.where(group, hosts) or everywhere}"
             )
+            if group[0].get("rolled_back"):
+                for warning in group[0].get("warnings", ()):
+                    output.note(f"{name}: {warning}")
 
 
 def _summary(groups: list[list[Json]]) -> str:

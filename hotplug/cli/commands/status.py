@@ -79,7 +79,7 @@ def status(name: str | None, with_args: bool, host: str | None, as_json: bool) -
     """
     if with_args and name is None:
         raise UsageError("--args needs a plugin: hotplug status NAME --args")
-    exchange = remote.ask(remote.choose(host), "status")
+    exchange = remote.ask(remote.choose(host), "status", {"name": name} if name else {})
     hosts = list(exchange.results.values())
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)

@@ -8,6 +8,7 @@ from typing import Any
 from hotplug.base import log
 from hotplug.base.text import counted, some
 from hotplug.cli import output
+from hotplug.cli.views.config_text import config_text
 
 Json = dict[str, Any]
 STYLES = {
@@ -156,6 +157,8 @@ def _remarks(
             if in_detail and "source" in entry:
                 yield f"source: {entry['source']}\nsha256: {entry['sha256']}", ""
                 yield f"hooks:  {', '.join(_hooks(group)) or 'none'}", ""
+                if entry.get("config") is not None:
+                    yield config_text(entry["config"]), ""
 
 
 def _stuck_and_dead(hosts: list[Json]) -> Iterator[tuple[str, str]]:

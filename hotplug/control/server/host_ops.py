@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotplug.base.origin import DecryptedSource, origin_of
+from hotplug.configuration.status import undeclared_changes
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.control.server.request import Request
 from hotplug.hooks.model.params import declaration, innermost
@@ -21,7 +22,12 @@ _FOLLOW_EVERY = 0.1
 
 
 def status(engine: Engine, request: Request) -> dict[str, Any]:
-    return engine.status().as_json()
+    """With `name`, that plugin's entry also has what takes too long to find out for all."""
+    now = engine.status().as_json()
+    if live := engine.state.live(request.get("name", str, "")):
+        for plugin in (each for each in now["plugins"] if each["name"] == live.name):
+            plugin["warnings"] += undeclared_changes(live)
+    return now
 
 
 def events(engine: Engine, request: Request) -> None:

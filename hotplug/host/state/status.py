@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hotplug.base import hardware
 from hotplug.base.errors import Problem, closest
+from hotplug.configuration import status as configuration
 from hotplug.hooks.extension import Description
 from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.registry import Registry
@@ -52,6 +53,8 @@ class PluginStatus:
     """What holds its retired generations or keeps it from being called, and what to do."""
     trial: dict[str, Any] | None = None
     """While a change is on trial, this has the mode, the new digest and both sides' counts."""
+    config: dict[str, Any] | None = None
+    """The configuration that serves, with references in place of secrets."""
 
 
 class StuckCalls(NamedTuple):
@@ -155,6 +158,9 @@ def of_plugins(
         used = live.import_closure() if live and warnings else []
         labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
         fields["warnings"] += [text for label in labels for text in warnings.get(label, ())]
+        if live and (live.imports or live.reads):
+            fields["config"] = configuration.serving_config(live)
+            fields["warnings"] += _data_warnings(state, live, fields)
         found.append(PluginStatus(**fields))
     return found
 
@@ -168,6 +174,12 @@ def states_of(state: HostState) -> Iterator[tuple[dict[str, Any], Generation | N
         live, failure = rows.get(name, (None, None))
         if fields := _own_fields(state, name, live, failure):
             yield fields, live
+
+
+def _data_warnings(state: HostState, live: Generation, fields: dict[str, Any]) -> list[str]:
+    if fields["rolled_back"]:
+        return configuration.not_taken_back(live, state.disk)
+    return configuration.left_behind(live, state.disk) if fields["problem"] else []
 
 
 def _own_fields(

@@ -14,6 +14,7 @@ MAX_LEVELS = 32
 MAX_REVISITS = 1_000
 """How often one walk may enter a folder that it has already reached by another path."""
 _MAX_LINKS = 40
+_LEFT_OVER = ("~", ".pyc", ".swp", ".swo", "__pycache__")
 
 
 def is_source(filename: str) -> bool:
@@ -23,6 +24,11 @@ def is_source(filename: str) -> bool:
         and not filename.startswith((".", "#", "~", "flycheck_"))
         and not filename.endswith("_flymake.py")
     )
+
+
+def is_left_over(filename: str) -> bool:
+    """Whether a name is hidden, or is one that tools and editors leave behind."""
+    return filename.startswith((".", "#")) or filename.endswith(_LEFT_OVER)
 
 
 def split_suffix(filename: str, suffixes: Container[str]) -> tuple[str, str]:

@@ -22,8 +22,6 @@ from hotplug.sources.resources.tracker import MAX_BYTES, Root, Tracker, check_si
 from hotplug.sources.signing import manifest
 from hotplug.sources.unit import Pending, ScanContext, Unit
 
-_LEFT_OVER = ("~", ".pyc", ".swp", ".swo", "__pycache__", manifest.MANIFEST, manifest.SIGNATURE)
-
 
 class _Checksum(NamedTuple):
     """A file's checksum, and the state in which the file was when that was taken."""
@@ -156,7 +154,5 @@ class _PatternWalk:
 
 def _matches(filename: str, part: str) -> bool:
     """As in a shell, `*` skips hidden files. It also skips what tools and editors leave behind."""
-    if filename == part:
-        return True
-    is_hidden = filename.startswith((".", "#")) and not part.startswith(filename[0])
-    return not (is_hidden or filename.endswith(_LEFT_OVER)) and fnmatch.fnmatchcase(filename, part)
+    is_skipped = listing.is_left_over(filename) or filename.startswith(manifest.MANIFEST)
+    return fnmatch.fnmatchcase(filename, part) and (not is_skipped or filename[0] == part[0])

@@ -13,8 +13,6 @@ from hotplug.sources.files.reading import MAX_BYTES
 from hotplug.sources.signing import manifest, ssh_keygen, verification
 from hotplug.sources.signing.manifest import MANIFEST, SIGNATURE
 
-_LEFT_OVER = ("~", ".pyc", ".swp", ".swo")
-
 
 def publish(folder: str, key: str) -> list[str]:
     """Write the manifest and its signature, and return the paths that they cover."""
@@ -61,7 +59,7 @@ def _files(
     limit.enter(real)
     for entry in listing.entries(real):
         name = entry.name
-        if name.startswith((".", "#")) or name.endswith(_LEFT_OVER) or name == "__pycache__":
+        if listing.is_left_over(name):
             continue
         if listing.is_directory(entry):
             yield from _files(entry.path, f"{prefix}{name}/", (*above, real), limit)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from hotplug.base.redaction import redact_start
 from hotplug.instruments.builtin.trace.signals import came_from_handler
 
 MAX_CHARACTERS = 200
@@ -58,7 +59,9 @@ class ValueFormatter:
         if kind is int:
             bits = value.bit_length()
             return repr(value) if bits <= _MAX_BITS else f"<int of {bits:,} bits>"
-        if kind in (str, bytes, bytearray):
+        if kind is str:
+            return repr(redact_start(value, MAX_CHARACTERS))
+        if kind in (bytes, bytearray):
             return repr(value[:MAX_CHARACTERS])
         base = next((base for base in _BRACKETS if issubclass(kind, base)), None)
         is_record = base is tuple and hasattr(kind, "_fields")
@@ -101,4 +104,5 @@ class ValueFormatter:
 
 
 def _cut(text: str) -> str:
+    text = redact_start(text, MAX_CHARACTERS + 1)
     return text if len(text) <= MAX_CHARACTERS else f"{text[: MAX_CHARACTERS - 3]}..."
