@@ -26,8 +26,16 @@ def redact(text: str) -> str:
     return text
 
 
-def redact_start(text: str, length: int) -> str:
-    """Return the start of a text that may be huge. The cut leaves no part of a secret."""
-    if not _texts:
-        return text[:length]
-    return redact(text[: length + max(map(len, _texts.copy()))])[:length]
+def longest() -> int:
+    """Return how far past a cut a text must be read, for `shorten` to find a secret across it."""
+    return max(map(len, _texts.copy()), default=0)
+
+
+def shorten(text: str, length: int) -> str:
+    """Return a text without secrets, cut to a length. The cut leaves no part of a secret."""
+    end = length
+    for secret in _texts.copy():
+        start = text.find(secret, max(length - len(secret) + 1, 0), length + len(secret) - 1)
+        end = max(end, start + len(secret)) if start >= 0 else end
+    shown = redact(text[:end])
+    return shown if len(text) <= end and len(shown) <= length else f"{shown[: length - 3]}..."

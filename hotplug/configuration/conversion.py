@@ -45,7 +45,7 @@ class Converter:
     def _value(self, value: Any, hint: Any, key: Key) -> Any:
         if records.is_pydantic(hint) and not self._in_model:
             checked = Converter(self._fetch_secret, in_model=True)._value(value, hint, key)
-            return _validate(hint, checked, key)
+            return _validate(hint, checked, value, key)
         *others, last = choices = hints.choices(hint)
         if others:
             return self._first_that_fits(value, choices, hint, key)
@@ -133,6 +133,8 @@ class Converter:
         try:
             return msgspec.convert(value, target, dec_hook=_from_text, str_keys=True)
         except msgspec.ValidationError as error:
+            if isinstance(error.__cause__, UsageError):
+                raise error.__cause__ from None
             raise _from_msgspec(str(error), value, hint, key) from None
 
 
@@ -219,7 +221,7 @@ def _construct(cls: type[Any], values: dict[str, Any], key: Key) -> Any:
         raise Mistake(message, key) from None
 
 
-def _validate(model: Any, values: Any, key: Key) -> Any:
+def _validate(model: Any, values: Any, written: Any, key: Key) -> Any:
     """pydantic's own report quotes the input, so only the place and the message are taken."""
     try:
         return model.__pydantic_validator__.validate_python(values)
@@ -228,15 +230,18 @@ def _validate(model: Any, values: Any, key: Key) -> Any:
             raise
         first = error.errors(include_url=False, include_input=False)[0]
     message = first["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    raise Mistake(message, (*key, *_within(values, first["loc"])))
+    raise Mistake(message, (*key, *_within(values, written, first["loc"])))
 
 
-def _within(value: Any, place: Key) -> Key:
-    """Leave out the steps that pydantic adds for the members of a union."""
+def _within(value: Any, written: Any, place: Key) -> Key:
+    """Spell a place as the file does, without the steps that pydantic adds for a union."""
     if not place:
         return ()
-    step = place[0]
-    is_position = isinstance(value, list) and isinstance(step, int) and step < len(value)
-    if is_position or (isinstance(value, dict) and step in value):
-        return (step, *_within(value[step], place[1:]))
-    return _within(value, place[1:])
+    step, rest = place[0], place[1:]
+    if isinstance(value, list) and isinstance(step, int) and step < len(value):
+        return (step, *_within(value[step], written[step], rest))
+    if not (isinstance(value, dict) and step in value):
+        return _within(value, written, rest)
+    # A converted table has the file's keys in their order, and then the tables that were left out.
+    name = dict(zip(value, written, strict=False)).get(step, step)
+    return (name, *_within(value[step], written.get(name, {}), rest))

@@ -36,8 +36,8 @@ def not_taken_back(plugin: Generation, disk: Mapping[str, Unit]) -> list[str]:
     ]
 
 
-def left_behind(plugin: Generation, disk: Mapping[str, Unit]) -> list[str]:
-    """For a stale plugin: the files that have moved on without its generation."""
+def left_behind(plugin: Generation, disk: Mapping[str, Unit], digest: str) -> list[str]:
+    """For a stale plugin, whose source has `digest`: the files that have moved on without it."""
     warnings = []
     if changed := _changed_files(_declared(plugin), disk):
         warnings.append(
@@ -50,7 +50,7 @@ def left_behind(plugin: Generation, disk: Mapping[str, Unit]) -> list[str]:
     ]:
         warnings.append(
             f"{some(map(log.short_path, old))} changed, and the generation that serves has the "
-            f"old secret; mend the problem, or run `hotplug rollback {plugin.name}`"
+            f"old secret; mend the problem, or run `hotplug rollback {plugin.name} --to {digest}`"
         )
     return warnings
 
@@ -67,9 +67,10 @@ def undeclared_changes(plugin: Generation) -> list[str]:
     changed = [path for each in packages for path in _written_since(each) if path not in known]
     if not changed:
         return []
+    which = some(sorted(map(log.short_path, changed)))
     return [
-        f"{some(sorted(map(log.short_path, changed)))} changed, which reloads nothing; read it with "
-        "hotplug.read_text, or list it under `data = [...]` in the plugin's `# /// script` block"
+        f"{which} changed, which reloads nothing; read it with hotplug.read_text, "
+        "or list it under `data = [...]` in the plugin's `# /// script` block"
     ]
 
 

@@ -179,7 +179,9 @@ def states_of(state: HostState) -> Iterator[tuple[dict[str, Any], Generation | N
 def _data_warnings(state: HostState, live: Generation, fields: dict[str, Any]) -> list[str]:
     if fields["rolled_back"]:
         return configuration.not_taken_back(live, state.disk)
-    return configuration.left_behind(live, state.disk) if fields["problem"] else []
+    if fields["problem"] and (good := state.records[live.name].good):
+        return configuration.left_behind(live, state.disk, good[-1].short)
+    return []
 
 
 def _own_fields(

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hotplug.base.redaction import redact_start
+from hotplug.base import redaction
 from hotplug.instruments.builtin.trace.signals import came_from_handler
 
 MAX_CHARACTERS = 200
@@ -59,10 +59,8 @@ class ValueFormatter:
         if kind is int:
             bits = value.bit_length()
             return repr(value) if bits <= _MAX_BITS else f"<int of {bits:,} bits>"
-        if kind is str:
-            return repr(redact_start(value, MAX_CHARACTERS))
-        if kind in (bytes, bytearray):
-            return repr(value[:MAX_CHARACTERS])
+        if kind in (str, bytes, bytearray):
+            return repr(value[: MAX_CHARACTERS + redaction.longest()])
         base = next((base for base in _BRACKETS if issubclass(kind, base)), None)
         is_record = base is tuple and hasattr(kind, "_fields")
         if base is None or is_record:
@@ -104,5 +102,4 @@ class ValueFormatter:
 
 
 def _cut(text: str) -> str:
-    text = redact_start(text, MAX_CHARACTERS + 1)
-    return text if len(text) <= MAX_CHARACTERS else f"{text[: MAX_CHARACTERS - 3]}..."
+    return redaction.shorten(text, MAX_CHARACTERS)
