@@ -13,7 +13,7 @@ from hotplug.control.server.endpoint import Endpoint
 from hotplug.health.program_counts import ProgramCounts
 from hotplug.health.watchdog import Watchdog
 from hotplug.hooks.declare import hookpoint
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, HostPhase
 from hotplug.host.lifecycle import slow_log
 from hotplug.host.reload.sync import SyncRequest
 from hotplug.host.state import snapshot
@@ -21,7 +21,9 @@ from hotplug.instruments.hook_points import BuiltinHookPoints
 from hotplug.rescue.crash import CrashService
 from hotplug.workers import fork, fork_state, hosts, inheritance, spawn, supervisor, uwsgi
 from hotplug.workers.hosts import RunningHost
+from hotplug.workers.monitor import WorkerMonitor
 from hotplug.workers.rerun import successor
+from hotplug.workers.signatures import Signatures
 
 if TYPE_CHECKING:
     from hotplug.hooks.dispatch.routing import Plan
@@ -57,6 +59,8 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
         engine.load()
         engine.follow()
         engine.service(Endpoint).open()
+    if settings.workers and engine.phase is HostPhase.FOLLOWING:
+        engine.service(WorkerMonitor).follow()
 
 
 def _add_services(engine: Engine) -> None:
@@ -65,6 +69,7 @@ def _add_services(engine: Engine) -> None:
     engine.service(CrashService)
     engine.service(Watchdog)
     engine.service(ProgramCounts)
+    engine.service(WorkerMonitor)
     engine.registry.builder.planner = functools.partial(_plan, engine)
     if engine.settings.adopt:
         from hotplug.extensions.adopt.service import AdoptionService
@@ -91,7 +96,10 @@ def _start_spawned(engine: Engine, bootstrap: spawn.HostBootstrap) -> None:
     endpoint.parent, endpoint.warns = bootstrap.parent, bootstrap.parent is not None
     engine.role.is_first, engine.role.runs_jobs = False, bootstrap.runs_jobs
     inheritance.adopt(engine.catalog, bootstrap.inheritance)
+    engine.registry.declare_remote(bootstrap.signatures)
+    engine.service(WorkerMonitor).doubt(bootstrap.dying)
     _start_from(bootstrap.overrides, engine, engine.load)
+    engine.service(Signatures).follow(is_forked=False)
     engine.service(CatchUp).run_soon()
 
 
@@ -110,6 +118,7 @@ def _start_successor(engine: Engine, predecessor: successor.Predecessor) -> None
     successor.offer(engine, first)
     _start_from(predecessor.overrides, engine, engine.load)
     if endpoint.parent:
+        engine.service(Signatures).follow(is_forked=False)
         engine.service(CatchUp).run_soon()
 
     def take_over() -> None:

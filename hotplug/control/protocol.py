@@ -83,6 +83,7 @@ OPERATIONS = {
     "await-verdicts": "hotplug.control.server.trial_ops:await_verdicts",
     "verdict": "hotplug.control.server.verdict_ops:verdict",
     "opinion": "hotplug.control.server.verdict_ops:opinion",
+    "signatures": "hotplug.control.server.signature_ops:learn",
     "instrument": "hotplug.control.server.instrument_ops:handle",
     "tune": "hotplug.control.server.tuning_ops:handle",
 }

@@ -51,6 +51,8 @@ class Registry:
         """It holds the table that a call should use."""
         self.on_declare: Callable[[list[Provider]], None] = lambda mismatched: None
         """It is called, unlocked, after each declaration, with the plugins that no longer fit."""
+        self.on_remote_dropped: Callable[[], None] = lambda: None
+        """It is called, unlocked, when a declaration is about to contradict a remote one."""
         self.extensions: dict[object, Extension] = {}
         """They are by class. The dict is replaced, never edited."""
         self.splitter: Splitter | None = None
@@ -69,6 +71,7 @@ class Registry:
 
     def declare(self, spec: Spec, owner: Provider | None) -> Callable[..., Any]:
         """Declare a hook point now or, for a generation that is still loading, with its commit."""
+        self._drop_remote_unlike(spec)
         with self.lock:
             if owner is not None and (not owner.has_been_live or owner.token is None):
                 return self._declare_privately(spec, owner)
@@ -86,6 +89,25 @@ class Registry:
             self._switch((), (), {spec.name: spec}, mismatches)
         self.on_declare(list(mismatches))
         return caller
+
+    def declare_remote(self, specs: Iterable[Spec]) -> None:
+        """Check plugins against hook points that other processes have declared, and this not."""
+        with self.lock:
+            own = {name for name, spec in self.current.specs.items() if spec.body is not None}
+            new = {spec.name: spec for spec in specs if spec.name not in own}
+            mismatches = validation.live_mismatches(self.current.lineup, new)
+            self._switch((), (), new, mismatches)
+        self.on_declare(list(mismatches))
+
+    def _drop_remote_unlike(self, spec: Spec) -> None:
+        """Forget a remote declaration that is outdated, so that what it kept out can load first."""
+        with self.lock:
+            remote = self.current.specs.get(spec.name)
+            if not (remote and remote.is_remote and remote.slot != spec.slot):
+                return
+            specs = {name: each for name, each in self.current.specs.items() if each is not remote}
+            self._publish(self.current._replace(specs=specs))
+        self.on_remote_dropped()
 
     def spec_of(self, caller: object) -> Spec | None:
         """Return the declaration behind a function that `declare` returned."""

@@ -17,7 +17,7 @@ Problems = dict[Provider, Problem]
 
 def conflict(spec: Spec, existing: Spec | None) -> str | None:
     """Return why a hook point may not be declared over an existing one, if it may not."""
-    if existing is None or existing.module is None:
+    if existing is None or existing.body is None:
         return None
     classes = {existing.home, spec.home} - {spec.module}
     if existing.module == spec.module and len(classes) < 2:

@@ -87,6 +87,10 @@ class Engine:
         """These are the names of the instruments that are attached."""
         self.stuck_calls: Callable[[], list[StuckCalls]] = list
         """A higher layer, which can read stacks, replaces this."""
+        self.after_declaring: list[Callable[[], None]] = []
+        """These are called on the declaring thread, after each declaration of a hook point."""
+        self.amend_status: Callable[[status.HostStatus], status.HostStatus] = lambda own: own
+        """It adds what a higher layer knows of the program's other processes."""
         self.catalog = Catalog(settings.group, trust)
         self.state = HostState(
             settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader
@@ -135,7 +139,8 @@ class Engine:
         plugins = status.of_plugins(self.state, lingering, pending, holders.warnings())
         mode, instruments = runtime.scanner.mode, list(self.instruments)
         found = status.of_host(self.name, mode, instruments, plugins, self.problems())
-        return dataclasses.replace(found, stuck=self.stuck_calls(), dead_jobs=self.dead_jobs())
+        own = dataclasses.replace(found, stuck=self.stuck_calls(), dead_jobs=self.dead_jobs())
+        return self.amend_status(own)
 
     def problems(self) -> list[Problem]:
         """Return the problems of whole folders, and of the host itself."""
@@ -150,7 +155,8 @@ class Engine:
     ) -> None:
         """Return once all that is on disk is live or reported. `SyncRequest` has the options."""
         self.refuse_if_loading_here()
-        if self.phase is HostPhase.LOADED and self.registry.loop.driver is None:
+        has_loaded = self.phase in (HostPhase.LOADED, HostPhase.FOLLOWING)
+        if has_loaded and self.registry.loop.driver is None:
             self.runtime.start_loader()
         blocks_loop = self.registry.loop.is_here() or self.registry.loop.blocked
         done = self.runtime.loop.ask(
@@ -183,6 +189,7 @@ class Engine:
         """Do the first load, on this thread. The caller stops the engine if this raises."""
         self.state.prefix = importer.attach(self.state)
         self.registry.on_declare = self._on_declare
+        self.registry.on_remote_dropped = self._on_remote_dropped
         self.registry.loop.on_change = lambda: self.runtime.loop.retry_soon()
         self.runtime.pool.open()
         self._scan_until_settled()
@@ -260,6 +267,7 @@ class Engine:
                 self.runtime.handover.start([], withdrawn)
         self.runtime.declarations.review_if_pending()
         self.registry.on_declare = lambda mismatched: None
+        self.registry.on_remote_dropped = lambda: None
 
     def _move_to(self, phase: HostPhase) -> bool:
         """Enter a phase, unless the host is past it: SIGTERM may finish one that is starting."""
@@ -275,11 +283,17 @@ class Engine:
         falls_back = is_following and self.role.is_worker
         fallbacks = declarations.fall_back(mismatched) if falls_back else None
         declarations.report(mismatched)
+        for listener in self.after_declaring:
+            listener()
         if is_following:
             declarations.await_loads(fallbacks)
 
     def _wake_loader(self) -> None:
         self.runtime.wake()
+
+    def _on_remote_dropped(self) -> None:
+        if self.phase is HostPhase.FOLLOWING and not self.is_loading_here():
+            self.runtime.declarations.await_retries()
 
     def _on_late_helper(self, helper: Generation) -> None:
         self.runtime.handover.start([helper], [])

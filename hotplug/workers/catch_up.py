@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
-from hotplug.control.discovery import ProcessInfo
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host import operations
 from hotplug.host.engine import Engine
@@ -49,11 +48,8 @@ class CatchUp:
 
             written = self._engine.service(Siblings).read()
             return written.standing if written else None
-        from hotplug.control import client
-
-        name, program = self._engine.name, endpoint.program
-        parent = ProcessInfo(0, name, program, endpoint.cwd, 0.0, endpoint.parent)
-        return client.ask(client.Program([parent]), "orders").results.get(parent)
+        standing: dict[str, str] | None = endpoint.ask_parent("orders")
+        return standing
 
     def _obey(self, overrides: Overrides, name: str, wanted: str | None) -> None:
         try:

@@ -15,8 +15,9 @@ from hotplug.base import log
 from hotplug.concurrency import gevent_compat, threads
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host.engine import Engine
-from hotplug.workers import fork_state, hosts
+from hotplug.workers import exits, fork_state, hosts
 from hotplug.workers.catch_up import CatchUp
+from hotplug.workers.signatures import Signatures
 
 _WILL_EXEC = ("subprocess", "gevent.subprocess", "asyncio.subprocess", "os", "ptyprocess")
 
@@ -60,6 +61,8 @@ def _before() -> None:
     # Python forgets a signal that reaches a child before this module has run there.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     following = list(filter(hosts.reaches_workers, hosts.engines()))
+    if following:
+        exits.note_start()
     fork = _Fork(contextlib.ExitStack(), mask, following, hosts.is_in_callback())
     _forks[threads.task_id()] = fork
     for engine in hosts.engines():
@@ -100,8 +103,10 @@ def _in_child(registered_at: int) -> None:
         try:
             fork_state.resume(engine)
             engine.service(CatchUp)
+            engine.service(Signatures).follow(is_forked=True)
             engine.service(Endpoint).open()
         except Exception:
+            engine.service(Endpoint).unreachable.enter()
             log.internal_error("starting the host of a forked worker")
 
 

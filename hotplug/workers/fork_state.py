@@ -20,6 +20,7 @@ from hotplug.host.engine import Engine
 from hotplug.host.shutdown import exit_handlers
 from hotplug.loading import module_locks
 from hotplug.loading.imports import importer
+from hotplug.workers import exits, loader_retry
 
 _LOCK_TIMEOUT = 2.0
 _parents_values: list[object] = []
@@ -37,6 +38,7 @@ def held_still(engine: Engine) -> Iterator[None]:
 
 def reset_process() -> None:
     """In the child, first of all, free what all hosts share."""
+    exits.after_fork()
     importer.after_fork()
     threads.after_fork()
     switch_interval.after_fork()
@@ -77,7 +79,14 @@ def resume(engine: Engine) -> None:
     try:
         _scan_before_returning(engine)
     finally:
+        _follow(engine)
+
+
+def _follow(engine: Engine) -> None:
+    try:
         engine.follow()
+    except RuntimeError as error:
+        loader_retry.retry_in_hook_calls(engine, error)
 
 
 def load_what_differs(engine: Engine) -> None:

@@ -13,13 +13,16 @@ import traceback
 from typing import Any, NamedTuple
 
 from hotplug.base import log
+from hotplug.base.errors import Problem
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.hooks.declare import hookpoint
+from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
 from hotplug.host.state.settings import Settings
 from hotplug.patching.import_hook import Imports
-from hotplug.workers import hosts, inheritance
+from hotplug.workers import exits, hosts, inheritance
+from hotplug.workers.monitor import WorkerMonitor
 
 _SPAWNERS = (
     "multiprocessing.spawn",
@@ -50,6 +53,10 @@ class HostBootstrap(NamedTuple):
     runs_jobs: bool
     decryptors: list[bytes]
     """They are pickled one by one, and unpickled only once the main module is there."""
+    signatures: list[Spec]
+    """These are the hook points that earlier workers have told the parent of."""
+    dying: Problem | None
+    """It is there if all the workers before this one have died."""
 
 
 class WorkerBootstrap(NamedTuple):
@@ -105,7 +112,10 @@ def _with_bootstraps(original: Any, spawner: str) -> Any:
         data = original(*arguments, **named)
         pairs = [(host, host._engine) for host in list(hosts.running)]
         bootstraps = [_pack(host, e) for host, e in pairs if e and hosts.reaches_workers(e)]
-        return data | {"hotplug": _BootOnUnpickling(spawner, bootstraps)} if bootstraps else data
+        if not bootstraps:
+            return data
+        exits.note_start()
+        return data | {"hotplug": _BootOnUnpickling(spawner, bootstraps)}
 
     return get_preparation_data
 
@@ -127,6 +137,8 @@ def _pack(host: hosts.RunningHost, engine: Engine) -> HostBootstrap:
         inheritance.of(engine.catalog, (each.unit for each in engine.live_generations())),
         engine.role.runs_jobs and not hosts.is_in_callback(),
         decryptors,
+        [spec for spec in engine.registry.current.specs.values() if spec.is_remote],
+        engine.service(WorkerMonitor).all_dying(),
     )
 
 

@@ -9,7 +9,7 @@ from hotplug.control.supervisors import FLAGS, of_pid, stat_field
 from hotplug.control.supervisors import Supervisor as Supervisor
 from hotplug.host.shutdown.exit_handlers import is_multiprocessing_child
 
-_FORKED_WITHOUT_EXEC = 0x40
+_EXITING, _FORKED_WITHOUT_EXEC = 0x04, 0x40
 
 declared: int | None = None
 """This is the supervisor's pid, where one such as Ray starts its workers as ordinary commands."""
@@ -19,6 +19,13 @@ def find() -> Supervisor | None:
     pid = declared or os.getppid()
     is_worker = declared or is_multiprocessing_child() or _is_fork_of(pid)
     return of_pid(pid) if is_worker else None
+
+
+def is_fork(pid: int) -> bool:
+    """Whether a process is running and has made no `exec`. Without /proc, only the first counts."""
+    if flags := stat_field(pid, FLAGS):
+        return flags & (_FORKED_WITHOUT_EXEC | _EXITING) == _FORKED_WITHOUT_EXEC
+    return sys.platform != "linux" and Supervisor(pid, 0).is_running()
 
 
 def _is_fork_of(parent: int) -> bool:

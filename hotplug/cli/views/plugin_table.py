@@ -81,7 +81,8 @@ def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str
             shared.setdefault((_cause(problem), where(group, hosts)), []).append(group)
     for problem in unsaid.values():
         having = [{"pid": pid} for each, pid in folders if each == problem]
-        yield problem_text(f"a folder has a problem{where(having, hosts)}", problem), "red"
+        what = "a folder" if problem["file"] else "the program"
+        yield problem_text(f"{what} has a problem{where(having, hosts)}", problem), "red"
     for (_, place), (first, *others) in shared.items():
         text = problem_text(_headline(first) + place, first[0]["problem"])
         if running and first[0]["problem"].get("install"):

@@ -6,11 +6,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.base.exhaustion import is_shortage
+from hotplug.base.pid_table import PidTable
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
 from hotplug.host.engine import Engine
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from hotplug.control.server.server import Server
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_BYTES_PER_PROCESS = 64
+"""The two files of a process add about this much to the size of the runtime folder."""
 
 
 class Endpoint:
@@ -42,6 +45,10 @@ class Endpoint:
         """It is called after each command that may have changed the overrides."""
         self.catch_up: Callable[[], None] = lambda: None
         """In a worker, this applies the commands that it has missed."""
+        self.has_reached_workers: Callable[[bool], bool] = lambda is_reload: True
+        """It says whether a command may succeed, given the workers that cannot answer it."""
+        self.unreachable = PidTable(1024)
+        """These processes, of this one and its forks, have failed to open their socket."""
         self.warns = True
         self._engine = engine
         self._server: Server | None = None
@@ -54,16 +61,26 @@ class Endpoint:
         if self._engine.settings.control and (why := self._try_to_listen()):
             if self.warns:
                 log.warning(f"no control socket, so commands cannot reach this program: {why}")
+            self.unreachable.enter()
             self._engine.runtime.scheduler.add(self._keep_trying())
+
+    def ask_parent(self, op: str, args: dict[str, Any] | None = None) -> Any:
+        """Return the parent's result for an operation, or `None` if it gives none."""
+        from hotplug.control import client
+
+        assert self.parent is not None
+        name = self._engine.name
+        parent = discovery.ProcessInfo(0, name, self.program, self.cwd, 0.0, self.parent)
+        return client.ask(client.Program([parent]), op, args).results.get(parent)
 
     def stop(self) -> None:
         self._is_stopped = True
+        self.unreachable.leave()
         while server := self._server:  # One that was opening its successor leaves that here.
             self._server = None
             server.stop()
-        if self.folder and self._engine.role.is_first:
-            with contextlib.suppress(OSError):
-                discovery.sweep(self.folder)  # Workers with nothing to clean up end at once.
+        if self._engine.role.is_first:
+            self.sweep()  # Workers with nothing to clean up end at once.
 
     def after_fork(self) -> None:
         server, self._server, self.pid = self._server, None, os.getpid()
@@ -73,12 +90,29 @@ class Endpoint:
         if server:
             server.disown()
 
+    def sweep(self) -> None:
+        """Clear the files of the processes that have ended without removing them."""
+        if self.folder:
+            with contextlib.suppress(OSError):
+                discovery.sweep(self.folder)
+
+    def _is_sweep_due(self) -> bool:
+        """Whether this worker is to sweep. If all did, N workers would cost N squared.
+
+        Its chance is one in the number of processes that the folder has had room for, which the
+        folder's size tells without a listing. A sweep then costs each worker the same on average.
+        """
+        assert self.folder is not None
+        processes = os.stat(self.folder).st_size // _BYTES_PER_PROCESS
+        return int.from_bytes(os.urandom(4)) % max(processes, 1) == 0
+
     def _keep_trying(self) -> Task:
         pause = _FIRST_PAUSE
         while True:
             yield Wait(lambda: self._is_stopped, time.monotonic() + pause)
             if self._is_stopped or self._try_to_listen() is None:
                 break
+            self.unreachable.enter()  # Another process may have taken its slot.
             pause = min(pause * 2, _LONGEST_PAUSE)
         if self._is_stopped:
             self.stop()  # It may have been opened at the very moment of the stop.
@@ -103,9 +137,14 @@ class Endpoint:
 
         name, started = self._listed_as = self._listed_as or (discovery.new_id(), time.time())
         self.folder = discovery.make_folder(self.folder)
-        discovery.sweep(self.folder)
+        if self._engine.role.is_first or self._is_sweep_due():
+            self.sweep()
         path, engine = os.path.join(self.folder, f"{name}.sock"), self._engine
         info = discovery.ProcessInfo(
             os.getpid(), engine.name, self.program, self.cwd, started, path
         )
         self._server, self.socket = Server(engine, info, self.open), path
+        if self.parent and os.path.dirname(self.parent) != self.folder:
+            self.unreachable.enter()  # It runs as another user, whose folder commands do not read.
+        else:
+            self.unreachable.leave()

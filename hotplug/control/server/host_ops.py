@@ -110,6 +110,7 @@ def run_command(
         succeeded = operation(engine, name) is not False
     finally:
         engine.service(Endpoint).on_command()
+    succeeded &= engine.service(Endpoint).has_reached_workers(operation is operations.reload)
     now = engine.status().as_json()
     return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
 

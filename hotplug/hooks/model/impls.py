@@ -95,7 +95,7 @@ def _wrong_kind(impl: Impl, spec: Spec) -> str | None:
     name = spec.name
     if impl.wrapper and impl.hookwrapper:
         return f"{name} is marked both wrapper=True and hookwrapper=True; keep one of them"
-    if impl.variants and spec.workload is None and spec.module:
+    if impl.variants and spec.workload is None and spec.body is not None:
         return f"{name} has variants, but its hook point has no workload=; add that, or drop them"
     if impl.wraps and spec.historic:
         return f"{name} is historic, so it cannot have a wrapper; write a plain implementation"

@@ -60,6 +60,11 @@ class Spec(NamedTuple):
         return self.module if not outer or outer.endswith("<locals>") else f"{self.module}.{outer}"
 
     @property
+    def is_remote(self) -> bool:
+        """Whether only another process has declared it. Here it serves to check plugins."""
+        return self.body is None and self.module is not None
+
+    @property
     def signature(self) -> str:
         return f"{self.name}({declaration(self.params)})"
 

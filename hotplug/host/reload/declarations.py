@@ -88,7 +88,11 @@ class Declarations:
         retries = [failure.retry for failure in self._state.failures.copy().values()]
         awaited = (each for each in retries if isinstance(each, needs.Defined))
         if any(retry.module == "__main__" and retry() for retry in awaited):
-            self._loop.ask(SyncRequest(scans=False, blocks_loop=True)).wait(slow_log.SLOW)
+            self.await_retries()
+
+    def await_retries(self) -> None:
+        """Wait a moment for the failed loads that may now succeed."""
+        self._loop.ask(SyncRequest(scans=False, blocks_loop=True)).wait(slow_log.SLOW)
 
     def review_if_pending(self) -> None:
         """Warn of unmatched implementations now, if there has been a declaration since the last."""
