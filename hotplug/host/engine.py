@@ -280,7 +280,10 @@ class Engine:
 
     def _on_declare(self, mismatched: list[Provider]) -> None:
         declarations, is_following = self.runtime.declarations, self.phase is HostPhase.FOLLOWING
-        falls_back = is_following and self.role.is_worker
+        specs = self.registry.current.specs
+        found = (specs.get(hook) for each in mismatched for hook in each.impls)
+        is_remote = any(spec and spec.is_remote for spec in found)
+        falls_back = is_following and (self.role.is_worker or is_remote)
         fallbacks = declarations.fall_back(mismatched) if falls_back else None
         declarations.report(mismatched)
         for listener in self.after_declaring:

@@ -79,7 +79,7 @@ def test_a_deployment_may_change_a_signature_together_with_a_required_plugin(ser
     ("line", "plugin", "code"),
     [
         (UVICORN, "import os\nif os.getpid() != os.getpgrp(): os._exit(70)", 70),
-        (GUNICORN, KILLS_WORKERS, 70),
+        pytest.param(GUNICORN, KILLS_WORKERS, 70, marks=pytest.mark.slow),
     ],
     ids=["uvicorn", "gunicorn"],
 )

@@ -105,7 +105,7 @@ def test_a_later_worker_outlives_a_save_that_its_parent_could_not_check(launch, 
     assert command("reload").exit_code == 0
     print(method, file=program.popen.stdin, flush=True)
     program.prints("['one']", 60)
-    wait_until(lambda: [host["plugins"][0]["state"] for host in hosts()] == ["live", "stale"])
+    wait_until(lambda: [host["plugins"][0]["state"] for host in hosts()] == ["stale", "stale"])
     text = command("status").stdout
     assert "no parameter 'nmae'" in text and "unmatched" not in text
     write(tmp_path / "plugins/hello.py", saying("three"))

@@ -60,10 +60,10 @@ class Declarations:
         self._loop.retry_soon()
 
     def fall_back(self, mismatched: list[Provider]) -> locks.Flag | None:
-        """In a worker, load the previous source of plugins that do not fit its hook points.
+        """Load the previous source of plugins that went live unchecked, and do not fit.
 
-        A parent that never imports the app cannot check signatures, so it may pass on a bad save as
-        good. The flag is set once those loads have ended.
+        A parent that never imports the app cannot check signatures before its first worker has told
+        it of them, so it may take a bad save for good. The flag is set once those loads have ended.
         """
         state = self._state
         with state.lock:
