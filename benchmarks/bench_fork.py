@@ -30,7 +30,7 @@ for _ in range(forks):
     times.append(time.perf_counter() - began)
     children.append(pid)
     while children and (not stay or len(times) == forks):
-        os.kill(children[-1], signal.SIGKILL)
+        os.kill(children[-1], signal.SIGTERM)
         os.waitpid(children.pop(), 0)
 print(json.dumps(times))
 """

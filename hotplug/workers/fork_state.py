@@ -23,6 +23,10 @@ from hotplug.loading.imports import importer
 from hotplug.workers import exits, loader_retry
 
 _LOCK_TIMEOUT = 2.0
+_RESCAN_AFTER = 0.5
+"""A child looks this late for a save that fell between its parent's watch and its own. A fork then
+pays for no scan, and a daemon has closed its descriptors before a scan on another thread opens one.
+"""
 _parents_values: list[object] = []
 """These are the parent's `per_process` values. Freeing one here might close it there too."""
 
@@ -77,7 +81,10 @@ def resume(engine: Engine) -> None:
         runtime.queue.inherit(put_off)
         runtime.queue.add(state.use_disk())
     try:
-        _scan_before_returning(engine)
+        if engine.catalog.changed or engine.catalog.unsettled:
+            _scan_before_returning(engine)
+        elif engine.settings.watch:
+            runtime.scanner.resume_unscanned(_RESCAN_AFTER)
     finally:
         _follow(engine)
 

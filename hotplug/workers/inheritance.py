@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Inheritance(NamedTuple):
+    """The decryption identity and the verified files that a parent hands to a spawned worker."""
+
     identity: Identity
     releases: dict[str, AcceptedRelease]
     """By folder. A worker that starts in the middle of a copy serves what its parent serves."""

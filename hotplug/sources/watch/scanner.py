@@ -94,6 +94,11 @@ class Scanner:
         """Scan everything next time. Events may have been missed by a failed scan or a fork."""
         self._missed_events, self._next_rescan = True, 0.0
 
+    def resume_unscanned(self, pause: float) -> None:
+        """Watch what an earlier scanner has found, and look for missed changes after `pause`."""
+        self._missed_events, self._next_rescan = True, time.monotonic() + pause
+        self._watch({})
+
     def relax(self) -> None:
         switch_interval.restore(self)
 
