@@ -144,6 +144,18 @@ def test_a_long_chain_of_needs_loads(make_host):
     assert set(states(host.start()).values()) == {"live"}
 
 
+def test_each_plugin_in_a_chain_of_needs_has_its_own_time_limit(make_host):
+    host = make_host(load_timeout=1).start()
+    block = '# /// script\n# [tool.hotplug]\n# needs = ["p{}"]\n# ///\n'
+    for number in range(25):
+        source = block.format(number + 1) + "import time\ntime.sleep(0.05)"
+        host.write(f"p{number}.py", source, sync=False)
+    host.write("p25.py", "X = 1")
+    assert set(states(host).values()) == {"live"}
+    host.disable("p25")
+    assert "live" not in states(host).values()
+
+
 def test_a_helpers_error_is_reported_without_other_importers_lines(host):
     for name in "ab":
         host.write(f"{name}.py", "import _shared", sync=False)

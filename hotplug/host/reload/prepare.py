@@ -61,6 +61,8 @@ class Preparation:
         self._first_to_fail: dict[int, str] = {}
         self._requests: set[tuple[str, str]] = set()
         """Each pair is a unit whose code was running, and a unit that it asked for."""
+        self._linked_to_all: str | None = None
+        """This unit has a link to every claimed name. Links only grow, so that stays true."""
         self._unloaded: deque[str] = deque()
         self._unfinished: deque[Generation] = deque()
 
@@ -167,6 +169,9 @@ class Preparation:
 
     def unrelated_to_current(self) -> set[str]:
         """Return the claimed names that have no link to the running unit, direct or not."""
+        if self.current[0] == self._linked_to_all:
+            return set()
+        self._linked_to_all = self.current[0]  # The caller splits off whatever is not linked.
         index, links = self.state.dependencies(), {name: set[str]() for name in self.names}
         pairs = [*self._requests, *self.state.former.items()]
         pairs += [(name, other) for name in self.names for other in index.dependencies_of(name)]
@@ -252,11 +257,18 @@ class Preparation:
         """Do nothing: the commit remembers all of a plugin's source."""
 
     def _load_needed(self, generation: Generation) -> None:
-        if not generation.is_running(generation.root):
-            try:
-                discover.run_plugin(generation)
-            except (Exception, SystemExit) as error:
-                generation.fail(error)
+        """Load a plugin on its own clock, or a long chain of needs would time out as one load."""
+        if generation.is_running(generation.root):
+            return
+        (waiting, since), began = self.current, time.monotonic()
+        self.current = (generation.name, began)
+        try:
+            discover.run_plugin(generation)
+        except (Exception, SystemExit) as error:
+            generation.fail(error)
+        finally:
+            with self.state.lock:
+                self.current = (waiting, since + time.monotonic() - began)
 
     def _is_present(self, name: str) -> bool:
         if name in self.fresh and self.fresh[name].failure is None:

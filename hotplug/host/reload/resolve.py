@@ -92,14 +92,18 @@ class _Resolver:
             for name, live in self.old.items()
             if live.is_plugin and not self._is_replaced(name) and name not in self.held
         }
-        count = -1
-        while count != (count := len(self.unloading)):
-            for name in staying.keys() - self.unloading.keys():
-                live = staying[name]
-                if name not in self.units:
-                    self.unloading[name] = None
-                elif failure := self._unfit(live):
-                    self.unloading[name] = failure
+        needed_by: dict[str, list[str]] = {}
+        for name, live in staying.items():
+            for needed in live.needs.plugins:
+                needed_by.setdefault(needed, []).append(name)
+        to_check = list(staying)
+        for name in to_check:
+            if name in self.unloading:
+                continue
+            failure = self._unfit(staying[name]) if name in self.units else None
+            if failure or name not in self.units:
+                self.unloading[name] = failure
+                to_check += needed_by.get(name, ())
 
     def _unfit(self, generation: Generation) -> Failure | None:
         if generation.mismatch:
