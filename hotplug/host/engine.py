@@ -89,8 +89,10 @@ class Engine:
         """A higher layer, which can read stacks, replaces this."""
         self.after_declaring: list[Callable[[], None]] = []
         """These are called on the declaring thread, after each declaration of a hook point."""
+        self.worker_problems: Callable[[], list[Problem]] = list
+        """A higher layer, which knows of this process's workers, replaces this."""
         self.amend_status: Callable[[status.HostStatus], status.HostStatus] = lambda own: own
-        """It adds what a higher layer knows of the program's other processes."""
+        """With this, that layer shows no plugin as live while no worker survives."""
         self.catalog = Catalog(settings.group, trust)
         self.state = HostState(
             settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader
@@ -143,9 +145,9 @@ class Engine:
         return self.amend_status(own)
 
     def problems(self) -> list[Problem]:
-        """Return the problems of whole folders, and of the host itself."""
+        """Return the problems of whole folders, of the host itself, and of its workers."""
         found = [*(source.problem for source in self.catalog.sources), self.runtime.loop.stall()]
-        return list(filter(None, found))
+        return [*filter(None, found), *self.worker_problems()]
 
     def dead_jobs(self) -> list[DeadJob]:
         return list(map(DeadJob._make, self.runtime.handover.dead_jobs()))

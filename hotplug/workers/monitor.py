@@ -36,7 +36,8 @@ class WorkerMonitor:
         self._c_forks: set[int] = set()
         self._has_logged_deaths = False
         self._doubt: tuple[Problem | None, float] = (None, 0.0)
-        engine.amend_status, self._endpoint.has_reached_workers = self._amend, self._have_obeyed
+        engine.worker_problems, engine.amend_status = self._problems, self._amend
+        self._endpoint.has_reached_workers = self._have_obeyed
 
     def stop(self) -> None:
         pass
@@ -58,9 +59,11 @@ class WorkerMonitor:
         problem = exits.problem_of(deaths := exits.recent_deaths())
         return problem if problem and self._has_no_survivor(deaths) else None
 
+    def _problems(self) -> list[Problem]:
+        return list(filter(None, [exits.problem_of(exits.recent_deaths()), *self._out_of_reach()]))
+
     def _amend(self, status: HostStatus) -> HostStatus:
-        found = [exits.problem_of(exits.recent_deaths()), *self._out_of_reach()]
-        problems, plugins = [*status.problems, *filter(None, found)], status.plugins
+        plugins = status.plugins
         if fatal := self.all_dying() or self._inherited_problem():
             plugins = [
                 dataclasses.replace(plugin, state="failed", problem=fatal)
@@ -68,7 +71,7 @@ class WorkerMonitor:
                 else plugin
                 for plugin in plugins
             ]
-        return dataclasses.replace(status, plugins=plugins, problems=problems)
+        return dataclasses.replace(status, plugins=plugins)
 
     def _inherited_problem(self) -> Problem | None:
         problem, until = self._doubt

@@ -89,6 +89,8 @@ def test_no_plugin_is_live_while_every_worker_dies(serve, tmp_path, line, plugin
     first = hosts()[0]
     assert f"exit code {code}" in first["problems"][0]["message"]
     assert first["plugins"][0]["state"] == "failed"
+    health = command("health")
+    assert health.exit_code == 1 and "keep dying" in health.stdout
     result = command("reload")
     assert result.exit_code == 1 and "keep dying" in result.stderr
     write(tmp_path / "plugins/hello.py", saying("two"))

@@ -95,3 +95,14 @@ def test_a_slow_load_does_not_keep_uvicorn_s_workers_from_answering_its_pings(la
     server = launch("serve", "-m", "uvicorn", "--", *UVICORN.format(port=port).split()[1:])
     all_answer(port, ["one"], server)
     assert "died" not in server.stderr
+
+
+@pytest.mark.slow
+def test_uvicorn_keeps_workers_whose_plugin_takes_eight_seconds_to_load(launch, tmp_path):
+    write(tmp_path / "hooks.py", HOOKS)
+    write(tmp_path / "web.py", WEB.format(start=""))
+    write(tmp_path / "plugins/hello.py", saying("one", "import time\ntime.sleep(8)"))
+    port = free_port()
+    server = launch("serve", "-m", "uvicorn", "--", *UVICORN.format(port=port).split()[1:])
+    all_answer(port, ["one"], server)
+    assert "died" not in server.stderr
