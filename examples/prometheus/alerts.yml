@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "What is on disk for {{ $labels.plugin }} is not live. `hotplug status` says why."
 
+      - alert: HotplugOldCodeHeld
+        expr: hotplug_plugin_held > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Old code of {{ $labels.plugin }} may still answer. The log says what holds it."
+
       # This one needs a program that runs with --metrics.
       - alert: HotplugCallsRaising
         expr: rate(hotplug_call_errors_total[5m]) / rate(hotplug_calls_total[5m]) > 0.1

@@ -108,3 +108,17 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A folder is refused, or workers disagree, die or hang. Run `hotplug health`.
+
+  - name: a route keeps an old generation
+    interval: 1m
+    input_series:
+      - series: 'hotplug_plugin_held{plugin="shop"}'
+        values: 0 1x6
+    alert_rule_test:
+      - {alertname: HotplugOldCodeHeld, eval_time: 5m, exp_alerts: []}
+      - alertname: HotplugOldCodeHeld
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, plugin: shop}
+            exp_annotations:
+              summary: Old code of shop may still answer. The log says what holds it.

@@ -25,4 +25,8 @@ def health(engine: Engine, request: Request) -> dict[str, Any]:
 
 def metrics(engine: Engine, request: Request) -> dict[str, Any]:
     shared, own = engine.service(ProgramCounts).share()
-    return health(engine, request) | {"shared": series.to_rows(shared), "own": series.to_rows(own)}
+    return health(engine, request) | {
+        "shared": series.to_rows(shared),
+        "own": series.to_rows(own),
+        "held": list(engine.runtime.collector.holders.warnings()),
+    }

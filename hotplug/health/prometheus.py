@@ -41,6 +41,7 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         yield self._states()
+        yield self._held()
         yield self._loads()
         yield self._by_hook("errors", "hotplug_call_errors", "Calls in which a plugin raised.")
         if self._keys("calls"):
@@ -60,6 +61,17 @@ class _Collector:
         usual = itertools.product({name for name, _ in found}, _STATES)
         for key in sorted({*found, *usual}):
             family.add_metric(_labels(key), found[key])
+        return family
+
+    def _held(self) -> Metric:
+        family = GaugeMetricFamily(
+            "hotplug_plugin_held",
+            "Processes in which the program still holds a plugin's or helper's old code.",
+            labels=("plugin",),
+        )
+        found = Counter(name for each in self._answers for name in each["held"])
+        for name in sorted({*found, *(name for each in self._answers for name in each["plugins"])}):
+            family.add_metric(_labels([name]), found[name])
         return family
 
     def _loads(self) -> Metric:

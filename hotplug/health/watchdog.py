@@ -57,6 +57,7 @@ class Watchdog:
         self._seen: set[tuple[int, int]] = set()
         self._logged: dict[object, float] = {}
         self._engine.runtime.handover.report_stuck = self._report_undrained
+        self._engine.runtime.collector.has_stuck_calls = self._has_undrained
         self._engine.runtime.scheduler.add(self._watch_timeouts())
 
     def stuck_calls(self) -> list[StuckCalls]:
@@ -115,6 +116,10 @@ class Watchdog:
     @property
     def _drain_limit(self) -> str:
         return f"{self._engine.settings.drain_timeout:g} s of draining"
+
+    def _has_undrained(self, generation: Generation) -> bool:
+        owner = (generation.label, generation.number)
+        return any(c.place() for c in self._undrained.copy() if (c.plugin, c.generation) == owner)
 
     def _report_undrained(self, generation: Generation) -> bool:
         from hotplug.instruments.stack import plugin_calls

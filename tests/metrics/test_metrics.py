@@ -1,6 +1,7 @@
 """`--metrics`, `hotplug metrics` and its server."""
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -41,6 +42,18 @@ def test_states_loads_and_errors_need_no_option(host, greet):
     assert not [key for key in found if key[0] == CALLS]
     host.stop()
     assert runtime_files() == []
+
+
+def test_old_code_that_is_held_has_a_gauge_and_is_not_unhealthy(host, probe):
+    probe.__file__, probe.receivers = "/srv/probe.py", []
+    host.write("a.py", "import probe\nprobe.receivers.append(lambda: 1)")
+    assert samples()["hotplug_plugin_held", "a"] == 0
+    host.reload("a")
+    wait_until(lambda: samples()["hotplug_plugin_held", "a"] == 1)
+    assert host.health().ok
+    del probe.receivers[0]
+    gc.collect()
+    assert samples()["hotplug_plugin_held", "a"] == 0
 
 
 @pytest.mark.parametrize("others", [0, 40])

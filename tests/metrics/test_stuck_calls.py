@@ -92,6 +92,15 @@ def test_a_rollback_cannot_free_stuck_calls(host, pool, probe, logged, timeout):
     wait_until(lambda: plugin(host, "a").lingering == 0)
 
 
+def test_a_stuck_call_is_not_taken_for_something_registered(host, greet, pool, probe, monkeypatch):
+    monkeypatch.setattr("hotplug.host.holders.reporter._TIMEOUT", 0)  # It is so in a large program.
+    host.write("a.py", WAITS)
+    hang(pool, probe, greet)
+    host.write("a.py", saying("fixed"))
+    wait_until(lambda: stuck(host) and plugin(host, "a").lingering)
+    stays(lambda: not plugin(host, "a").warnings)
+
+
 def test_a_pin_that_outlasts_the_drain_is_no_stuck_call(host, greet):
     host.write("a.py", saying("one"))
     with hotplug.pinned():

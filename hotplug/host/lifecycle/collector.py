@@ -45,6 +45,8 @@ class Collector:
         self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()
         """These are never counted: frames of threads that a fork left behind hold them for good."""
         self.holders = HolderReporter()
+        self.has_stuck_calls: Callable[[Generation], bool] = lambda generation: False
+        """Stuck calls have a report of their own, so no other holder is sought while they last."""
         self._pool = pool
         self._due = math.inf
         self._retired: set[weakref.ref[Generation]] = set()
@@ -126,7 +128,7 @@ class Collector:
             self._find_holders()
 
     def _find_holders(self, wait: bool = False) -> None:
-        survivors = self._retired.copy()
+        survivors = {weakref.ref(each) for each in self.held() if not self.has_stuck_calls(each)}
         is_known = gc.isenabled() and not self.is_stuck
         held = survivors - self._untested if is_known else set()
         self.holders.search(held, survivors - held, wait)
