@@ -1,5 +1,6 @@
 """What `--metrics` adds to a call, and how long the health checks take."""
 
+import logging
 import os
 import statistics
 import subprocess
@@ -49,9 +50,39 @@ def health(folder: str) -> None:
         report(what, duration(ours), peer, f"{ours / status:.2f} times", "1", ours <= status)
 
 
+def health_in_trouble(folder: str) -> None:
+    """Every plugin raises, and then every plugin is stale too. Each problem has to be worded."""
+
+    def time_it(what: str) -> None:
+        checks = ["host.health()", "host.health(ready=True)"]
+        ours, ready = best_of(checks, {"host": host}, rounds=10)
+        what, peer = f"`host.health()`, {what}", f"with `ready=True` {duration(ready)}"
+        report(what, duration(ours), peer, "", "1 ms", ours < 1e-3)
+
+    logging.getLogger("hotplug").addHandler(logging.NullHandler())
+    paths = [Path(folder, f"p{number}.py") for number in range(100)]
+    for path in paths:
+        path.write_text(plugin_source(0).replace("return 0", "return 1 / 0"))
+    with hotplug.Host(folder, group=None, metrics=True, watch=False) as host:
+
+        @host.hookpoint
+        def value(): ...
+
+        for _ in range(100):
+            value()
+        assert len(host.health().problems) == 100
+        time_it("100 plugins that raise")
+        for path in paths:
+            path.write_text("def broken(:")
+        host.sync()
+        assert len(host.health().problems) == 200
+        time_it("100 plugins that raise and are stale")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as runtime, tempfile.TemporaryDirectory() as folder:
         os.environ["HOTPLUG_RUNTIME_DIR"] = runtime
         for count in (1, 5, 20, 100):
             calls(count)
         health(folder)
+        health_in_trouble(folder)

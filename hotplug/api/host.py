@@ -157,8 +157,7 @@ class Host:
         """Say what is wrong in this process. It is cheap enough to call in a route."""
         from hotplug.health.checks import check
 
-        found = check(self._engine, error_share(max_errors))
-        return found.readiness() if ready else found
+        return check(self._engine, error_share(max_errors), ready)
 
     def add_folder(self, path: PathLike) -> None:
         """Load another folder's plugins too. On a running host, returns once they are live."""

@@ -23,19 +23,20 @@ _STATES: dict[Kind, str] = {
 }
 
 
-def check(engine: Engine | None, max_errors: float) -> Health:
+def check(engine: Engine | None, max_errors: float, ready: bool = False) -> Health:
     pid = os.getpid()
     if engine is None:
         return Health([HealthProblem("not-running", None, pid, "the host is not running")])
     plugins = [fields for fields, _ in status.states_of(engine.state)]
-    found = [
-        *_required(engine, plugins),
-        *_states(plugins),
-        *_errors(engine, max_errors),
-        *(("stuck", s.plugin, _line("stuck", s.problem)) for s in engine.stuck_calls()),
-        *(("dead-job", job.plugin, _line("", job.problem)) for job in engine.dead_jobs()),
-        *(("host", None, _line("", problem)) for problem in engine.problems()),
-    ]
+    found = list(_required(engine, plugins))
+    if not ready:
+        found += [
+            *_states(plugins),
+            *_errors(engine, max_errors),
+            *(("stuck", s.plugin, _line("stuck", s.problem)) for s in engine.stuck_calls()),
+            *(("dead-job", job.plugin, _line("", job.problem)) for job in engine.dead_jobs()),
+            *(("host", None, _line("", problem)) for problem in engine.problems()),
+        ]
     return Health(HealthProblem(kind, plugin, pid, text) for kind, plugin, text in found)
 
 

@@ -5,6 +5,7 @@ Loads and errors are always counted. With the setting `metrics`, calls are too.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import deque
 from typing import TYPE_CHECKING
@@ -65,9 +66,9 @@ class Totals:
         before, raised_at = self._recent.get(plugin, (0, deque()))
         if not raised_at:
             return 0, 0
-        raised_at, now = raised_at.copy(), self._calls(plugin)
+        numbers, now = sorted(raised_at.copy()), self._calls(plugin)
         calls = min(now - before, RECENT_CALLS)
-        return min(sum(number > now - calls for number in raised_at), calls), calls
+        return min(len(numbers) - bisect.bisect(numbers, now - calls), calls), calls
 
     def _calls(self, plugin: str) -> int:
         return sum(meter.calls for meter in self.meters.get(plugin, {}).copy().values())
