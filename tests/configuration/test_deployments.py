@@ -113,7 +113,7 @@ def test_a_rollback_reaches_a_later_sibling_and_stores_no_secret(launch, tmp_pat
     assert command("rollback", "fraud", "--to", first).exit_code == 0
     [orders] = Path(os.environ["HOTPLUG_RUNTIME_DIR"]).glob("*.orders")
     stored = orders.read_text()
-    assert "fraud.toml" in stored and "secrets/key" not in stored
+    assert "secrets/key" in stored and "first-key" not in stored
     write(tmp_path / "secrets/key", "second-key")
     print(file=program.popen.stdin, flush=True)
     program.prints("[(1, 'second-key', 'v1')]")
