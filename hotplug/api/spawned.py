@@ -32,7 +32,8 @@ def expect(spawner: Any, data: bytes) -> None:
             prepare(preparation)
             return
         host = default.inherit(bootstrap.settings)
-        prepare(preparation)
+        with _importing_as_parent(bootstrap):
+            prepare(preparation)
         for name in sent.main_names:
             sys.modules.setdefault(name, sys.modules["__main__"])
         _add_decryptors(host, bootstrap)
@@ -42,6 +43,14 @@ def expect(spawner: Any, data: bytes) -> None:
             default.start_inherited()
 
     spawner.prepare = prepare_and_start
+
+
+def _importing_as_parent(bootstrap: spawn.HostBootstrap) -> contextlib.AbstractContextManager[None]:
+    if not bootstrap.settings.patch:
+        return contextlib.nullcontext()
+    from hotplug.extensions.inplace import recording
+
+    return recording.inheriting(bootstrap.settings, bootstrap.own_sources)
 
 
 def _start_with_uvicorns_server() -> None:

@@ -80,6 +80,10 @@ def _add_services(engine: Engine) -> None:
         from hotplug.workers.peers import ProgramPeers
 
         engine.service(Rollout).sharing.peers = ProgramPeers(engine)
+    if engine.settings.patch:
+        from hotplug.extensions.inplace.service import PatchService
+
+        engine.service(PatchService)
 
 
 def _plan(engine: Engine, spec: Spec, strategies: Sequence[Impl]) -> Plan:

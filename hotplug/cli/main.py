@@ -16,6 +16,7 @@ from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 GROUPS = {
     "Run a program, and write plugins": {
         "serve": "serve",
+        "dev": "dev",
         "check": "check",
         "new": "check",
     },

@@ -19,6 +19,12 @@ _OPTIONS = [
         metavar="DIR",
         help="A plugins folder; repeatable. If absent, it is waited for.  [default: plugins]",
     ),
+    click.option(
+        "--patch",
+        multiple=True,
+        metavar="DIR",
+        help="Apply saves to the program's own source in this folder; repeatable.",
+    ),
     click.option("--app-dir", metavar="DIR", help="Import the target from here.  [default: .]"),
     click.option("--name", metavar="NAME", help="The program's name.  [default: the target]"),
     click.option("--group", metavar="GROUP", help="Entry-point group.  [default: hotplug]"),

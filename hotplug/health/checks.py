@@ -35,6 +35,7 @@ def check(engine: Engine | None, max_errors: float, ready: bool = False) -> Heal
             *_errors(engine, max_errors),
             *(("stuck", s.plugin, _line("stuck", s.problem)) for s in engine.stuck_calls()),
             *(("dead-job", job.plugin, _line("", job.problem)) for job in engine.dead_jobs()),
+            *(("stale", None, _line("not patched", problem)) for problem in _unpatched(engine)),
             *(("host", None, _line("", problem)) for problem in engine.problems()),
         ]
     return Health(HealthProblem(kind, plugin, pid, text) for kind, plugin, text in found)
@@ -58,6 +59,10 @@ def _states(plugins: list[dict[str, Any]]) -> Iterator[_Finding]:
     for each in plugins:
         if headline := _STATES.get(each["state"]):
             yield each["state"], each["name"], _line(headline.format(**each), each["problem"])
+
+
+def _unpatched(engine: Engine) -> list[Problem]:
+    return [each.problem for each in engine.patches() if each.problem]
 
 
 def _errors(engine: Engine, max_errors: float) -> Iterator[_Finding]:

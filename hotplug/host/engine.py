@@ -23,7 +23,7 @@ from hotplug.host.state import status
 from hotplug.host.state.host_state import HostState
 from hotplug.host.state.role import ProcessRole
 from hotplug.host.state.settings import Settings
-from hotplug.host.state.status import DeadJob, StuckCalls
+from hotplug.host.state.status import DeadJob, PatchStatus, StuckCalls
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import importer
 from hotplug.metrics.totals import Totals
@@ -69,6 +69,18 @@ class Service(Protocol):
         """In a forked child, on its only thread, drop what belongs to the parent."""
 
 
+class Patcher(Protocol):
+    """What keeps the program's own modules up to date, if the `patch` setting is given."""
+
+    def sync(self) -> None:
+        """Return once every save is applied or reported."""
+
+    def statuses(self) -> list[PatchStatus]: ...
+
+    def unlike_disk(self) -> dict[str, bytes]:
+        """Return, by path, the source that a new worker must import in place of the disk's."""
+
+
 S = TypeVar("S", bound=Service)
 
 
@@ -98,6 +110,7 @@ class Engine:
             settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader
         )
         self.runtime = self._new_runtime(watches=settings.watch)
+        self.patcher: Patcher | None = None
         self.services: dict[type, Service] = {}
         self._services_lock = locks.native_rlock()
         for folder in settings.plugins:
@@ -142,12 +155,15 @@ class Engine:
         mode, instruments = runtime.scanner.mode, list(self.instruments)
         found = status.of_host(self.name, mode, instruments, plugins, self.problems())
         own = dataclasses.replace(found, stuck=self.stuck_calls(), dead_jobs=self.dead_jobs())
-        return self.amend_status(own)
+        return self.amend_status(dataclasses.replace(own, patches=self.patches()))
 
     def problems(self) -> list[Problem]:
         """Return the problems of whole folders, of the host itself, and of its workers."""
         found = [*(source.problem for source in self.catalog.sources), self.runtime.loop.stall()]
         return [*filter(None, found), *self.worker_problems()]
+
+    def patches(self) -> list[PatchStatus]:
+        return self.patcher.statuses() if self.patcher else []
 
     def dead_jobs(self) -> list[DeadJob]:
         return list(map(DeadJob._make, self.runtime.handover.dead_jobs()))
@@ -157,6 +173,8 @@ class Engine:
     ) -> None:
         """Return once all that is on disk is live or reported. `SyncRequest` has the options."""
         self.refuse_if_loading_here()
+        if self.patcher and scans and only is None:
+            self.patcher.sync()
         has_loaded = self.phase in (HostPhase.LOADED, HostPhase.FOLLOWING)
         if has_loaded and self.registry.loop.driver is None:
             self.runtime.start_loader()

@@ -31,13 +31,14 @@ Kind = Literal[
     "restored",
     "trial",
     "rejected",
+    "patched",
     "job-died",
 ]
 _MAX_NAMES = 12
 
 
 class Event(NamedTuple):
-    """Something that happened to a plugin."""
+    """Something that happened to a plugin, or to a patched file, whose path is then `plugin`."""
 
     kind: Kind
     plugin: str
@@ -176,6 +177,10 @@ class EventPublisher:
 
     def _publish(self, event: Event) -> None:
         self._state.registry.totals.count_event(event.plugin, event.kind)
+        self.announce(event)
+
+    def announce(self, event: Event) -> None:
+        """Add an event to the history, and queue it for the subscribers. Hold the state's lock."""
         self._event_log.history.append(event)
         for subscriber in self._event_log.subscribers:
             self._scheduler.add(self._deliver(subscriber, event))

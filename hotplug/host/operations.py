@@ -185,6 +185,8 @@ def _expect_enabled(state: HostState, name: str) -> None:
 
 def _is_all_applied(engine: Engine) -> bool:
     """Whether nothing has failed. What waits for a need, and never served, is no failure."""
+    if any(each.problem for each in engine.patches()):
+        return False
     for folder in engine.catalog.folders:
         if folder.problem and (folder.problem.reason != "requirement" or folder.units):
             return False

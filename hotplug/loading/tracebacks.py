@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hotplug.base.origin import Origin, origin_of
 
 if TYPE_CHECKING:
     from traceback import FrameSummary, TracebackException
+
+line_sources: list[Callable[[CodeType], list[str] | None]] = []
+"""Each gives the lines of the program's own code, if it knows that the file has been saved."""
 
 
 def install() -> None:
@@ -67,19 +70,26 @@ def _print(heading: str, error: BaseException | None) -> bool:
 
 def _passes_changed_file(error: BaseException) -> bool:
     errors = [error]
-    files: set[tuple[Origin | None, str]] = set()
+    files: set[tuple[Origin | None, CodeType]] = set()
     for each in errors:
         files.update(_origins(each))
         linked = (each.__cause__, each.__context__, *_members(each))
         errors += [e for e in linked if e is not None and not any(e is seen for seen in errors)]
-    return any(origin and _has_changed(origin, file) for origin, file in files)
+    return any(
+        _has_changed(origin, code.co_filename) if origin else _own_lines(code)
+        for origin, code in files
+    )
 
 
-def _origins(error: BaseException) -> Iterator[tuple[Origin | None, str]]:
-    """Yield the generation and the file of each frame in a traceback, outermost first."""
+def _own_lines(code: CodeType) -> list[str] | None:
+    return next(filter(None, (source(code) for source in line_sources)), None)
+
+
+def _origins(error: BaseException) -> Iterator[tuple[Origin | None, CodeType]]:
+    """Yield the generation and the code of each frame in a traceback, outermost first."""
     link = error.__traceback__
     while link:
-        yield origin_of(link.tb_frame.f_globals), link.tb_frame.f_code.co_filename
+        yield origin_of(link.tb_frame.f_globals), link.tb_frame.f_code
         link = link.tb_next
 
 
@@ -98,9 +108,11 @@ def _has_changed(origin: Origin, path: str) -> bool:
 
 
 def _use_loaded_lines(report: TracebackException, error: BaseException) -> None:
-    for index, (frame, (origin, _)) in enumerate(zip(report.stack, _origins(error), strict=False)):
-        if origin and frame.lineno:
-            report.stack[index] = _with_line(frame, origin.lines(frame.filename))
+    frames = zip(report.stack, _origins(error), strict=False)
+    for index, (frame, (origin, code)) in enumerate(frames):
+        lines = origin.lines(frame.filename) if origin else _own_lines(code)
+        if lines is not None and frame.lineno:
+            report.stack[index] = _with_line(frame, lines)
     reports = (report.__cause__, report.__context__, *(report.exceptions or ()))
     errors = (error.__cause__, error.__context__, *_members(error))
     for linked_report, linked_error in zip(reports, errors, strict=False):

@@ -26,9 +26,11 @@ import ast
 import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakSet
@@ -79,6 +81,8 @@ while True:
         else: _hotplug_step = _hotplug_items.asend(_hotplug_item)""",
 }
 
+code_listeners: list[Callable[[], None]] = []
+"""Each of these is called once `set_together` has given functions new code."""
 _locks = locks.rlocks_by_pid()
 _tables: dict[FunctionType, _LayerTable] = {}
 _signature_copies: WeakSet[FunctionType] = WeakSet()
@@ -151,6 +155,27 @@ def set_code(function: FunctionType, code: CodeType) -> None:
             table.rebase(code)
         else:
             function.__code__ = code
+
+
+def set_together(codes: Mapping[FunctionType, CodeType], writes: list[tuple[Any, ...]]) -> None:
+    """Make some writes, each a C function with its arguments, and then do as `set_code` for all.
+
+    It is all one call of C code, during which no other thread runs, except that a function which
+    has layers or changes its kind comes just afterwards.
+    """
+    with _locks[os.getpid()]:
+        later = {
+            function
+            for function, code in codes.items()
+            if function in _tables or (code.co_flags ^ function.__code__.co_flags) & KINDS
+        }
+        plain = [(setattr, f, "__code__", code) for f, code in codes.items() if f not in later]
+        list(itertools.starmap(operator.call, [*writes, *plain]))
+        for function in later:
+            share_defaults(function)
+            set_code(function, codes[function])
+    for listener in list(code_listeners):
+        listener()
 
 
 def share_defaults(function: FunctionType) -> None:

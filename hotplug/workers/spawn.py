@@ -57,6 +57,8 @@ class HostBootstrap(NamedTuple):
     """These are the hook points that earlier workers have told the parent of."""
     dying: Problem | None
     """It is there if all the workers before this one have died."""
+    own_sources: dict[str, bytes]
+    """These files of the program are imported as the parent runs them, and not from the disk."""
 
 
 class WorkerBootstrap(NamedTuple):
@@ -139,6 +141,7 @@ def _pack(host: hosts.RunningHost, engine: Engine) -> HostBootstrap:
         decryptors,
         [spec for spec in engine.registry.current.specs.values() if spec.is_remote],
         engine.service(WorkerMonitor).all_dying(),
+        engine.patcher.unlike_disk() if engine.patcher else {},
     )
 
 

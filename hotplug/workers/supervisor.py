@@ -13,12 +13,14 @@ _EXITING, _FORKED_WITHOUT_EXEC = 0x04, 0x40
 
 declared: int | None = None
 """This is the supervisor's pid, where one such as Ray starts its workers as ordinary commands."""
+restarter: int | None = None
+"""This is the pid of `hotplug dev`. Its fork is a whole program, and not a worker."""
 
 
 def find() -> Supervisor | None:
     pid = declared or os.getppid()
     is_worker = declared or is_multiprocessing_child() or _is_fork_of(pid)
-    return of_pid(pid) if is_worker else None
+    return of_pid(pid) if is_worker and pid != restarter else None
 
 
 def is_fork(pid: int) -> bool:

@@ -42,6 +42,11 @@ MERGE = "hotplug merge rank0 rank1 torch-trace.json.gz -o all.json"
 TUNE = "hotplug tune multiply"
 FLASK = "hotplug serve -m flask -- --app shop run"
 ELSEWHERE = {
+    "hotplug dev shop.py": "patching/test_everyday_guide.py",
+    "hotplug serve shop.py --patch .": "patching/test_everyday_guide.py",
+    "hotplug dev -m uvicorn -- app:api": "patching/test_patching_frameworks.py",
+    "hotplug dev -m flask -- --app app run": "patching/test_patching_frameworks.py",
+    "hotplug dev manage.py -- runserver --noreload": "patching/test_patching_frameworks.py",
     "hotplug serve app:main": "docs/test_manual.py",
     "hotplug health": "metrics/test_health.py",
     "hotplug metrics --listen 127.0.0.1:9464": "metrics/test_prometheus.py",

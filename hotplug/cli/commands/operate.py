@@ -188,6 +188,8 @@ def _report(hosts: list[Json], name: str | None) -> None:
         counts = Counter(map(_summary, plugins.values()))
         listed = ", ".join(f"{count} {state}" for state, count in counts.most_common())
         output.echo(f"plugins{everywhere}: {listed or 'none'}")
+        if line := plugin_table.patched_files(hosts):
+            output.echo(line)
     elif not plugins:
         output.echo(f"{name}: unloaded, its file is gone")
     else:

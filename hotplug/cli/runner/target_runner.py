@@ -43,6 +43,11 @@ class TargetRunner:
         log.verbose = self.host.settings.verbose
         if self.host.settings.name is None:
             self.host.settings = self.host.settings._replace(name=self.target.text)
+        if self.host.settings.patch:
+            from hotplug.extensions.inplace import recording
+
+            recorder = recording.recorder_for(self.host.settings)
+            self.target = self.target._replace(compiler=recorder.compile_script)
 
     def load(self) -> Main:
         """Import the target, without running it. An error in its own code passes."""

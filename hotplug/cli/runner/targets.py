@@ -18,7 +18,13 @@ from hotplug.base.errors import UsageError, did_you_mean
 from hotplug.sources.installed.distributions import metadata
 
 Main = Callable[[], Any]
+Compiler = Callable[[str, bytes], CodeType]
+"""Compiles a script, given its path and its bytes."""
 _KINDS = "a target is module:function, script.py, -m module or the name of a console script"
+
+
+def _compile(path: str, data: bytes) -> CodeType:
+    return compile(data, path, "exec", dont_inherit=True)
 
 
 class RunTarget(NamedTuple):
@@ -26,6 +32,7 @@ class RunTarget(NamedTuple):
 
     text: str
     is_module: bool = False
+    compiler: Compiler = _compile
 
     @property
     def is_script(self) -> bool:
@@ -41,8 +48,10 @@ class RunTarget(NamedTuple):
         if self.is_module:
             return _module(self.text)
         if self.is_script:
-            return _script(self.text, app_dir)
-        return _function(self.text) if ":" in self.text else _console_script(self.text, app_dir)
+            return _script(self.text, app_dir, self.compiler)
+        if ":" in self.text:
+            return _function(self.text)
+        return _console_script(self.text, app_dir, self.compiler)
 
 
 def _function(text: str) -> Main:
@@ -86,7 +95,7 @@ def _check_runnable(text: str, found: object) -> None:
         )
 
 
-def _console_script(name: str, app_dir: str) -> Main:
+def _console_script(name: str, app_dir: str, compiler: Compiler) -> Main:
     known = []
     for distribution in metadata().distributions():
         try:
@@ -103,7 +112,7 @@ def _console_script(name: str, app_dir: str) -> Main:
                 return entry
             known.append(point.name)
     if os.path.isfile(os.path.join(app_dir, name)):
-        return _script(name, app_dir)
+        return _script(name, app_dir, compiler)
     if os.path.exists(os.path.join(app_dir, f"{name}.py")):
         raise UsageError(
             f"{name!r} is not a console script; did you mean {name}:main or {name}.py?"
@@ -112,11 +121,11 @@ def _console_script(name: str, app_dir: str) -> Main:
     raise UsageError(f"no console script named {name!r} is installed{advice}")
 
 
-def _script(text: str, app_dir: str) -> Main:
+def _script(text: str, app_dir: str, compiler: Compiler) -> Main:
     path = os.path.abspath(text if os.path.exists(text) else os.path.join(app_dir, text))
     try:
         with open(path, "rb") as file:
-            code = compile(file.read(), path, "exec", dont_inherit=True)
+            code = compiler(path, file.read())
     except OSError as error:
         raise UsageError(f"cannot read the script {text} ({error.strerror})") from None
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))

@@ -90,6 +90,25 @@ def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str
         if others:
             text += f"\n  the same for: {some(group[0]['name'] for group in others)}"
         yield text, STYLES.get(first[0]["state"], "")
+    yield from _stale_files(hosts)
+
+
+def patched_files(hosts: list[Json]) -> str | None:
+    """Return a line that names the program's own files which have taken their latest save."""
+    patches = [each for host in hosts for each in host.get("patches", ())]
+    files = {each["file"] for each in patches} - {p["file"] for p in patches if p["problem"]}
+    return f"patched: {some(sorted(map(log.short_path, files)))}" if files else None
+
+
+def _stale_files(hosts: list[Json]) -> Iterator[tuple[str, str]]:
+    having: dict[str, list[Json]] = {}
+    for host in hosts:
+        for each in host.get("patches", ()):
+            if each["problem"]:
+                text = problem_text(f"{log.short_path(each['file'])}: not patched", each["problem"])
+                having.setdefault(text, []).append(host)
+    for text, group in having.items():
+        yield text.replace("\n", f"{where(group, hosts)}\n", 1), "yellow"
 
 
 def where(group: list[Json], hosts: list[Json]) -> str:
@@ -142,6 +161,8 @@ def _hooks(group: list[Json]) -> list[str]:
 def _remarks(
     hosts: list[Json], plugins: dict[str, list[list[Json]]], in_detail: bool, running: bool
 ) -> Iterator[tuple[str, str]]:
+    if line := patched_files(hosts):
+        yield line, ""
     yield from _stuck_and_dead(hosts)
     yield from troubles(hosts, running)
     for name, groups in plugins.items():

@@ -112,7 +112,7 @@ def run_command(
         engine.service(Endpoint).on_command()
     succeeded &= engine.service(Endpoint).has_reached_workers(operation is operations.reload)
     now = engine.status().as_json()
-    return {"ok": succeeded, "plugins": now["plugins"], "problems": now["problems"]}
+    return {"ok": succeeded} | {field: now[field] for field in ("plugins", "problems", "patches")}
 
 
 def _event(event: Event) -> dict[str, Any]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+from hotplug.base import log
 from hotplug.base.errors import Problem
 from hotplug.base.origin import origin_of
 from hotplug.extensions.around import checks, wrappers
@@ -18,7 +21,7 @@ from hotplug.hooks.dispatch.call_sites import CallSites, blame
 from hotplug.hooks.extension import Description, Extension, IsBorrowed
 from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.registry import Registry
-from hotplug.patching import import_hook, layers, lookup
+from hotplug.patching import import_hook, layers, lookup, running
 from hotplug.patching.lookup import Found
 
 Call = Callable[..., Any]
@@ -76,7 +79,9 @@ class AroundExtension(Extension):
         self._seen: dict[str, object] = {}
         self._sites: dict[FunctionType, _WrappedFunction] = {}
         self._candidates: Sequence[CallSites] = ()
-        self._imports = import_hook.Imports(self.poll)
+        self._imports = import_hook.Imports(self._review_if_moved)
+        self._bypassing: deque[tuple[float, running.BypassingCalls]] = deque()
+        """These calls were under way when their function was first wrapped, at that time."""
 
     def collect(self, provider: Provider, plugin: object, is_borrowed: IsBorrowed) -> None:
         wrappers.add_marked(provider, plugin, is_borrowed)
@@ -136,6 +141,12 @@ class AroundExtension(Extension):
         return any(lookup.state(target) != state for target, state in self._seen.items())
 
     def poll(self) -> None:
+        self._review_if_moved()
+        while self._bypassing and time.monotonic() > self._bypassing[0][0] + running.LONG_CALL:
+            for code in self._bypassing.popleft()[1].remaining():
+                log.warning(running.still_running(code, "does not go through its `around` wrapper"))
+
+    def _review_if_moved(self) -> None:
         if self.has_moved():
             self.registry.review(rebuild=True)
 
@@ -145,6 +156,8 @@ class AroundExtension(Extension):
         for wrapper in wrappers.of(sites.providers):
             if found := self.bound.get(wrapper.hook):
                 chains.setdefault(found.function, {})[wrapper] = found
+        if new := [layers.original_code(each) for each in chains if each not in self._sites]:
+            self._bypassing.append((time.monotonic(), running.BypassingCalls(new)))
         for function, chain in chains.items():
             site = self._sites[function] = self._sites.get(function) or _WrappedFunction(
                 function, self
@@ -173,7 +186,7 @@ class AroundExtension(Extension):
         return new if new.function and _redefines(new.function, old.function) else old
 
     def _follow_on(self) -> bool:
-        self.poll()
+        self._review_if_moved()
         return self._awaits_script()
 
     def _awaits_script(self) -> bool:

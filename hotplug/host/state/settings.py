@@ -128,6 +128,7 @@ class Settings(NamedTuple):
     identity: Annotated[str | None, _optional(_path)] = None
     allow_world_writable: Annotated[bool, _flag] = False
     hold_on_error: Annotated[bool, _flag] = False
+    patch: Annotated[tuple[str, ...], _many(_path, os.pathsep)] = ()
     settle: Annotated[float, _seconds] = 0.0
     metrics: Annotated[bool, _flag] = False
     canary: Annotated[float | None, _share] = None
@@ -155,6 +156,11 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     chosen = _from_project(explicit.get("app_dir")) | explicit
     if chosen.get("allowed_signers"):
         chosen.setdefault("group", None)  # Entry points are unsigned, so they must be asked for.
+    if chosen.get("allowed_signers") and chosen.get("patch"):
+        raise UsageError(
+            "--patch and `hotplug dev` apply unsigned saves, which --allowed-signers forbids; "
+            "leave out one or the other"
+        )
     if chosen.get("canary") and chosen.get("shadow"):
         raise UsageError(
             "canary and shadow are both set, and a trial is one or the other; set one to 0"

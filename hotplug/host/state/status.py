@@ -74,6 +74,14 @@ class DeadJob(NamedTuple):
     problem: Problem
 
 
+class PatchStatus(NamedTuple):
+    """One of the program's own files that has been saved since it was imported."""
+
+    file: str
+    state: Literal["patched", "stale"]
+    problem: Problem | None
+
+
 @dataclasses.dataclass(frozen=True)
 class HostStatus:
     """The status of one host, in one process."""
@@ -91,6 +99,7 @@ class HostStatus:
     """These are the problems of whole folders, and of the host itself."""
     stuck: list[StuckCalls] = dataclasses.field(default_factory=list)
     dead_jobs: list[DeadJob] = dataclasses.field(default_factory=list)
+    patches: list[PatchStatus] = dataclasses.field(default_factory=list)
 
     def plugin(self, name: str) -> PluginStatus:
         """The entry of one plugin. Raises `KeyError` if there is none."""
@@ -103,11 +112,12 @@ class HostStatus:
             "problems": [problem._asdict() for problem in self.problems],
             "stuck": list(map(with_problem_as_json, self.stuck)),
             "dead_jobs": list(map(with_problem_as_json, self.dead_jobs)),
+            "patches": list(map(with_problem_as_json, self.patches)),
         }
 
 
-def with_problem_as_json(entry: StuckCalls | DeadJob) -> dict[str, Any]:
-    return entry._asdict() | {"problem": entry.problem._asdict()}
+def with_problem_as_json(entry: StuckCalls | DeadJob | PatchStatus) -> dict[str, Any]:
+    return entry._asdict() | {"problem": entry.problem and entry.problem._asdict()}
 
 
 def of_host(

@@ -25,6 +25,7 @@ from hotplug.instruments.builtin.trace.targets import (
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
 from hotplug.loading.generation import Generation
+from hotplug.patching import layers
 
 _SEARCH_SHARE = 0.002
 """The share of its time that the tracer may spend on looking for new targets."""
@@ -77,6 +78,7 @@ class Tracer(Instrument):
         )
         self._add(found)
         session.engine.registry.add_interceptor(self._intercept)
+        layers.code_listeners.append(self._follow_new_code)
 
     def tick(self) -> None:
         self._emit_finished()
@@ -98,6 +100,8 @@ class Tracer(Instrument):
     def stop(self) -> None:
         if self._backend is not None:
             self._close_backend()
+            if self._follow_new_code in layers.code_listeners:
+                layers.code_listeners.remove(self._follow_new_code)
             self._session.engine.registry.remove_interceptor(self._intercept)
             self._calls.close()
             self._emit_finished()
@@ -137,6 +141,13 @@ class Tracer(Instrument):
         except Exception as error:
             self._calls.fail(error)
         return impl
+
+    def _follow_new_code(self) -> None:
+        """Add the code that a patch has just given to the targets."""
+        try:
+            self._add(self._pattern.find())
+        except Exception as error:
+            self._calls.fail(error)
 
     def _add(self, targets: list[TraceTarget]) -> None:
         with self._locks[os.getpid()]:

@@ -1,0 +1,1 @@
+"""The process behind `hotplug dev`, which starts the program again when that is needed."""

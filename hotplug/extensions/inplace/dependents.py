@@ -1,0 +1,120 @@
+"""Follows calls backwards from a changed function, to what has kept a result of its old code.
+
+It sees a call whose callee has a global name, as in `build()`, `shop.Cart()` and `cart.total()`,
+or is a method of `self`. It does not see a call through a local variable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from hotplug.extensions.inplace import live
+from hotplug.extensions.inplace.live import Namespace
+from hotplug.extensions.inplace.modules import ImportedFile, mentioning
+from hotplug.extensions.inplace.usage import Use
+from hotplug.patching import attributes, layers
+from hotplug.patching.attributes import is_a
+
+COMPILERS = ("numba", "jax", "jaxlib", "triton", "taichi", "warp", "tensorflow", "torch.jit")
+"""These packages compile a function once, and would not notice that its code has changed."""
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+
+
+class Definition(NamedTuple):
+    """A function of a covered file."""
+
+    file: ImportedFile
+    qualname: str
+
+    def values(self) -> Iterator[Any]:
+        """Yield what has the function's name, and all that this wraps."""
+        for namespace in self.file.namespaces:
+            yield from live.unwrapped(live.resolve(namespace, self.qualname.split(".")))
+
+
+class Dependents:
+    """Some functions, and all that call them, directly or not."""
+
+    def __init__(self, files: Iterable[ImportedFile], start: Iterable[Definition]) -> None:
+        self._files = list(files)
+        self.functions = {definition: definition for definition in start}
+        """Each of them, with the function in `start` that it leads to."""
+        self.finished_calls: dict[Definition, str] = {}
+        """For functions in `start`, a place whose top-level code has called them, and is done."""
+        pending = list(self.functions)
+        while pending:
+            callee = pending.pop()
+            for file, use in self._calls_of(callee):
+                if not use.position.owner:
+                    self._note_top_level_call(self.functions[callee], file, use)
+                elif (caller := Definition(file, use.position.owner)) not in self.functions:
+                    self.functions[caller] = self.functions[callee]
+                    pending.append(caller)
+
+    def compiled(self) -> Definition | None:
+        """Return one of the functions that a compiler has taken over, if there is one."""
+        prefixes = tuple(f"{name}." for name in COMPILERS)
+        for definition in self.functions:
+            if any(f"{live.module_of(v)}.".startswith(prefixes) for v in definition.values()):
+                return definition
+        return None
+
+    def _calls_of(self, callee: Definition) -> Iterator[tuple[ImportedFile, Use]]:
+        *scopes, name = callee.qualname.split(".")
+        for spelled in [name, scopes[-1]] if scopes and name in _CONSTRUCTORS else [name]:
+            for file, source in mentioning(self._files, spelled):
+                for use in source.usage.of(spelled):
+                    if any(_calls(use, namespace, callee) for namespace in file.namespaces):
+                        yield file, use
+
+    def _note_top_level_call(self, callee: Definition, file: ImportedFile, use: Use) -> None:
+        is_main = any(each.get("__name__") == "__main__" for each in file.namespaces)
+        if file.serving and (is_main or not use.position.is_main_only):
+            line = file.running_line()
+            if line is None or line > use.position.ends_at:
+                self.finished_calls.setdefault(callee, file.serving.place(use.line))
+
+
+def clear_caches(definitions: Iterable[Definition]) -> None:
+    """Empty the `functools.cache` of each of these functions that has one."""
+    for definition in definitions:
+        for value in definition.values():
+            if is_cache(value):
+                value.cache_clear()
+
+
+def is_cache(value: object) -> bool:
+    return (live.module_of(value), type(value).__name__) == ("functools", "_lru_cache_wrapper")
+
+
+def _calls(use: Use, namespace: Namespace, callee: Definition) -> bool:
+    parts, at = use.parts, use.position
+    if at.owner and callee.qualname == f"{at.owner}.<locals>.{parts[0]}":
+        return use.is_call and callee.file.has(namespace)
+    if parts[0] in ("self", "cls") and at.owner_class:
+        parts = (*at.owner_class.split("."), *parts[1:])
+    value = live.resolve(namespace, parts)
+    if not use.is_call and not is_a(value, property):
+        return False
+    return any(
+        callee.file.has(function.__globals__)
+        and layers.original_code(function).co_qualname == callee.qualname
+        for function in _entered_by(value)
+    )
+
+
+def _entered_by(value: Any) -> Iterator[FunctionType]:
+    """Yield the functions that a call of this value runs, as far as that shows from outside."""
+    entries = [value]
+    if is_a(value, type):
+        entries = [attributes.class_attribute(value, name) for name in _CONSTRUCTORS]
+    for each in (inner for entry in entries for inner in live.unwrapped(entry)):
+        if type(each) is FunctionType:
+            yield each
+            for cell in each.__closure__ or ():
+                with contextlib.suppress(ValueError):  # An empty cell raises this.
+                    if type(cell.cell_contents) is FunctionType:
+                        yield cell.cell_contents

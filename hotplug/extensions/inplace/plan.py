@@ -1,0 +1,64 @@
+"""A patch that is ready to apply. Making one changes nothing, and applying one cannot fail."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from hotplug.extensions.inplace.comparison import Edit
+from hotplug.extensions.inplace.dependents import Definition
+from hotplug.extensions.inplace.live import Namespace
+from hotplug.extensions.inplace.modules import EarlierCode, ImportedFile
+from hotplug.patching import layers
+
+
+class Plan:
+    """The assignments that turn one file's serving version into the new one."""
+
+    def __init__(self, file: ImportedFile, edit: Edit, files: list[ImportedFile]) -> None:
+        self.file, self.edit, self.old, self.new = file, edit, edit.old, edit.new
+        self.files = files
+        """These are all the covered files that the program has imported."""
+        self.running_line = file.running_line()
+        self.codes: dict[FunctionType, CodeType] = {}
+        self.earlier: dict[int, EarlierCode] = {}
+        """This becomes the file's `earlier`."""
+        self.changed: list[Definition] = []
+        """These functions do something else from now on."""
+        self.readers: list[Definition] = []
+        """These functions read a constant that changes."""
+        self.outdated: list[CodeType] = []
+        """A call that is running this code misses a change."""
+        self.names: list[str] = []
+        """The log names these as what has changed."""
+        self.notes: list[str] = []
+        self.afterwards: list[Callable[[], object]] = []
+        self._writes: list[tuple[Any, ...]] = []
+        self._bound: dict[int, Namespace] = {}
+
+    def bind(self, namespace: Namespace, name: str, value: object) -> None:
+        self.bound_in(namespace)[name] = value
+        self._writes.append((operator.setitem, namespace, name, value))
+
+    def bound_in(self, namespace: Namespace) -> Namespace:
+        """Return the names that the plan binds in a module, for new headers to refer to."""
+        return self._bound.setdefault(id(namespace), {})
+
+    def added_to(self, owner: type) -> Namespace:
+        """Return the methods that the plan adds to a class, for new decorators to refer to."""
+        return self._bound.setdefault(id(owner), {})
+
+    def set(self, target: object, name: str, value: object) -> None:
+        """Plan to set an attribute of a function or a class, past any metaclass's own code."""
+        assign = type.__setattr__ if isinstance(target, type) else setattr
+        self._writes.append((assign, target, name, value))
+
+    def apply(self) -> None:
+        layers.set_together(self.codes, self._writes)
+        self._bound.clear()  # The next plan must not take these for the program's own copies.
+        self.file.serving, self.file.earlier = self.new, self.earlier
+        self.file.functions.update(self.codes)
+        for action in self.afterwards:
+            action()

@@ -1,0 +1,101 @@
+"""`hotplug dev`: it patches what it can, restarts for the rest, and leaves no process behind."""
+
+import os
+import signal
+
+import pytest
+
+from support.common import run, saying, stays, wait_until, write
+from support.operating import runtime_files
+from support.patching import edit
+
+APP = """
+import os, subprocess, sys, time
+
+class Shop:
+    size = 1
+
+def label():
+    return "old"
+
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+while True:
+    print(os.getpid(), child.pid, label(), Shop.size, *sys.argv[1:])
+    time.sleep(0.01)
+"""
+
+
+def pids_of(process):
+    return [int(word) for word in process.out[-1].split()[:2]]
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.fixture
+def app(tmp_path):
+    return write(tmp_path / "app.py", APP)
+
+
+@pytest.fixture
+def dev(app, launch):
+    process = launch("dev", "app.py", "--", "--fast")
+    process.prints("old 1 --fast")
+    yield process
+    process.end()
+
+
+def test_a_body_is_patched_a_field_restarts_and_a_syntax_error_does_neither(dev, app):
+    first = pids_of(dev)
+    edit(app, '"old"', '"new"')
+    dev.prints("new 1")
+    edit(app, "size = 1", "size =")
+    dev.logs("not patched (syntax)")
+    stays(lambda: pids_of(dev) == first, 0.2)
+    edit(app, "size =", "size = 2")
+    dev.prints("new 2 --fast")
+    assert not any(map(is_running, first))
+    assert dev.stderr.count("restarting") == 1
+    edit(app, '"new"', '"newer"')
+    dev.prints("newer 2")
+
+
+def test_after_a_crash_the_next_save_starts_the_program_again(dev, app):
+    edit(app, '"old"', "1 / 0")
+    dev.logs("the program has exited with 1; it starts again at the next save")
+    assert "ZeroDivisionError" in dev.stderr
+    stays(lambda: "restarting" not in dev.stderr, 0.3)
+    edit(app, "1 / 0", "(")
+    wait_until(lambda: dev.stderr.count("it starts again") == 2, explain=dev.explain)
+    edit(app, "return (", 'return "new"')
+    dev.prints("new 1")
+
+
+def test_a_plugin_reloads_without_a_restart(dev, tmp_path):
+    for text in ("one", "two"):
+        write(tmp_path / "plugins/hello.py", saying(text, "class New: pass" * (text == "two")))
+        dev.logs(f"generation {1 + (text == 'two')} is live")
+    assert "restarting" not in dev.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_ends_every_process(dev, number):
+    pids = pids_of(dev)
+    assert dev.end(number) != 0
+    assert (any(map(is_running, pids)), runtime_files()) == (False, [])
+
+
+@pytest.mark.process
+def test_a_program_that_finishes_ends_dev_and_bad_usage_does_too(tmp_path):
+    write(tmp_path / "app.py", "print('done')\n")
+    done = run("dev", "app.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "done\n")
+    missing = run("dev", "ap.py", cwd=tmp_path)
+    assert (missing.returncode, "cannot read the script" in missing.stderr) == (2, True)
+    signed = run("dev", "app.py", "--allowed-signers", "app.py", cwd=tmp_path)
+    assert (signed.returncode, "unsigned saves" in signed.stderr) == (2, True)
