@@ -81,13 +81,16 @@ def rollback(engine: Engine, name: str, to: str | None = None) -> None:
         _try(engine, name, "rolled back", lambda: choose(target), lambda: choose(before))
 
 
-def promote(engine: Engine, name: str, force: bool = False) -> bool:
+def promote(engine: Engine, name: str, force: bool = False, may_have_ended: bool = False) -> bool:
     """End a plugin's trial now or, with `force`, overrule its rejection. Say whether it is live."""
     state = engine.state
     settle(engine, name)
     expect_plugin(engine, name)
     if not _decide(engine, name, "promoted"):
         rejection = state.overrides.rejection_of(name, state.units)
+        if may_have_ended and not rejection:
+            settle(engine, name)  # The promotion that has ended it may still be under way.
+            return is_applied(engine, name)
         if not (rejection and force):
             raise HotplugError(not_on_trial(name, is_rejected=bool(rejection)))
         with state.lock:

@@ -17,7 +17,7 @@ from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.generation import Generation, Reads
 from hotplug.loading.requirements.metadata import Needs
 from hotplug.sources import resource_names
-from hotplug.sources.unit import Unit, digest_with_resources, same
+from hotplug.sources.unit import Unit, digest_with_resources
 
 
 def reads_of(generation: Generation) -> Reads:
@@ -112,21 +112,6 @@ def shown_digest(plugin: Generation) -> str:
         if not (each.reads and name in each.reads.late_names)
     }
     return digest_with_resources(plugin.unit, used.values())
-
-
-def only_secrets_differ(old: Generation, new: Generation) -> bool:
-    """Whether a new generation has a changed secret, but the same code, configuration and data.
-
-    Such a change must go live at once and not on trial, as the old secret may already be revoked.
-    """
-    before, after = old.import_closure(), new.import_closure()
-    sources = [{each.name: each.unit for each in side} for side in (before, after)]
-    if sources[0].keys() != sources[1].keys():
-        return False
-    if not all(same(unit, sources[1][name]) for name, unit in sources[0].items()):
-        return False
-    now = secrets_of(after)
-    return any(not same(unit, now.get(name)) for name, unit in secrets_of(before).items())
 
 
 def secrets_of(generations: Iterable[Generation]) -> dict[str, Unit | None]:

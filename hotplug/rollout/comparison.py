@@ -117,13 +117,14 @@ def too_slow(evidence: Evidence) -> Problem:
 
 
 def _where(evidence: Evidence) -> Problem:
-    """Point at the `def`."""
+    """Point at the line at which the oldest late call waits, or else at the `def`."""
     if not evidence.overdue:
         assert evidence.comparison.place is not None
         return evidence.comparison.place.problem("rejected", "")
+    from hotplug.instruments.stack.plugin_calls import place_of  # It is slow to import.
+
     remark = f"\nstill under way, which the rejection cannot stop: {len(evidence.overdue):,}"
-    place: Place = evidence.overdue[0].impl.place
-    return place.problem("rejected", remark)
+    return place_of(evidence.overdue[0]).problem("rejected", remark)
 
 
 def duration(seconds: float) -> str:

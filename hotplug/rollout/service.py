@@ -15,6 +15,7 @@ from hotplug.host.state.host_state import digests_of
 from hotplug.loading.generation import Generation
 from hotplug.rollout.commits import TrialCommits
 from hotplug.rollout.exemptions import Exemptions
+from hotplug.rollout.secrets import SecretRenewal
 from hotplug.rollout.sharing import Sharing
 from hotplug.rollout.trial import Trial
 
@@ -35,12 +36,14 @@ class Rollout:
         self._commits: TrialCommits | None = None
         engine.state.candidates.policy = self
         engine.runtime.scheduler.add(self._note_first_load())
+        engine.runtime.scheduler.add(SecretRenewal(engine).run())
 
     def stop(self) -> None:
         """Do nothing: the host withdraws its candidates, and `follow` hears of that."""
 
     def after_fork(self) -> None:
         """Go on with the parent's trials, with counts of this process's own."""
+        self._engine.runtime.scheduler.add(SecretRenewal(self._engine).run())
         parents, self._trials = self._trials, {}
         for candidate, trial in parents.items():
             candidate.is_replaying = False
@@ -102,6 +105,8 @@ class Rollout:
 
     def _begin(self, candidate: Candidate) -> Trial:
         trial = Trial(candidate, self._settings, self._engine.runtime.wake)
+        if self._state.overrides.rejection_of(trial.name, self._state.units):
+            trial.decide("outdated")  # Only its load has shown that it reads the rejected files.
         self._engine.runtime.scheduler.add(self._watch(trial))
         self._engine.runtime.scheduler.add(self._consult_now_and_then(trial))
         return trial

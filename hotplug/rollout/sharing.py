@@ -142,8 +142,8 @@ class Sharing:
         return [
             trial
             for trial in self.trials
-            if (shared := trial.candidate.digests.keys() & digests.keys())
-            and all(trial.candidate.digests[name] == digests[name] for name in shared)
+            if not trial.candidate.own_digests.keys().isdisjoint(digests)
+            and all(digests.get(name, it) == it for name, it in trial.candidate.digests.items())
         ]
 
     def _rejections(self, digests: Mapping[str, str]) -> list[Json]:

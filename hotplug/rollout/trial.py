@@ -186,7 +186,6 @@ class Trial:
         ours, theirs = _totals(self._evidence())
         return {
             "mode": "shadow" if self.is_shadow else "canary",
-            "sha256": self.candidate.digests[self.name],
             "calls": ours.calls,
             "errors": ours.errors,
             "serving_calls": theirs.calls,

@@ -120,7 +120,7 @@ def test_a_hang_takes_few_calls_and_is_rejected_with_its_line(start, probe):
             probe.release.set()
     assert len(probe.seen) <= 10
     problem = plugin(host, "a").problem
-    assert "did not return within" in problem.message and problem.line in (3, 4)
+    assert "did not return within" in problem.message and problem.line == 5
 
 
 def test_a_hang_on_both_sides_does_not_reject_it(start, probe):

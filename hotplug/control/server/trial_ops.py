@@ -36,11 +36,7 @@ def promote(engine: Engine, request: Request) -> object:
     force = request.get("force", bool, False)
 
     def promote_here(engine: Engine, name: str) -> bool:
-        operations.settle(engine, name)
-        is_rejected = engine.state.overrides.rejection_of(name, engine.state.units)
-        if engine.state.candidates.of(name) or is_rejected:
-            return operations.promote(engine, name, force)
-        return operations.is_applied(engine, name)
+        return operations.promote(engine, name, force, may_have_ended=True)
 
     return run_command(engine, request, promote_here, request.get("name", str))
 

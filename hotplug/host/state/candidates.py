@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any, Literal, Protocol
 
 from hotplug.base.errors import Problem
+from hotplug.loading import resources
 from hotplug.loading.generation import Generation, Scope
 from hotplug.sources.resources.source import Resources
 from hotplug.sources.unit import Unit
@@ -33,19 +34,33 @@ class Candidate:
         self.joining, self.leaving = joining, leaving
         self.plugins = sorted((each for each in joining if each.is_plugin), key=lambda g: g.name)
         self.names = {each.name for each in (*joining, *leaving)}
-        self.digests = {each.name: each.unit.sha256 for each in joining}
-        reached = {each for plugin in joining for each in plugin.import_closure()}
-        self.relied_on = {each.name: each for each in reached if not each.is_pending}
+        self.relied_on: dict[str, Generation] = {}
         """It imports these live generations."""
-        asked = (name for each in joining for name in (*each.retry_on, *each.needs.plugins))
-        self.watches = {name: units.get(name) for name in self.names.union(self.relied_on, asked)}
+        self.watches = {name: units.get(name) for name in self.names}
         """A reload of any of these names ends the trial. Each has its unit as it was."""
+        self._watch_imports(units)
+        self.own_digests = {each.name: each.unit.sha256 for each in joining}
+        self.digests = self._imported_digests(units) | self.own_digests
+        """A verdict holds for this source, so a fix to a helper or a setting gets a new trial."""
         self.is_settled = False
         """Whether the loader has acted on the verdict."""
         self.is_replaying = False
         """While it is being given historic calls, a promotion must wait, or would repeat them."""
         self._host, self._own = host, {each.name: each for each in joining}
         self._verdicts: list[Verdict] = []
+
+    def _watch_imports(self, units: Mapping[str, Unit]) -> None:
+        """A call may import more, with no lock, so the dicts are replaced and never edited."""
+        reached = {each for plugin in self.joining for each in plugin.import_closure()}
+        self.relied_on = {each.name: each for each in reached if not each.is_pending}
+        asked = (name for each in self.joining for name in (*each.retry_on, *each.needs.plugins))
+        self.watches = {name: units.get(name) for name in (*self.relied_on, *asked)} | self.watches
+
+    def _imported_digests(self, units: Mapping[str, Unit]) -> dict[str, str]:
+        """Files that only calls read are left out, as another process may have had no calls."""
+        readers = (*self.joining, *self.relied_on.values())
+        late = {name for each in readers if each.reads for name in tuple(each.reads.late_names)}
+        return {name: units[name].sha256 for name in self.relied_on.keys() & units.keys() - late}
 
     def begin(self) -> None:
         serving = {each.name: each for each in self.leaving}
@@ -83,7 +98,8 @@ class Candidate:
         self._host.admit(generation)
 
     def note_import(self, importer: Generation) -> None:
-        """Do nothing: the commit indexes all of a generation's imports."""
+        if not self.watches.keys() >= {*importer.imports, *importer.retry_on}:
+            self._watch_imports(self.units)
 
     def note_late_read(self, reader: Generation, unit: Unit) -> None:
         """Do nothing: the commit puts all that a generation has read in its history."""
@@ -125,7 +141,7 @@ class Candidates:
 
     def of(self, name: str) -> Candidate | None:
         """Return the candidate that has a new generation of this name."""
-        return next((each for each in self.current if name in each.digests), None)
+        return next((each for each in self.current if name in each.own_digests), None)
 
     def watching(self, names: Set[str]) -> list[Candidate]:
         return [each for each in self.current if not names.isdisjoint(each.watches)]
@@ -138,7 +154,7 @@ class Candidates:
         if not (self.policy and (candidate := self.of(plugin))):
             return None
         report = self.policy.report(candidate)
-        return report and report | {"sha256": candidate.digests[plugin]}
+        return report and {"sha256": resources.shown_digest(candidate.provide(plugin))} | report
 
     def replace(self, ended: Iterable[Candidate], begun: Iterable[Candidate] = ()) -> None:
         """End some trials and begin others. The caller retires any generation that is left over."""
