@@ -36,6 +36,11 @@ def is_library(file: str) -> bool:
     return is_installed or file.startswith((_stdlib(), "<frozen")) or is_machinery(file)
 
 
+def is_users(file: str) -> bool:
+    """Whether the user wrote a file: it is neither installed, nor generated like `<string>`."""
+    return not (file.startswith("<") or is_library(file))
+
+
 @functools.cache
 def _stdlib() -> str:
     # It is imported late, so that `import hotplug` does not pay for it.

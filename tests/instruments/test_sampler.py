@@ -19,8 +19,9 @@ from hotplug.instruments.builtin.torch import lines
 from hotplug.instruments.profile import model as profiles
 from hotplug.instruments.profile import summary
 from hotplug.instruments.stack import spans
+from hotplug.instruments.stack.symbolize import MAX_DEPTH
 
-from support.common import DEADLINE, plugin, wait_until
+from support.common import DEADLINE, answering, plugin, wait_until
 from support.profiles import BURNER, paths, running, share, spin
 
 
@@ -318,3 +319,24 @@ def test_a_job_that_waits_for_its_stop_is_idle(host):
     host.write("job.py", job)
     with running(spin):
         sampled(host, lambda p: summary.by_plugin(p).get(("job", 1), 0) < 0.1 * p.seconds)
+
+
+def test_a_plugin_between_two_deep_stacks_keeps_its_time(host, greet):
+    host.write("middle.py", answering("name()"))
+
+    def down(levels, then):
+        return down(levels - 1, then) if levels else then()
+
+    with running(lambda: down(200, lambda: greet(lambda: down(200, lambda: spin(500_000))))):
+        profile = sampled(
+            host, lambda p: summary.by_plugin(p).get(("middle", 1), 0) / p.seconds > 0.8
+        )
+    assert max(len(frames) for _, frames, _ in profile.stacks()) <= MAX_DEPTH
+
+
+@pytest.mark.parametrize("namespace", ["{}", "globals()"])
+def test_time_in_generated_code_goes_to_the_line_that_called_it(host, greet, namespace):
+    made = f"made = eval('lambda: sum(n for n in range(100_000))', {namespace})"
+    host.write("maker.py", answering("made()", made))
+    with running(greet):
+        sampled(host, lambda p: [h.text for h in summary.hottest_lines(p)[:1]] == ["return made()"])

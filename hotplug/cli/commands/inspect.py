@@ -177,17 +177,20 @@ def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
 
 
 @click.command()
+@click.option("--locals", "with_locals", is_flag=True, help="Show each frame's variables.")
 @host_option
 @json_option
-def stacks(host: str | None, as_json: bool) -> None:
-    """Show where every thread and asyncio task is, now.
+def stacks(host: str | None, as_json: bool, with_locals: bool) -> None:
+    """Show where every thread, asyncio task and greenlet is, now.
 
     \b
     Examples:
       hotplug stacks
+      hotplug stacks --locals
       hotplug stacks --host 4242 --json
     """
-    _report(host, "stacks", {}, None if as_json else instruments.stacks)
+    options = {"locals": True} if with_locals else {}  # An older host does not know the option.
+    _report(host, "stacks", options, None if as_json else instruments.stacks)
 
 
 @click.command()

@@ -113,16 +113,18 @@ def _stuck(row: Json) -> RenderableType:
 
 def stacks(host: Json) -> RenderableType:
     threads = [thread for thread in host["threads"] if not thread["own"]]
-    parts = [*_grouped("thread", threads), *_grouped("task", host["tasks"])]
-    if host["more_tasks"]:
-        parts += ["", f"... and {counted(host['more_tasks'], 'more task')}"]
+    parts = [*_grouped("thread", threads)]
+    for noun in ("task", "greenlet"):
+        parts += _grouped(noun, host.get(f"{noun}s", []))
+        if more := host.get(f"more_{noun}s"):
+            parts += ["", f"... and {counted(more, f'more {noun}')}"]
     if own := len(host["threads"]) - len(threads):
         parts += ["", f"and {counted(own, 'thread')} of hotplug's own"]
     return Group(*parts)
 
 
 def _grouped(noun: str, stacked: list[Json]) -> Iterator[RenderableType]:
-    """Show threads or tasks. Those that have the same stack are shown together, once."""
+    """Show threads, tasks or greenlets. Those that have the same stack are shown together, once."""
     groups: dict[tuple[str, ...], list[Json]] = {}
     for each in stacked:
         groups.setdefault(tuple(map(_frame, each["frames"])), []).append(each)
@@ -140,7 +142,13 @@ def _frame(frame: Json) -> str:
     if frame["kind"] == "span":
         return f"  span {_one_line(frame['function'])}"
     where = f"{_place(frame)} in {frame['function']}" if frame["file"] else frame["function"]
-    return f"  {_joined(where, _owner(frame))}" + (f"\n    {frame['text']}" * bool(frame["text"]))
+    lines = [f"  {_joined(where, _owner(frame))}"]
+    lines += [f"    {frame['text']}"] * bool(frame["text"])
+    for name, value in frame.get("locals", {}).items():
+        lines.append(
+            _one_line(f"      ... {value}" if name == "..." else f"      {name} = {value}")
+        )
+    return "\n".join(lines)
 
 
 def memory(host: Json) -> RenderableType:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from hotplug.base import paths
 from hotplug.base.errors import HotplugError
-from hotplug.base.paths import COMMAND, in_stdlib, is_library
+from hotplug.base.paths import COMMAND, in_stdlib, is_users
 from hotplug.instruments import trimming
 from hotplug.instruments.builtin.trace.records import CodeLocation
 from hotplug.instruments.interface import Instrument, Session
@@ -148,7 +148,7 @@ class Memory(Instrument):
         files = self._files
         stack = list(itertools.takewhile(lambda f: not f.filename.startswith(COMMAND), inner_first))
         plugin = next((files[f.filename].plugin for f in stack if f.filename in files), None)
-        frame = next((f for f in stack if f.filename in files or _is_users(f.filename)), None)
+        frame = next((f for f in stack if f.filename in files or is_users(f.filename)), None)
         if frame is None:
             frame = next((f for f in stack if not _is_plumbing(f.filename)), inner_first[0])
             if paths.is_machinery(frame.filename):
@@ -164,10 +164,6 @@ def _line(location: CodeLocation, plugin: str | None) -> Json:
         "plugin": plugin,
         "text": location.text().strip(),
     }
-
-
-def _is_users(file: str) -> bool:
-    return not (is_library(file) or _is_plumbing(file))
 
 
 def _is_plumbing(file: str) -> bool:

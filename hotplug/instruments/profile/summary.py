@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple, TypeVar
 
-from hotplug.base.paths import is_library
+from hotplug.base.paths import is_users
 from hotplug.instruments.profile.model import Frame, Profile
 
 K = TypeVar("K")
@@ -44,11 +44,17 @@ def hottest_lines(profile: Profile) -> list[HotLine]:
     found: dict[Frame, float] = defaultdict(float)
     for _, frames, seconds in profile.stacks():
         lines = [frame for frame in reversed(frames) if frame.file]
-        own = (frame for frame in lines if frame.plugin or not is_library(frame.file))
+        # Generated code has no line to show, even where it runs in a plugin's globals.
+        lines = [frame for frame in lines if not _is_generated(frame)] or lines
+        own = (frame for frame in lines if frame.plugin or is_users(frame.file))
         if lines:
             found[_line_of(lines, next(own, None))] += seconds
     ranked = _largest_first(found)
     return [HotLine(frame, seconds, profile.text(frame)) for frame, seconds in ranked.items()]
+
+
+def _is_generated(frame: Frame) -> bool:
+    return frame.file.startswith("<") and not frame.file.startswith(("<stdin", "<ipython"))
 
 
 def _line_of(inner_first: list[Frame], own: Frame | None) -> Frame:

@@ -7,7 +7,6 @@ once, and each call that it finds is then followed on its own stack.
 from __future__ import annotations
 
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +18,7 @@ from hotplug.base.reports import Place
 from hotplug.concurrency import threads
 from hotplug.hooks.model.provider import Impl
 from hotplug.instruments.cpu_budget import CpuBudget
-from hotplug.instruments.stack import tasks
+from hotplug.instruments.stack import greenlets, tasks
 from hotplug.instruments.stack.snapshot import (
     RawFrame,
     Snapshot,
@@ -137,7 +136,7 @@ def _all_stacks() -> Iterator[tuple[Stack, _Reader]]:
         below_tasks = [frame for frame in stack if frame[0] not in running]
         yield below_tasks, functools.partial(_thread_stack, ident)
         budget.pause()
-    for greenlet in _greenlets():
+    for greenlet in greenlets.all_greenlets() if "gevent" in sys.modules else ():
         reader = functools.partial(_greenlet_stack, weakref.ref(greenlet))
         yield reader(), reader
 
@@ -159,11 +158,3 @@ def _coroutine_stack(coroutine: object) -> Stack:
 
 def _greenlet_stack(reference: weakref.ref[Any]) -> Stack:
     return read_running_stack(getattr(reference(), "gr_frame", None))
-
-
-def _greenlets() -> list[Any]:
-    """Return gevent's greenlets. Only the collector has a list of them."""
-    if "gevent" not in sys.modules:
-        return []
-    kind = sys.modules["greenlet"].greenlet
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]

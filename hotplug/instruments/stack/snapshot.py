@@ -7,7 +7,7 @@ file that the program has dropped would stay open, to be closed later on our thr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from itertools import compress, islice, repeat
 from operator import attrgetter, not_
 from types import CodeType, FrameType
@@ -21,6 +21,8 @@ RawFrame = tuple[int, CodeType, dict[str, Any], int, tuple[spans.span, ...]]
 """What is read from one frame: its `id`, code, globals, instruction and open spans."""
 Position = tuple[int, int, int]
 """What stays the same while a thread does not move: its id, top frame and instruction."""
+FrameReader = Callable[[list[FrameType]], None]
+"""Is given the frames themselves just after they were read, and must not keep them."""
 
 MAX_STACKS_AT_ONCE = 64
 """How many stacks one snapshot reads. No other thread runs meanwhile, so this bounds the pause."""
@@ -42,17 +44,26 @@ class Snapshot:
         """By the id of each frame: what was read from it, and the id of its caller."""
 
     @classmethod
-    def now(cls, wanted: Sequence[int] = ()) -> Snapshot:
+    def now(cls, wanted: Sequence[int] = (), reader: FrameReader | None = None) -> Snapshot:
         """Take a snapshot with the stacks of the `wanted` threads."""
         snapshot = cls()
-        atomically(*snapshot.steps(wanted, set(), max_moved=0))
+        held: list[FrameType] = []
+        atomically(*snapshot.steps(wanted, set(), 0, held if reader else None))
+        if reader:
+            reader(held)
         return snapshot
 
-    def steps(self, wanted: Sequence[int], unmoved: Set[Position], max_moved: int) -> list[Step]:
+    def steps(
+        self,
+        wanted: Sequence[int],
+        unmoved: Set[Position],
+        max_moved: int,
+        held: list[FrameType] | None = None,
+    ) -> list[Step]:
         """Return the steps that fill this snapshot.
 
         They read the stacks of the `wanted` threads, and of up to `max_moved` others that are at
-        none of the `unmoved` positions.
+        none of the `unmoved` positions. The frames of those stacks are added to `held`.
         """
         found: dict[int, FrameType] = {}
         idents: list[int] = []
@@ -72,7 +83,8 @@ class Snapshot:
             call(frames.extend, islice(filter(None, moved), max_moved)),
             add_callers(frames),
             call(self._links.update, zip(map(id, frames), links, strict=False)),
-            *(call(held.clear) for held in (found, tops, frames)),
+            () if held is None else call(held.extend, frames),
+            *(call(each.clear) for each in (found, tops, frames)),
         ]
 
     def stack(self, ident: int) -> list[RawFrame]:
@@ -84,10 +96,12 @@ class Snapshot:
         return found
 
 
-def read_stacks(idents: Sequence[int]) -> Iterator[tuple[int, list[RawFrame]]]:
+def read_stacks(
+    idents: Sequence[int], reader: FrameReader | None = None
+) -> Iterator[tuple[int, list[RawFrame]]]:
     """Yield the stack of each of these threads that still runs. They are read a few at a time."""
     for start in range(0, len(idents), MAX_STACKS_AT_ONCE):
-        snapshot = Snapshot.now(batch := idents[start : start + MAX_STACKS_AT_ONCE])
+        snapshot = Snapshot.now(batch := idents[start : start + MAX_STACKS_AT_ONCE], reader)
         yield from ((each, snapshot.stack(each)) for each in batch if each in snapshot.positions)
 
 
@@ -105,9 +119,22 @@ def read_own_stack(top: FrameType | None) -> list[RawFrame]:
 
 def read_running_stack(top: FrameType | None) -> list[RawFrame]:
     """Read a frame and all its callers, in a thread that goes on running."""
-    frames = [top] if top else []
+    return read_stack_from([top])
+
+
+def read_stack_from(
+    top: Iterable[FrameType | None], reader: FrameReader | None = None
+) -> list[RawFrame]:
+    """Read the frame that `top` gives, and all its callers, in the same step as `top` itself."""
+    frames: list[FrameType] = []
     found: list[RawFrame] = []
-    atomically(add_callers(frames), call(found.extend, _read(frames)))
+    atomically(
+        call(frames.extend, filter(None, top)),
+        add_callers(frames),
+        call(found.extend, _read(frames)),
+    )
+    if reader:
+        reader(frames)
     return found
 
 

@@ -12,11 +12,13 @@ from typing import Any, Literal, NamedTuple
 
 from hotplug.base import log
 from hotplug.base.origin import MARK, origin_of, source_lines
-from hotplug.base.paths import COMMAND, in_stdlib, is_machinery
+from hotplug.base.paths import COMMAND, in_stdlib, is_machinery, is_users
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, SourceKey
 from hotplug.instruments.stack.snapshot import RawFrame
 
 MAX_DEPTH = 256
+_MAX_LANDMARKS = 16
+_DEEPER = Frame("(deeper frames)")
 _MAX_FUNCTIONS = 50_000
 _MAX_SOURCE = 2**21
 _SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
@@ -59,26 +61,37 @@ class Symbolizer:
 
     def read(self, raw_frames: Iterable[RawFrame]) -> tuple[list[Frame], bool]:
         """Return a stack's frames, outermost first, and whether it is in a hook call or a span."""
+        found, _, purposeful = self.read_with_ids(raw_frames)
+        return found, purposeful
+
+    def read_with_ids(self, raw_frames: Iterable[RawFrame]) -> tuple[list[Frame], list[int], bool]:
+        """Do as `read`, and also return the id of each frame's raw frame, or 0 if it has none."""
+        ids: list[int] = []
         found, purposeful, functions = [], False, self._functions
-        for _, code, names, at, opened in raw_frames:
+        for key, code, names, at, opened in raw_frames:
             known = functions.get(id(code))
             if known is None or known.code() is not code or _is_newer(names, known.frame):
                 known = self._learn(code, names)
             if opened:
                 found += [Frame(each.name, kind="span") for each in reversed(opened)]
+                ids += [0] * len(opened)
                 purposeful = True
             if known.role == "shown":
                 if at not in known.lines:
                     known.lines[at] = known.frame._replace(line=line_at(code, at))
                 found.append(known.lines[at])
+                ids.append(key)
             elif known.role == "bottom":
                 break
             elif known.role == "hook":
                 purposeful = True
         found.reverse()
+        ids.reverse()
         if len(found) > MAX_DEPTH:
-            found[MAX_DEPTH // 2 : 1 - MAX_DEPTH // 2] = [Frame("(deeper frames)")]
-        return found, purposeful
+            kept = _kept_of_deep_stack(found)
+            ids = [0 if index is None else ids[index] for index in kept]
+            found = [_DEEPER if index is None else found[index] for index in kept]
+        return found, ids, purposeful
 
     def stack(self, frames: list[Frame]) -> int:
         stack, push = ROOT, self.profile.push
@@ -112,6 +125,26 @@ class Symbolizer:
         role = "shown" if frame.plugin else _role(file, code.co_qualname)
         known = self._functions[id(code)] = _Symbol(weakref.ref(code), frame, role, {})
         return known
+
+
+def _kept_of_deep_stack(frames: list[Frame]) -> list[int | None]:
+    """Choose the frames that stand for a stack that is too deep. `None` stands for a gap.
+
+    Besides both ends, the frames that the summary counts time for are kept: the innermost of each
+    plugin and span, and the innermost of the user's own.
+    """
+    innermost: dict[object, int] = {}
+    for index, frame in enumerate(frames):
+        if frame.plugin or frame.kind == "span":
+            innermost[frame.plugin or frame] = index
+        elif is_users(frame.file):
+            innermost[None] = index
+    end = MAX_DEPTH // 2 - _MAX_LANDMARKS - 1
+    landmarks = sorted(i for i in innermost.values() if end <= i < len(frames) - end)
+    kept: list[int | None] = [*range(end)]
+    for index in (*landmarks[-_MAX_LANDMARKS:], *range(len(frames) - end, len(frames))):
+        kept += [index] if kept[-1] == index - 1 else [None, index]
+    return kept
 
 
 def line_at(code: CodeType, instruction: int) -> int:

@@ -16,6 +16,7 @@ from types import (
 from typing import Any
 
 from hotplug.instruments.stack.snapshot import (
+    FrameReader,
     RawFrame,
     Snapshot,
     add_callers,
@@ -71,14 +72,16 @@ def _running_loops() -> Iterator[object]:
             yield from (holder, getattr(holder, "_loop", None))
 
 
-def task_stacks(tasks: list[Any]) -> list[tuple[str, str, list[RawFrame]]]:
+def task_stacks(
+    tasks: list[Any], reader: FrameReader | None = None
+) -> list[tuple[str, str, list[RawFrame]]]:
     """Return each task's name, state and stack. A running task has the top of a thread's stack."""
     awaited = awaited_frames([task.get_coro() for task in tasks])
     # The awaited frames are held while the threads are read, so that their ids stay their own.
     outermost = {id(frames[0]) for frames in awaited if frames}
     running = {
         frame[0]: stack[: index + 1]
-        for _, stack in read_stacks(_loop_threads(tasks))
+        for _, stack in read_stacks(_loop_threads(tasks), reader)
         for index, frame in enumerate(stack)
         if frame[0] in outermost
     }
@@ -88,6 +91,8 @@ def task_stacks(tasks: list[Any]) -> list[tuple[str, str, list[RawFrame]]]:
             found.append((task.get_name(), "running", running[id(frames[0])]))
         else:
             found.append((task.get_name(), "waiting", read_frames(reversed(frames))))
+            if reader:
+                reader(frames)
     return found
 
 
