@@ -29,6 +29,8 @@ def check(engine: Engine | None, max_errors: float, ready: bool = False) -> Heal
         return Health([HealthProblem("not-running", None, pid, "the host is not running")])
     plugins = [fields for fields, _ in status.states_of(engine.state)]
     found = list(_required(engine, plugins))
+    if engine.all_workers_dying():
+        found.append(("not-running", None, "no worker survives, so the program serves nothing"))
     if not ready:
         found += [
             *_states(plugins),

@@ -103,6 +103,8 @@ class Engine:
         """These are called on the declaring thread, after each declaration of a hook point."""
         self.worker_problems: Callable[[], list[Problem]] = list
         """A higher layer, which knows of this process's workers, replaces this."""
+        self.all_workers_dying: Callable[[], Problem | None] = lambda: None
+        """It returns the problem if no worker survives, and this process serves nothing itself."""
         self.amend_status: Callable[[status.HostStatus], status.HostStatus] = lambda own: own
         """With this, that layer shows no plugin as live while no worker survives."""
         self.catalog = Catalog(settings.group, trust)

@@ -37,6 +37,7 @@ class WorkerMonitor:
         self._has_logged_deaths = False
         self._doubt: tuple[Problem | None, float] = (None, 0.0)
         engine.worker_problems, engine.amend_status = self._problems, self._amend
+        engine.all_workers_dying = self.all_dying
         self._endpoint.has_reached_workers = self._have_obeyed
 
     def stop(self) -> None:

@@ -91,9 +91,12 @@ def test_no_plugin_is_live_while_every_worker_dies(serve, tmp_path, line, plugin
     assert first["plugins"][0]["state"] == "failed"
     health = command("health")
     assert health.exit_code == 1 and "keep dying" in health.stdout
+    ready = command("health", "--ready")
+    assert ready.exit_code == 1 and "no worker survives" in ready.stdout
     result = command("reload")
     assert result.exit_code == 1 and "keep dying" in result.stderr
     write(tmp_path / "plugins/hello.py", saying("two"))
     assert command("reload").exit_code == 0
     all_answer(port, ["two"], server)
     assert all_have("state", "live", 3) and not hosts()[0]["problems"]
+    assert command("health", "--ready").exit_code == 0
