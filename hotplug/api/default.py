@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
 from hotplug.base.errors import UsageError
+from hotplug.concurrency import threads
 from hotplug.concurrency.locks import PollingLock
 from hotplug.hooks.declare import hookpoint
+from hotplug.host.shutdown import call_gate
 from hotplug.host.state import settings
 
-_lock = PollingLock()
+lock = PollingLock()
+"""It is held while the default host is made or started."""
 _host: Host | None = None
 _reserved = False
 _inherited = False
 """This is true while the settings are the spawning process's, which no argument overrules."""
-os.register_at_fork(after_in_child=_lock.after_fork)
+_give_way: Callable[[], None] | None = None
+"""This stops a default host that the program has not asked for."""
+os.register_at_fork(after_in_child=lock.after_fork)
 
 
 def start(*folders: PathLike, **named: Any) -> Host:
@@ -25,7 +31,7 @@ def start(*folders: PathLike, **named: Any) -> Host:
     If it already runs, this returns it, and raises if a given setting differs from its own.
     """
     global _reserved
-    with _lock:
+    with lock:
         host = configure(*folders, **named)
         try:
             return host.start()
@@ -36,7 +42,9 @@ def start(*folders: PathLike, **named: Any) -> Host:
 def configure(*folders: PathLike, **named: Any) -> Host:
     """Make the default host without starting it, so that a later `start()` starts this one."""
     global _host, _reserved
-    with _lock:
+    with lock:
+        if _give_way and not (threads.is_ours() or call_gate.is_inside_call()):
+            _give_way()
         if _host is None or not (_host.is_running or _reserved):
             new = Host(*folders, **named)
             if _host:
@@ -58,7 +66,7 @@ def configure(*folders: PathLike, **named: Any) -> Host:
 def inherit(parents: settings.Settings) -> Host:
     """In a spawned worker: make the default host as the parent has it, without starting it."""
     global _inherited, _reserved
-    with _lock:
+    with lock:
         if host := current():  # A fork server has loaded plugins, perhaps long ago.
             host.stop()
             _reserved = True
@@ -79,3 +87,14 @@ def start_inherited() -> None:
 def current() -> Host | None:
     """The default host, if it runs."""
     return _host if _host and _host.is_running else None
+
+
+def is_reserved() -> bool:
+    """Whether the default host is configured, and is about to start."""
+    return _reserved
+
+
+def give_way_with(stop: Callable[[], None] | None) -> None:
+    """Call `stop` if the program comes to start a default host of its own."""
+    global _give_way
+    _give_way = stop

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hotplug.base.redaction import redact
@@ -117,3 +118,17 @@ def to_stderr() -> None:
         logger.addHandler(_stderr_handler())
         logger.setLevel("INFO")
         logger.propagate = False
+
+
+@contextlib.contextmanager
+def on_stderr() -> Iterator[None]:
+    """Do as `to_stderr` does for a block, and then give the logger back as it was."""
+    global _owned
+    logger = _logger()
+    before = _owned, list(logger.handlers), logger.level, logger.propagate
+    to_stderr()
+    try:
+        yield
+    finally:
+        _owned, logger.handlers, level, logger.propagate = before
+        logger.setLevel(level)

@@ -17,6 +17,8 @@ GROUPS = {
     "Run a program, and write plugins": {
         "serve": "serve",
         "dev": "dev",
+        "attach": "attach",
+        "detach": "attach",
         "check": "check",
         "new": "check",
     },

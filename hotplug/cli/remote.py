@@ -11,7 +11,7 @@ import click
 
 from hotplug.base.errors import HotplugError
 from hotplug.control import client
-from hotplug.control.client import Program, ask, choose
+from hotplug.control.client import Program, ask
 from hotplug.control.discovery import ProcessInfo
 
 __all__ = [
@@ -25,6 +25,22 @@ __all__ = [
     "host_option",
     "json_option",
 ]
+
+
+def choose(wanted: str | None) -> Program:
+    """Do as `client.choose` does, and suggest `attach` for a Python process that has no host."""
+    try:
+        return client.choose(wanted)
+    except HotplugError:
+        from hotplug.inject.process import runs_python
+
+        pids = {str(each.pid) for program in client.programs() for each in program.workers}
+        if wanted and wanted.isdecimal() and wanted not in pids and runs_python(int(wanted)):
+            raise HotplugError(
+                f"process {wanted} runs Python, but has no host that this command can find; "
+                f"`hotplug attach {wanted}` starts one in it"
+            ) from None
+        raise
 
 
 def _complete_host(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:

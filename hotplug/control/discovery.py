@@ -13,6 +13,7 @@ import os
 import re
 import stat
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hotplug.base import files
@@ -23,6 +24,7 @@ _VERSION = 1
 _FILE = re.compile(r"(\d{1,9})-[0-9a-f]{8}\.(?:sock|new|json)")
 _COUNTS_FILE = re.compile(r"(\d{1,9}-[0-9a-f]{8})\.counts(?:-lock|-draft)?")
 """`health/program_counts.py` keeps these for a program that has a first process of its own."""
+_given_folder: str | None = None
 
 
 class ProcessInfo(NamedTuple):
@@ -129,8 +131,19 @@ def _sweep_counts(folder: str) -> None:
                 os.unlink(os.path.join(folder, file[0]))
 
 
+@contextlib.contextmanager
+def using_folder(folder: str) -> Iterator[None]:
+    """Use this runtime folder in the block, whatever the environment says."""
+    global _given_folder
+    _given_folder = folder
+    try:
+        yield
+    finally:
+        _given_folder = None
+
+
 def _folders() -> tuple[str, ...]:
-    chosen = os.environ.get("HOTPLUG_RUNTIME_DIR")
+    chosen = _given_folder or os.environ.get("HOTPLUG_RUNTIME_DIR")
     return (os.path.abspath(chosen),) if chosen else _usual_folders(os.geteuid())
 
 

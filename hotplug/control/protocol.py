@@ -85,6 +85,7 @@ OPERATIONS = {
     "opinion": "hotplug.control.server.verdict_ops:opinion",
     "signatures": "hotplug.control.server.signature_ops:learn",
     "instrument": "hotplug.control.server.instrument_ops:handle",
+    "detach": "hotplug.inject.attached:detach",
     "tune": "hotplug.control.server.tuning_ops:handle",
 }
 

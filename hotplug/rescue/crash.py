@@ -38,6 +38,8 @@ class CrashService:
 
     def stop(self) -> None:
         self._is_armed = False
+        if sys.excepthook == self._on_uncaught:
+            sys.excepthook = self._previous_hook
 
     def after_fork(self) -> None:
         pass

@@ -49,6 +49,8 @@ ELSEWHERE = {
     "hotplug dev -m flask -- --app app run": "patching/test_patching_frameworks.py",
     "hotplug dev manage.py -- runserver --noreload": "patching/test_patching_frameworks.py",
     "hotplug serve app:main": "docs/test_manual.py",
+    "hotplug attach 4242 -p fixes --hold-on-error": "rescue/test_attach.py",
+    "hotplug detach 4242": "rescue/test_attach.py",
     "hotplug health": "metrics/test_health.py",
     "hotplug metrics --listen 127.0.0.1:9464": "metrics/test_prometheus.py",
     "hotplug serve train.py": "instruments/test_profile_torch.py",

@@ -1,0 +1,1 @@
+"""`hotplug attach` and `detach`: a host for a process that was started without one."""
