@@ -265,7 +265,14 @@ class Host:
 
     def _command(self, command: Callable[[Engine], T], if_unfinished: T) -> T:
         engine = self._running()
-        return signal_handlers.run_command(engine, lambda: command(engine), if_unfinished)
+
+        def run() -> T:
+            try:
+                return command(engine)
+            finally:
+                engine.flush()
+
+        return signal_handlers.run_command(engine, run, if_unfinished)
 
     def _after_fork(self) -> None:
         self._lock.after_fork()

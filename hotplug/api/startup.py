@@ -41,7 +41,13 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
     _add_services(engine)
     uwsgi.warn_if_threads_are_off()
     is_default = host.hookpoint is hookpoint
-    if loads_only or spawn.is_fork_server():
+    loads_only = loads_only or spawn.is_fork_server()
+    if settings.state_dir and not loads_only:
+        from hotplug.persistence.restore import Restore
+
+        # The workers of uWSGI follow no changes without `workers`, so no trial would begin there.
+        engine.service(Restore).postpones_changes &= settings.workers or not uwsgi.is_master()
+    if loads_only:
         engine.role.runs_jobs = False
         engine.load()
     elif bootstrap := spawn.claim(host):
@@ -57,8 +63,7 @@ def start(host: RunningHost, engine: Engine, loads_only: bool) -> None:
         if is_default:
             successor.offer(engine)
         engine.load()
-        engine.follow()
-        engine.service(Endpoint).open()
+        _follow(engine)
     if settings.workers and engine.phase is HostPhase.FOLLOWING:
         engine.service(WorkerMonitor).follow()
 
@@ -102,7 +107,7 @@ def _start_spawned(engine: Engine, bootstrap: spawn.HostBootstrap) -> None:
     inheritance.adopt(engine.catalog, bootstrap.inheritance)
     engine.registry.declare_remote(bootstrap.signatures)
     engine.service(WorkerMonitor).doubt(bootstrap.dying)
-    _start_from(bootstrap.overrides, engine, engine.load)
+    _start_from(bootstrap.overrides, engine)
     engine.service(Signatures).follow(is_forked=False)
     engine.service(CatchUp).run_soon()
 
@@ -120,7 +125,7 @@ def _start_successor(engine: Engine, predecessor: successor.Predecessor) -> None
         discovery.withdraw(predecessor.socket)
     sigterm.catch()
     successor.offer(engine, first)
-    _start_from(predecessor.overrides, engine, engine.load)
+    _start_from(predecessor.overrides, engine)
     if endpoint.parent:
         engine.service(Signatures).follow(is_forked=False)
         engine.service(CatchUp).run_soon()
@@ -155,23 +160,34 @@ def _start_sibling(engine: Engine, above: supervisor.Supervisor, load: Callable[
     siblings = engine.service(Siblings)
     siblings.join(above)
     written = siblings.read()
-    _start_from(written.snapshot if written else snapshot.take(engine.state), engine, load)
+    engine.role.inherited = written.standing if written else None
+    _start_worker(written.snapshot if written else snapshot.take(engine.state), engine, load)
     engine.service(CatchUp).run()
     siblings.follow()
 
 
-def _start_from(
+def _start_from(given: snapshot.OverridesSnapshot, engine: Engine) -> None:
+    engine.role.inherited = given.standing
+    _start_worker(given, engine, engine.load)
+
+
+def _start_worker(
     given: snapshot.OverridesSnapshot, engine: Engine, load: Callable[[], None]
 ) -> None:
     """Start a worker under another process's overrides, and with its stale plugins stale."""
-    state, queue, endpoint = engine.state, engine.runtime.queue, engine.service(Endpoint)
-    engine.role.is_worker, endpoint.inherited = True, given.standing
-    queue.add(snapshot.restore(state, given))
+    engine.role.is_worker = True
+    engine.runtime.queue.add(snapshot.restore(engine.state, given))
     load()
-    with state.lock:
-        queue.add(newer := state.use_disk())
+    engine.service(Endpoint).inherited = given.standing | engine.state.overrides.standing()
+    _follow(engine)
+
+
+def _follow(engine: Engine) -> None:
+    """After the first load, take up the files that it has left out, and open the socket."""
+    with engine.state.lock:
+        engine.runtime.queue.add(newer := engine.state.use_disk())
     engine.follow()
     engine.service(ProgramCounts).begin_in_worker()
     if newer and engine.settings.has_trials:  # Otherwise its first keys would all miss the trial.
         engine.runtime.loop.ask(SyncRequest(scans=False, blocks_loop=True)).wait(slow_log.SLOW)
-    endpoint.open()
+    engine.service(Endpoint).open()

@@ -76,6 +76,9 @@ _OPTIONS = [
         default=None,
         help="After an uncaught exception, keep the process so that its work can be saved.",
     ),
+    click.option(
+        "--state-dir", metavar="DIR", help="Keep history, rollbacks and disables across restarts."
+    ),
     click.option("--adopt", metavar="PROJECT", help="Take over this project's pluggy managers."),
     click.option("--tuning-cache", metavar="FILE", help="Where tuned winners are stored."),
     click.option("--allowed-signers", metavar="FILE", help="Load only releases that these sign."),

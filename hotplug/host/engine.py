@@ -115,6 +115,11 @@ class Engine:
         self.patcher: Patcher | None = None
         self.services: dict[type, Service] = {}
         self._services_lock = locks.native_rlock()
+        self.before_first_load: Callable[[], None] = lambda: None
+        self.after_first_load: Callable[[], None] = lambda: None
+        """A service that keeps state between runs sets these two, and `flush`."""
+        self.flush: Callable[[], str | None] = lambda: None
+        """This waits until all changes are stored for later runs, or else returns why not."""
         for folder in settings.plugins:
             self.catalog.add_folder(folder)
 
@@ -216,9 +221,13 @@ class Engine:
         self.runtime.pool.open()
         self._scan_until_settled()
         self.catalog.check_start()
-        folders = [folder.path for folder in self.catalog.folders]
-        self.runtime.load_here(check=lambda: checks.check_required(self.state, folders))
+        self.before_first_load()
+        self.runtime.load_here(check=self._check_first_load)
         self._move_to(HostPhase.LOADED)
+
+    def _check_first_load(self) -> None:
+        self.after_first_load()
+        checks.check_required(self.state, [folder.path for folder in self.catalog.folders])
 
     def follow(self) -> None:
         """Start the loader. A host that does not follow starts it on its first `sync`."""
@@ -305,13 +314,13 @@ class Engine:
         specs = self.registry.current.specs
         found = (specs.get(hook) for each in mismatched for hook in each.impls)
         is_remote = any(spec and spec.is_remote for spec in found)
-        falls_back = is_following and (self.role.is_worker or is_remote)
+        falls_back = is_following and (self.role.is_worker or is_remote or self.state.read_stored)
         fallbacks = declarations.fall_back(mismatched) if falls_back else None
         declarations.report(mismatched)
         for listener in self.after_declaring:
             listener()
         if is_following:
-            declarations.await_loads(fallbacks)
+            declarations.await_loads(fallbacks, mismatched)
 
     def _wake_loader(self) -> None:
         self.runtime.wake()

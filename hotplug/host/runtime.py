@@ -53,12 +53,16 @@ class Runtime:
         program_loop.driver = threads.task_id()
         try:
             with bulk_load.bulk_load(len(self._state.units)):
-                while self.loop.apply_next_change(self._run_naming_slow_loads, first=True):
-                    self.queue.tick()
+                self.load_queued()
                 check()
                 self._run_tasks(to_the_end=False)
         finally:
             program_loop.driver = None
+
+    def load_queued(self) -> None:
+        """Empty the queue on this thread. Only `load_here` and its `check` may call this."""
+        while self.loop.apply_next_change(self._run_naming_slow_loads, first=True):
+            self.queue.tick()
 
     def start_loader(self) -> None:
         self.callbacks.run_inline = False

@@ -53,7 +53,9 @@ class Exemptions:
                 elif spec.workload is None or any(impl.wraps for impl in impls):
                     return True  # A new strategy, though, gets no call until it has won a race.
         # A server's first process may never import the app, and its workers start from its plugins.
-        return is_undeclared and self._has_peers()
+        # Likewise, a program that has only just started its host may be about to declare them.
+        postponed = self._state.candidates.postponed.items() & candidate.digests.items()
+        return is_undeclared and (bool(postponed) or self._has_peers())
 
     def _is_changed(self, plugin: Generation) -> bool:
         """A plugin that is loaded again for a secret, an `enable` or a new name has not changed."""

@@ -133,6 +133,13 @@ class Catalog:
 
             verification.check_signers(self.trust, units)
 
+    def check_stored(self, units: list[Unit]) -> None:
+        """As `check_again`, for units that have been on a disk since they were verified."""
+        if self.trust.allowed_signers:
+            from hotplug.sources.signing import stored
+
+            stored.check(self.trust, [folder.path for folder in self.folders], units)
+
     def _unit(self, name: str) -> Unit | None:
         if name in self.resources.units:
             return self.resources.units[name]

@@ -19,6 +19,8 @@ class SourceFile(NamedTuple):
     is_package: bool = False
     is_namespace: bool = False
     """A subfolder without an `__init__.py`. Its `path` is where that file would be."""
+    encrypted: bytes | None = None
+    """The bytes on disk, if `data` has been decrypted."""
 
 
 class SignedManifest(NamedTuple):

@@ -1,7 +1,8 @@
 """The overrides of a program that has no first process to keep them, as the JSON file `.orders`.
 
-It has earlier source, which the disk no longer does. Encrypted source is never written, and a
-host that checks signatures reads none.
+It has earlier source, which the disk no longer does, packed as in the state folder. Signed and
+encrypted source is left to that folder, as the first release reads this file too, and would neither
+verify nor decrypt it.
 """
 
 from __future__ import annotations
@@ -11,16 +12,16 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hotplug.base.errors import Problem
+from hotplug.base import files
 from hotplug.host.state import history
 from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
-from hotplug.sources.unit import SourceFile, Unit
+from hotplug.persistence import packing
+from hotplug.sources.unit import Unit
 
 _VERSION = 1
-_BYTES = "latin-1"
 _MAX_BYTES = 64 << 20
 """This much is written of each plugin. The runtime folder is often in memory."""
 
@@ -61,9 +62,7 @@ def write(stem: str, given: OverridesSnapshot) -> None:
     if given.known is not None:
         content["known"] = sorted(given.known)
     draft = f"{stem}.draft-{os.getpid()}"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(json.dumps(content).encode())
-    os.rename(draft, f"{stem}.orders")
+    files.replace(f"{stem}.orders", json.dumps(content).encode(), draft, mode=0o600, durable=False)
 
 
 def read(path: str, settings: Settings) -> StoredOverrides | None:
@@ -88,7 +87,7 @@ def read(path: str, settings: Settings) -> StoredOverrides | None:
             set(content["disabled"]), rollbacks, good, stale, rejections, known
         )
         return StoredOverrides(found, dict(content["standing"]) | found.standing)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, *packing.MALFORMED):
         return None
 
 
@@ -117,77 +116,16 @@ def _may_be_written(units: list[Unit | None] | list[Unit]) -> bool:
 
 
 def _pack(units: Mapping[str, Unit | None]) -> dict[str, Any]:
-    return {name: unit and _pack_unit(unit) for name, unit in units.items()}
-
-
-def _pack_unit(unit: Unit) -> dict[str, Any]:
-    """The keys are the stored format, so they are written out and not taken from the classes."""
-    return {
-        "name": unit.name,
-        "is_plugin": unit.is_plugin,
-        "path": unit.path,
-        "sha256": unit.sha256,
-        "files": {key: _pack_file(file) for key, file in unit.files.items()},
-        "problem": unit.problem and _pack_problem(unit.problem),
-        "module": unit.module,
-        "entry": unit.entry,
-        "fixed": unit.fixed,
-    }
-
-
-def _pack_file(file: SourceFile) -> dict[str, Any]:
-    return {
-        "path": file.path,
-        "data": file.data.decode(_BYTES),
-        "is_package": file.is_package,
-        "is_namespace": file.is_namespace,
-    }
-
-
-def _pack_problem(problem: Problem) -> dict[str, Any]:
-    return {
-        "reason": problem.reason,
-        "message": problem.message,
-        "file": problem.file,
-        "line": problem.line,
-        "detail": problem.detail,
-        "install": problem.install,
-    }
+    return {name: unit and packing.pack_unit(unit, _as_text) for name, unit in units.items()}
 
 
 def _unpack(packed: dict[str, Any]) -> dict[str, Any]:
-    return {name: fields and _unpack_unit(fields) for name, fields in packed.items()}
+    return {name: it and packing.unpack_unit(it, _as_bytes) for name, it in packed.items()}
 
 
-def _unpack_unit(fields: dict[str, Any]) -> Unit:
-    return Unit(
-        name=fields["name"],
-        is_plugin=fields["is_plugin"],
-        path=fields["path"],
-        sha256=fields["sha256"],
-        files={key: _unpack_file(file) for key, file in fields["files"].items()},
-        problem=fields["problem"] and _unpack_problem(fields["problem"]),
-        module=fields["module"],
-        entry=fields["entry"],
-        fixed=fields["fixed"],
-    )
+def _as_text(data: bytes) -> str:
+    return data.decode("latin-1")
 
 
-def _unpack_file(fields: dict[str, Any]) -> SourceFile:
-    return SourceFile(
-        path=fields["path"],
-        data=fields["data"].encode(_BYTES),
-        is_package=fields["is_package"],
-        is_namespace=fields["is_namespace"],
-    )
-
-
-def _unpack_problem(fields: dict[str, Any]) -> Problem:
-    return Problem(
-        reason=fields["reason"],
-        message=fields["message"],
-        file=fields["file"],
-        line=fields["line"],
-        detail=fields["detail"],
-        install=tuple(fields["install"]),
-    )
+def _as_bytes(text: str) -> bytes:
+    return text.encode("latin-1")

@@ -182,6 +182,8 @@ def _conclude(exchange: client.Exchange, name: str | None, as_json: bool) -> Non
 def _report(hosts: list[Json], name: str | None) -> None:
     for text, _ in plugin_table.troubles(hosts):
         output.note(text)
+    for text in sorted({host["unstored"] for host in hosts if "unstored" in host}):
+        output.note(text)
     plugins = plugin_table.versions(hosts)
     everywhere = f" in {len(hosts)} processes" if len(hosts) > 1 else ""
     if name is None:

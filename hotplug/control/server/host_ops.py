@@ -110,9 +110,11 @@ def run_command(
         succeeded = operation(engine, name) is not False
     finally:
         engine.service(Endpoint).on_command()
+        unstored = engine.flush()
     succeeded &= engine.service(Endpoint).has_reached_workers(operation is operations.reload)
     now = engine.status().as_json()
-    return {"ok": succeeded} | {field: now[field] for field in ("plugins", "problems", "patches")}
+    reply = {"ok": succeeded} | {field: now[field] for field in ("plugins", "problems", "patches")}
+    return reply | {"unstored": unstored} if unstored else reply
 
 
 def _event(event: Event) -> dict[str, Any]:

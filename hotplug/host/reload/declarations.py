@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from hotplug.base import log
+from hotplug.base.errors import HotplugError
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
 from hotplug.hooks.model.provider import Provider
@@ -14,6 +16,7 @@ from hotplug.host.reload.loop import ReloadLoop
 from hotplug.host.reload.queue import ReloadQueue
 from hotplug.host.reload.resolve import mismatch_failure
 from hotplug.host.reload.sync import SyncRequest
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.host_state import HostState
 from hotplug.loading.requirements import needs
 
@@ -63,20 +66,33 @@ class Declarations:
         """Load the previous source of plugins that went live unchecked, and do not fit.
 
         A parent that never imports the app cannot check signatures before its first worker has told
-        it of them, so it may take a bad save for good. The flag is set once those loads have ended.
+        it of them, so it may take a bad save for good. So may a start that comes before the
+        declarations. The flag is set once those loads have ended.
         """
         state = self._state
+        shortened = {each.label: self._without_newest(each.label) for each in mismatched}
         with state.lock:
-            records = filter(None, (state.records.get(each.label) for each in mismatched))
-            if not (names := [record.name for record in records if len(record.good) > 1]):
+            if not (names := [name for name, sources in shortened.items() if sources]):
                 return None
             for name in names:
-                state.records[name].good = state.records[name].good[:-1]
+                state.set_history(name, shortened[name])
             ticket = self._queue.add(state.use_last_good(names))
         self._scheduler.add(self._end_fallbacks(names, ticket, loaded := locks.Flag()))
         return loaded
 
-    def await_loads(self, fallbacks: locks.Flag | None) -> None:
+    def _without_newest(self, plugin: str) -> list[GoodSource]:
+        """Return the rest of a history, ready to load, or nothing if its end cannot be read."""
+        record = self._state.records.get(plugin)
+        if not (earlier := record.good[:-1] if record else []):
+            return []
+        try:
+            units = self._state.units_of(plugin, earlier[-1])
+        except HotplugError as error:
+            log.warning(f"{plugin}: nothing serves: {error}")
+            return []
+        return [*earlier[:-1], earlier[-1]._replace(units=units)]
+
+    def await_loads(self, fallbacks: locks.Flag | None, mismatched: list[Provider]) -> None:
         """Wait for the loads that the program's next line, perhaps its first call, depends on.
 
         The wait is short, because one of them may import a module that this thread is running.
@@ -87,7 +103,8 @@ class Declarations:
             fallbacks.wait(slow_log.SLOW)
         retries = [failure.retry for failure in self._state.failures.copy().values()]
         awaited = (each for each in retries if isinstance(each, needs.Defined))
-        if any(retry.module == "__main__" and retry() for retry in awaited):
+        has_newer_file = any(each.label in self._state.candidates.postponed for each in mismatched)
+        if has_newer_file or any(retry.module == "__main__" and retry() for retry in awaited):
             self.await_retries()
 
     def await_retries(self) -> None:

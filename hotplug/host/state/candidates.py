@@ -138,6 +138,8 @@ class Candidates:
         """Without one, every change goes live at once."""
         self.current: list[Candidate] = []
         """The list is replaced, never edited."""
+        self.postponed: Mapping[str, str] = {}
+        """By plugin, the digests that the start has left for a trial, hook points or not."""
 
     def of(self, name: str) -> Candidate | None:
         """Return the candidate that has a new generation of this name."""

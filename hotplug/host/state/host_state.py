@@ -28,6 +28,7 @@ from hotplug.loading.generation import Generation, Scope
 from hotplug.loading.lifetime import KeepStore
 from hotplug.loading.requirements import needs
 from hotplug.loading.requirements.metadata import read_needs
+from hotplug.sources import resource_names
 from hotplug.sources.resources.source import Resources
 from hotplug.sources.unit import Unit, same
 
@@ -117,8 +118,7 @@ class HostState:
             else:
                 self.disk.pop(name, None)
         self._follow_renames(renames)
-        for name in self.overrides.resources() - self.disk.keys():
-            self._begin_following(name)  # The override comes from another process.
+        self.follow_resources(self.overrides.resources())  # Another process may have read them.
         return self.reconsider({*changes, *self.overrides.end_outdated(self.disk)})
 
     def _follow_renames(self, renames: Mapping[str, str]) -> None:
@@ -184,6 +184,11 @@ class HostState:
         if name not in self.disk:
             self._begin_following(name)
         return self.units[name]
+
+    def follow_resources(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name.startswith(resource_names.PREFIXES) and name not in self.disk:
+                self._begin_following(name)
 
     def _begin_following(self, name: str) -> None:
         tracker = self.resources.open(name)

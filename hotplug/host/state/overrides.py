@@ -12,7 +12,7 @@ from hotplug.host.state.history import GoodSource
 from hotplug.sources import resource_names
 from hotplug.sources.unit import Unit, same_source
 
-_MAX_REJECTIONS = 10
+MAX_REJECTIONS = 10
 """This many rejections are remembered for each plugin."""
 
 
@@ -24,7 +24,7 @@ class Rollback(NamedTuple):
     over: dict[str, Unit | None]
     """This is what was on disk at the time. When any of it changes, the rollback ends."""
     reason: Literal["operator", "fallback"] = "operator"
-    """A fallback lasts for one load, in a worker that cannot load what is on disk."""
+    """A fallback lasts for one load, in a process that cannot load what is on disk."""
 
 
 class Rejection(NamedTuple):
@@ -87,6 +87,9 @@ class Overrides:
     @property
     def rejections(self) -> list[Rejection]:
         return [each for own in self._rejections.copy().values() for each in own]
+
+    def rejections_of(self, plugin: str) -> tuple[Rejection, ...]:
+        return tuple(self._rejections.get(plugin, ()))
 
     def standing(self) -> dict[str, str]:
         return standing(self.disabled, self.rollbacks)
@@ -176,7 +179,7 @@ class Overrides:
     def reject(self, rejection: Rejection) -> None:
         own = self._rejections.get(rejection.plugin, [])
         others = [each for each in own if each.digests != rejection.digests]
-        self._rejections[rejection.plugin] = [*others, rejection][-_MAX_REJECTIONS:]
+        self._rejections[rejection.plugin] = [*others, rejection][-MAX_REJECTIONS:]
 
     def forget_rejections(self, plugin: str, units: Mapping[str, Unit]) -> set[str]:
         """Let a plugin load from these units again, and return all the plugins that this frees."""

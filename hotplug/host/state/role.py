@@ -13,5 +13,7 @@ class ProcessRole:
         """This says whether `background` jobs and `while_live` generators begin here."""
         self.is_worker = False
         """A worker has its first plugins from another process, which may have checked less."""
+        self.inherited: dict[str, str] | None = None
+        """These are the standing overrides that another process has given it to start from."""
         self.has_forked = False
         """It is true once this process has forked a worker."""

@@ -137,6 +137,7 @@ class Settings(NamedTuple):
     trial_timeout: Annotated[float, _limit] = 300.0
     trial_slowdown: Annotated[float, _factor] = 3.0
     auto_promote: Annotated[bool, _flag] = True
+    state_dir: Annotated[str | None, _optional(_path)] = None
 
     @property
     def has_trials(self) -> bool:

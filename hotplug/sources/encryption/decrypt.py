@@ -66,17 +66,18 @@ class UnitBuilder:
             files = as_modules(stored, shown, encrypted)
             problem = _misnamed(name, shown)
             unit = Unit(name, name[0] != "_", files[""].path, digest(files), files, problem)
-            self._unit = _decrypted(unit, decryptors) if encrypted else unit
+            self._unit = decrypted(unit, decryptors) if encrypted else unit
         self._stored, self._keys = stored, keys
         return self._unit
 
 
-def _decrypted(unit: Unit, decryptors: Mapping[str, Decryptor]) -> Unit:
+def decrypted(unit: Unit, decryptors: Mapping[str, Decryptor]) -> Unit:
     files = dict(unit.files)
     try:
         for module, file in unit.files.items():
             if decryptor := decryptors.get(os.path.splitext(file.path)[1][1:]):
-                files[module] = file._replace(data=decryptor.decrypt(file.data, file.path))
+                plain = decryptor.decrypt(file.data, file.path)
+                files[module] = file._replace(data=plain, encrypted=file.data)
     except LoadError as refusal:
         return unit._replace(files={}, problem=refusal.problem)
     return unit._replace(files=files, plain=DecryptedSource(digest(files).encode()))

@@ -1,0 +1,1 @@
+"""Keeps histories and overrides for processes that start later, as `--state-dir` asks."""
