@@ -77,11 +77,16 @@ def merged(stored: Entry, before: Entry, now: Entry) -> Entry:
 def _merged_history(
     stored: list[GoodSource], before: list[GoodSource], now: list[GoodSource]
 ) -> list[GoodSource]:
+    """A step that another process has stored already is left out, or a slow one would reorder."""
     dropped = {each.sha256 for each in before} - {each.sha256 for each in now}
-    served = [each for each in now if each not in before]
-    if served and stored and served[-1].sha256 == stored[-1].sha256:
-        served[-1] = served[-1]._replace(time=stored[-1].time)  # Another worker was first.
-    return history.joined([each for each in stored if each.sha256 not in dropped], served)
+    stored = [each for each in stored if each.sha256 not in dropped]
+    previous = before[-1].sha256 if before else ""
+    for source in (each for each in now if each not in before):
+        places = {each.sha256: place for place, each in enumerate(stored)}
+        if places.get(source.sha256, -1) <= places.get(previous, -1):
+            stored = history.joined(stored, [source])
+        previous = source.sha256
+    return stored
 
 
 def render(entry: Entry) -> bytes:

@@ -53,7 +53,7 @@ class StateFolder:
         """Without the mark, a later start merely takes no plugin to be new."""
         with contextlib.suppress(OSError):
             if not self.is_complete():
-                self._check_folders(make=False)
+                self._check_folders(make=True)
                 files.replace(self._mark, b"", mode=0o600, durable=False)
 
     def path_of(self, plugin: str) -> str:

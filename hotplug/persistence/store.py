@@ -30,6 +30,7 @@ class StateStore:
         """This has each entry as this process last saw or left it. Only changes are written."""
         self.waiting: dict[str, StoredRollback] = {}
         """These rollbacks stay stored while their plugins' files are absent."""
+        self._saver.note([""])  # A run with no plugins has to be marked as complete too.
         engine.flush = self._saver.flush
         engine.state.read_stored = self._read_source
         engine.state.listeners.append(self._saver.note)

@@ -1,0 +1,62 @@
+"""What the tests of the state folder share."""
+
+import json
+
+from support.common import declare_greet, plugin, saying, write
+from support.operating import command
+
+BROKEN = "x = ("
+
+
+class Program:
+    """A host that is stopped and started again, on one plugins folder and one state folder."""
+
+    def __init__(self, make_host, root):
+        self.folder, self.state = root / "plugins", root / "state"
+        self.make_host = make_host
+        self.host = self.greet = None
+
+    def start(self, files=None, *, declares_late=False, **settings):
+        """End any run, write these files while the program is down, and begin a new run."""
+        self.stop()
+        for name, source in (files or {}).items():
+            write(self.folder / name, source)
+        self.host = self.make_host(**{"state_dir": self.state} | settings)
+        if declares_late:
+            self.host.start()
+        self.greet = declare_greet(self.host)
+        return self.host.start()
+
+    def stop(self):
+        if self.host:
+            self.host.stop()
+
+    def save(self, *texts):
+        """Save `a` with each of these answers in turn, and return the sources' digests."""
+        digests = []
+        for text in texts:
+            self.host.write("a.py", saying(text))
+            digests.append(plugin(self.host, "a").sha256)
+        return digests
+
+    def condition(self, name="a"):
+        status = plugin(self.host, name)
+        return status.state, status.problem and status.problem.reason
+
+    def entry(self, name="a"):
+        [path] = self.state.glob(f"*/plugins/{name}-*.json")
+        return path
+
+    def stored_files(self):
+        return [path for path in self.state.rglob("*") if path.is_file()]
+
+    def stored_bytes(self):
+        return b"\n".join(path.read_bytes() for path in self.stored_files())
+
+
+def history(name="a", *more):
+    return json.loads(command("history", name, "--json", *more).stdout)["history"]
+
+
+def mentions(logged, text):
+    return [message for message in logged if text in message]
