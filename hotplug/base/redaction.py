@@ -15,9 +15,10 @@ _texts: set[str] = set()
 def conceal(secret: str) -> None:
     """Have `redact` remove a secret, also as `repr` spells it, and each line of a long one."""
     for part in {secret, secret.strip(), *secret.splitlines()}:
-        spellings = {part, repr(part)[1:-1], repr(part.encode("utf-8", "replace"))[2:-1]}
         if len(part.strip()) >= _MIN_LENGTH:
-            _texts.update(spellings)
+            spellings = {repr(part)[1:-1], repr(part.encode("utf-8", "replace"))[2:-1]}
+            # In a text that has both kinds of quote, `repr` escapes the single ones.
+            _texts.update({part, *spellings, *(each.replace("'", "\\'") for each in spellings)})
 
 
 def redact(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from typing import Any, TypeVar, overload
 
@@ -107,7 +108,9 @@ def _secret(generation: Generation, config_path: str, kind: str, name: str) -> S
     if kind == "env":
         if not (text := os.environ.get(name)):
             state = "is not set" if text is None else "is empty"
-            message = f"the environment variable {name} {state}; set it for the program"
+            # What does not look like a variable's name may be the secret itself.
+            shown = name if re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "that `env` names"
+            message = f"the environment variable {shown} {state}; set it for the program"
             raise Mistake(message, retry=lambda: bool(os.environ.get(name)))
         return Secret(text, {kind: name})
     path = os.path.abspath(os.path.join(os.path.dirname(config_path), os.path.expanduser(name)))

@@ -55,14 +55,50 @@ def left_behind(plugin: Generation, disk: Mapping[str, Unit], digest: str) -> li
     return warnings
 
 
-def undeclared_changes(plugin: Generation) -> list[str]:
-    """Return a warning if files in a plugin's package have changed to no effect.
+def overlooked_files(plugin: Generation) -> list[str]:
+    """Return warnings of files that seem to be meant for a plugin, and have no effect on it.
 
-    This walks the package, so it runs only when someone asks about that one plugin.
+    This reads folders, so it runs only when someone asks about that one plugin.
     """
     used = [each.unit for each in plugin.import_closure() if each.unit.is_resource]
     used += filter(None, resources.secrets_of(plugin.import_closure()).values())
     known = {path for unit in used for path in _checksums(unit)} | {unit.path for unit in used}
+    unmatched = [
+        f"{_shown(unit)} is listed under `data`, and matches no file"
+        for unit in _declared(plugin)
+        if not _checksums(unit)
+    ]
+    return [*_misplaced_config(plugin, known), *unmatched, *_undeclared_changes(plugin, known)]
+
+
+def _misplaced_config(plugin: Generation, known: set[str]) -> list[str]:
+    """While the defaults apply, look for a file that has nearly the right name or place."""
+    name, folders = f"{plugin.name}.toml", plugin.scope.resources.folder_paths()
+    paths = [os.path.join(folder, name) for folder in folders]
+    if serving_config(plugin) is None or not paths or any(map(os.path.exists, paths)):
+        return []
+    found = [path for folder in folders for path in _files_named(folder, [name, f"{name}.txt"])]
+    if _is_package(plugin.unit):
+        found += _files_named(os.path.dirname(plugin.unit.path), [name, "config.toml"])
+    return [
+        f"{log.short_path(path)} is not read, so the defaults apply; "
+        f"if it is the configuration, move it to {log.short_path(paths[0])}"
+        for path in found
+        if path not in known
+    ]
+
+
+def _files_named(folder: str, names: list[str]) -> list[str]:
+    """Case does not count, and a hyphen stands for an underscore."""
+    wanted = {name.casefold().replace("-", "_") for name in names}
+    try:
+        entries = listing.entries(folder)
+    except OSError:
+        return []
+    return [each.path for each in entries if each.name.casefold().replace("-", "_") in wanted]
+
+
+def _undeclared_changes(plugin: Generation, known: set[str]) -> list[str]:
     packages = (each for each in _own(plugin) if _is_package(each.unit))
     changed = [path for each in packages for path in _written_since(each) if path not in known]
     if not changed:

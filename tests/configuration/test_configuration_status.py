@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.common import answering, plugin, stays, wait_until, write
 from support.configuration import configured, declaring, reading
 from support.operating import command, hosts
@@ -75,6 +77,25 @@ def test_a_changed_file_that_is_declared_neither_way_is_named(watching):
     assert "table.csv" in command("status", "fraud").stdout
     host.reload("fraud")
     assert warnings() == []
+
+
+@pytest.mark.parametrize("name", ["My-Rule.TOML", "my_rule.toml.txt", "my_rule/config.toml"])
+def test_a_configuration_file_in_the_wrong_place_is_named(host, name):
+    path = host.write(name, "max_amount = 1", sync=False)
+    host.write("other.toml", "", sync=False)
+    host.write("my_rule/__init__.py", configured())
+    [warning] = warnings("my_rule")
+    assert f"{name} is not read, so the defaults apply" in warning
+    assert warning.endswith(f"move it to {host.folder}/my_rule.toml")
+    path.rename(host.folder / "my_rule.toml")
+    host.sync()
+    assert warnings("my_rule") == []
+
+
+def test_a_pattern_that_matches_nothing_is_named(host):
+    host.write("templates/a.html", "one")
+    host.write("fraud.py", declaring("templates", "modles/*"))
+    assert warnings() == [f"{host.folder}/modles/* is listed under `data`, and matches no file"]
 
 
 def test_a_rollback_says_that_it_cannot_take_declared_files_back(host, greet, logged):

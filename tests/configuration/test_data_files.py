@@ -181,7 +181,15 @@ def test_the_bytes_are_freed_once_nothing_reads_the_file(host):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("pattern", ["templates/*.html", "**/*.html", "templates", "./templates/"])
+@pytest.mark.parametrize("pattern", ["**/*.html", "templates", "./templates/", "*/a.htm?"])
+def test_the_forms_of_a_pattern(host, greet, pattern):
+    host.write("fraud/__init__.py", declaring(pattern))
+    for text in ("one", "two"):
+        host.write("fraud/templates/a.html", text)
+        assert greet() == [text]
+
+
+@pytest.mark.parametrize("pattern", ["templates/*.html", "**/*.html"])
 def test_a_declared_file_reloads_its_plugin(watching, pattern):
     host, greet = watching
     host.write("fraud/__init__.py", declaring(pattern))

@@ -270,6 +270,9 @@ def test_an_installed_plugin_declares_data_and_stays_in_its_package(tmp_path, la
     (env.site / "acme/templates/a.html").unlink()
     write(env.site / "acme/templates/a.html", "two")
     served.prints("['two']")
+    assert hosts("shiny")[0]["plugins"][0]["warnings"] == []
+    write(env.site / "acme/table.csv", "new")
+    assert "acme/table.csv changed, which reloads nothing" in command("status", "shiny").stdout
     assert "leaves its package" in env.plugins()["out"]["problem"]["message"]
 
 

@@ -87,6 +87,7 @@ def test_only_a_files_final_newline_is_dropped(host, greet, key_file, data, text
         ("api_key = ['{}']", "expected a reference"),
         ("api_key = {{ value = '{}' }}", "expected a reference"),
         ("api_key = {{ env = 'FRAUD_KEY', default = '{}' }}", "expected a reference"),
+        ("api_key = {{ env = '{}' }}", "the environment variable that `env` names is not set"),
         ("api_kye = '{}'", "did you mean 'api_key'?"),
         ("api_key = {{ env = 'FRAUD_KEY' }}\nmax_amount = '{}'", "max_amount: expected a"),
     ],
@@ -145,6 +146,12 @@ def test_a_secret_in_a_plugins_exception_is_masked(host, greet, key_file, logged
     host.reload("fraud")
     wait_until(lambda: "<secret>" in "".join(logged))
     assert TEXT not in all_output(host, logged)
+
+
+def test_a_secret_is_masked_however_repr_spells_its_quotes(host, key_file):
+    write(key_file, "it's-a\\key")
+    host.write("fraud.py", configured(classes=KEYED) + """{}['"' + limits.api_key.reveal()]""")
+    assert problem(host).message == """KeyError: '"<secret>'"""
 
 
 def test_a_validator_that_quotes_a_secret_is_masked(host, key_file, logged):

@@ -141,6 +141,23 @@ def test_the_inspecting_instruments_from_python(host, tmp_path, monkeypatch, cap
     assert names["snapshots"] and names["threads"] and names["growth"]["seconds"] >= 2
 
 
+def test_the_configured_plugin(host, monkeypatch, logged):
+    check = host.hookpoint(name="check")(lambda amount, country: None)
+    monkeypatch.setenv("FRAUD_KEY", "sk-3f9a1c7e")
+    monkeypatch.chdir(host.folder.parent)
+    settings = block_with("configuration.md", "# plugins/fraud.toml")
+    host.write("fraud.toml", settings)
+    host.write("countries.csv", "KP")
+    host.write("fraud.py", files(ROOT / "docs/configuration.md")["plugins/fraud.py"])
+    assert [check(900, "FR"), check(901, "FR"), check(1, "KP")] == [[False], [True], [True]]
+    host.write("fraud.toml", settings.replace("900", '"900"'))
+    shown = block_with("configuration.md", "reload failed").replace("generation 3", "generation 1")
+    wait_until(lambda: shown.strip() in logged, explain=lambda: logged)
+    host.write("pages.py", block_with("configuration.md", "data = ["))
+    host.write("models/small/a.onnx", "")
+    assert host.status().plugin("pages").generation == 2
+
+
 def test_the_block_of_needs(host):
     host.write("needy.py", block_with("plugins.md", "# /// script"))
     wait_until(lambda: states(host) == {"needy": "waiting"})

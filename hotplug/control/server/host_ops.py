@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hotplug.base.origin import DecryptedSource, origin_of
-from hotplug.configuration.status import undeclared_changes
+from hotplug.configuration.status import overlooked_files
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.control.server.request import Request
 from hotplug.hooks.model.params import declaration, innermost
@@ -26,7 +26,7 @@ def status(engine: Engine, request: Request) -> dict[str, Any]:
     now = engine.status().as_json()
     if live := engine.state.live(request.get("name", str, "")):
         for plugin in (each for each in now["plugins"] if each["name"] == live.name):
-            plugin["warnings"] += undeclared_changes(live)
+            plugin["warnings"] += overlooked_files(live)
     return now
 
 
