@@ -43,7 +43,7 @@ def attach(engine: Engine, name: str, /, **options: Any) -> Attachment:
     # The first use of this imports sysconfig and takes its lock. If that happened later, in a
     # callback on one of the program's threads, a child that was forked meanwhile would hang.
     paths.in_stdlib("")
-    instrument = lookup.make(lookup.find(engine, name), name, options)
+    instrument = lookup.make(lookup.find(engine, name, options), name, options)
     attachment = Attachment(engine, name, instrument, duration, count)
     engine.service(Attachments).add(attachment)
     attachment._begin()

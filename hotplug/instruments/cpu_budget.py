@@ -6,7 +6,7 @@ import time
 
 from hotplug.concurrency import threads
 
-_SHARE = 0.12
+SHARE = 0.12
 _LONGEST_BURST = 0.01
 """CPU seconds after which `pause` rests. A job that needs less is never delayed."""
 
@@ -17,14 +17,15 @@ class CpuBudget:
     Make it and use it on that thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = SHARE) -> None:
+        self._share = share
         self._used = time.thread_time()
         self._asked_at = self._paid_at = time.perf_counter()
 
     def rest_needed(self) -> float:
         """Return the seconds of rest that bring the thread back within its share."""
         used, now = time.thread_time(), time.perf_counter()
-        self._paid_at = max(self._paid_at, self._asked_at) + (used - self._used) / _SHARE
+        self._paid_at = max(self._paid_at, self._asked_at) + (used - self._used) / self._share
         self._used, self._asked_at = used, now
         return max(self._paid_at - now, 0.0)
 

@@ -21,12 +21,15 @@ BUILT_IN = {
     "memory": "memory:Memory",
 }
 """Each name, and its module and class in `builtin`. A module is imported on first use."""
+_TASK_SAMPLER = "awaits.sampler:TaskSampler"
+"""The class that stands for `profile` in the mode "tasks"."""
 
 
-def find(engine: Engine, name: str) -> type[Instrument]:
+def find(engine: Engine, name: str, options: Mapping[str, Any]) -> type[Instrument]:
     """Return a built-in instrument, or else the one that a plugin offers under this name."""
     if name in BUILT_IN:
-        module, _, attribute = BUILT_IN[name].partition(":")
+        is_for_tasks = name == "profile" and options.get("mode") == "tasks"
+        module, _, attribute = (_TASK_SAMPLER if is_for_tasks else BUILT_IN[name]).partition(":")
         found = [getattr(importlib.import_module(f"{__package__}.builtin.{module}"), attribute)]
     else:
         found = _offered(engine, name)

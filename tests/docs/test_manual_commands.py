@@ -28,6 +28,7 @@ ASKING = {
     "hotplug trace app:greet": "called from app.py",
     "hotplug trace app:Cart.total -n 1 --args": "rate=2",
     "hotplug stacks --locals": "thread MainThread",
+    "hotplug profile --mode tasks -d 3": "task-seconds",
     "hotplug top": "greet       hello",
     "hotplug metrics": 'hotplug_plugin_state{plugin="hello",state="live"} 1.0',
     "hotplug memory -d 3": "still in use",

@@ -26,8 +26,9 @@ _OUTPUT_OPTIONS = [
     ),
     click.option(
         "--mode",
-        type=click.Choice(["wall", "cpu"]),
-        help="Count time on the clock, or only time on a CPU.  [default: wall]",
+        type=click.Choice(["wall", "cpu", "tasks"]),
+        help="Count time on the clock, only time on a CPU, or the time of asyncio tasks and "
+        "greenlets, waits included.  [default: wall]",
     ),
     click.option(
         "-o",
@@ -104,6 +105,7 @@ def profile(host: str | None, **flags: Any) -> None:
     Examples:
       hotplug profile -d 5
       hotplug profile --mode cpu -o out -f html -f speedscope
+      hotplug profile --mode tasks
       hotplug profile --using torch
     """
     wanted, program = _take_output_options(flags), remote.choose(host)

@@ -76,27 +76,34 @@ def _facts(profile: Profile) -> dict[str, Any]:
         "mode": profile.mode,
         "duration": round(profile.duration, 3),
         "samples": profile.samples,
+        "margin_of_error": summary.margin_of_error(profile),
         "threads": len(profile.tracks),
         "plugins": plugins,
         "spans": named("span"),
         "operators": named("operator"),
         "lines": lines,
-        "notes": profile.notes,
+        "notes": summary.notes(profile),
     }
 
 
 def _show_profile(console: Console, facts: dict[str, Any]) -> None:
     counts = [counted(facts["samples"], "sample")] if facts["samples"] else []
-    counts += [counted(facts["threads"], "thread")]
+    is_of_tasks = facts["mode"] == "tasks"
+    task_seconds = sum(row["seconds"] for row in facts["plugins"])
+    counts += [
+        f"{task_seconds:,.1f} task-seconds" if is_of_tasks else counted(facts["threads"], "thread")
+    ]
     counts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
-    heading = f"{facts['mode']} time over {facts['duration']:.1f} s: {', '.join(counts)}"
+    mode = "task" if is_of_tasks else facts["mode"]
+    heading = f"{mode} time over {facts['duration']:.1f} s: {', '.join(counts)}"
     console.print(output.text(heading))
     _section(console, facts["plugins"], ["plugin"], lambda row: [_owner(row) or "(the program)"])
     _section(console, facts["spans"][:_ROWS], ["span"], lambda row: [row["name"]])
     _section(console, facts["operators"][:_ROWS], ["operator"], lambda row: [row["name"]])
     _section(console, facts["lines"][:_ROWS], ["hottest lines", "", ""], _line_cells)
     console.print()
-    nothing = [] if facts["threads"] else ["no thread did any work in that time"]
+    none = "no asyncio task or greenlet was waiting" if is_of_tasks else "no thread did any work"
+    nothing = [] if facts["threads"] else [f"{none} in that time"]
     for note in nothing + facts["notes"]:
         console.print(output.text(note, "dim"))
 

@@ -70,10 +70,12 @@ class Profile:
 
     def __init__(self, mode: str = "wall") -> None:
         self.mode = mode
-        """What the seconds are: "wall", "cpu", "operator", or another instrument's word."""
+        """What the seconds are: "wall", "cpu", "tasks", "operator", or a plugin's own word."""
         self.started = time.time()
         self.duration = 0.0
         self.samples = 0
+        self.asked_samples = 0
+        """How many samples there would be at the rate that was asked for."""
         self.frames: list[Frame] = []
         self.nodes: list[tuple[int, int]] = []
         self.tracks: list[Track] = []
@@ -192,12 +194,14 @@ class Profile:
             self.note(text)
         self.duration = max(self.duration, other.duration + shift)
         self.samples += other.samples
+        self.asked_samples += other.asked_samples
 
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "version": VERSION,
             **{name: getattr(self, name) for name in _PLAIN},
+            "asked_samples": self.asked_samples,
             "frames": self.frames,
             "nodes": self.nodes,
             "tracks": [[t.pid, t.id, t.name, [*t.totals.items()], t.slices] for t in self.tracks],
@@ -214,6 +218,7 @@ class Profile:
         profile = cls()
         for name in _PLAIN:
             setattr(profile, name, data[name])
+        profile.asked_samples = data.get("asked_samples", 0)
         frames = [Frame(*frame) for frame in data["frames"]]
         for caller, number in data["nodes"]:
             profile.push(caller, frames[number], bounded=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import NamedTuple, TypeVar
 
@@ -9,6 +10,9 @@ from hotplug.base.paths import is_users
 from hotplug.instruments.profile.model import Frame, Profile
 
 K = TypeVar("K")
+_NEARLY_ALL = 0.9
+_MIN_MISSING = 5
+"""A profile with this share of its samples, or with fewer than this many missing, kept its rate."""
 
 
 class HotLine(NamedTuple):
@@ -51,6 +55,26 @@ def hottest_lines(profile: Profile) -> list[HotLine]:
             found[_line_of(lines, next(own, None))] += seconds
     ranked = _largest_first(found)
     return [HotLine(frame, seconds, profile.text(frame)) for frame, seconds in ranked.items()]
+
+
+def margin_of_error(profile: Profile) -> float | None:
+    """Return by how much chance may have moved a share, at 95% confidence, if it was sampled.
+
+    This is the worst case: a share of one half, and threads that all do the same at the same time.
+    """
+    return min(1.96 * math.sqrt(0.25 / profile.samples), 1.0) if profile.samples else None
+
+
+def notes(profile: Profile) -> list[str]:
+    """Return the profile's own notes, and one if it has too few samples."""
+    taken, asked, margin = profile.samples, profile.asked_samples, margin_of_error(profile)
+    if not margin or taken >= asked * _NEARLY_ALL or asked - taken < _MIN_MISSING:
+        return profile.notes
+    return [
+        *profile.notes,
+        f"only {taken:,} of {asked:,} samples could be taken, so a share may be off by "
+        f"{margin * 100:.1f} points (95% confidence); a longer profile narrows that",
+    ]
 
 
 def _is_generated(frame: Frame) -> bool:

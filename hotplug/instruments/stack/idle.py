@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hotplug.base.paths import in_stdlib
 from hotplug.instruments.profile.model import Frame
+from hotplug.instruments.stack.snapshot import RawFrame
 
 _BLOCKING = {"threading.py:Condition.wait", "threading.py:Thread._wait_for_tstate_lock"}
 _FOR_WORK = {
@@ -24,6 +25,8 @@ _FOR_WORK = {
     "gunicorn/arbiter.py:Arbiter.wait_for_signals",
     "gunicorn/workers/sync.py:SyncWorker.wait",
 }
+_LOOPS_IN_C = {"Runner.run": "asyncio.runners", "Hub.run": "gevent.hub"}
+"""The functions that call a loop which is written in C, and their modules."""
 
 
 def waits_for_work(frames: Sequence[Frame]) -> bool:
@@ -36,6 +39,14 @@ def waits_for_work(frames: Sequence[Frame]) -> bool:
             is_select = place.startswith("selectors.py:") and place.endswith(".select")
             return is_select or place in _FOR_WORK
     return True
+
+
+def is_idle_loop(raw_frames: Sequence[RawFrame]) -> bool:
+    """Whether a stack ends in an event loop that runs no task: asyncio's, uvloop's or gevent's."""
+    top, caller = [*(frame[1].co_qualname for frame in raw_frames[:2]), "", ""][:2]
+    if top.endswith(".select"):
+        return caller == "BaseEventLoop._run_once"
+    return top in _LOOPS_IN_C and raw_frames[0][2].get("__name__") == _LOOPS_IN_C[top]
 
 
 def waits_for_cpu(native_id: int | None) -> bool:

@@ -93,8 +93,8 @@ class Symbolizer:
             found = [_DEEPER if index is None else found[index] for index in kept]
         return found, ids, purposeful
 
-    def stack(self, frames: list[Frame]) -> int:
-        stack, push = ROOT, self.profile.push
+    def stack(self, frames: list[Frame], beneath: int = ROOT) -> int:
+        stack, push = beneath, self.profile.push
         for frame in frames:
             stack = push(stack, frame)
         return stack

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -32,22 +33,30 @@ _IN_C = (GetSetDescriptorType, MemberDescriptorType)
 _LOOP_HOLDERS = ("BaseEventLoop.run_forever", "Runner.run")
 
 
+def has_asyncio() -> bool:
+    return hasattr(sys.modules.get("asyncio.tasks"), "all_tasks")
+
+
 def unfinished_tasks() -> list[Any]:
     """Return the unfinished tasks of every loop. A program without asyncio has none."""
-    module = sys.modules.get("asyncio.tasks")
-    if module is None or not hasattr(module, "all_tasks"):
+    if not has_asyncio():
         return []
     # Since 3.14 tasks are listed by thread, and can only be found through their loop.
     if sys.version_info >= (3, 14):
-        return [task for loop in _loops() for task in module.all_tasks(loop)]
-    listed: Any = vars(module).get("_scheduled_tasks", vars(module).get("_all_tasks"))
-    # The set is copied in one step, because the loops go on changing it.
-    found = [reference() for reference in listed.data.copy()]
-    found += vars(module).get("_eager_tasks", set()).copy()
+        return [t for loop in all_loops() for t in sys.modules["asyncio.tasks"].all_tasks(loop)]
+    found = [reference() for reference in listed_references()]
     return [task for task in found if task is not None and not task.done()]
 
 
-def _loops() -> Iterable[object]:
+def listed_references() -> list[Callable[[], Any]]:
+    """Return a weak reference to each task that asyncio lists, as it does before Python 3.14."""
+    names = vars(sys.modules["asyncio.tasks"])
+    listed: Any = names.get("_scheduled_tasks", names.get("_all_tasks"))
+    # Each set is copied in one step, because the loops go on changing it.
+    return [*listed.data, *map(weakref.ref, names.get("_eager_tasks", set()).copy())]
+
+
+def all_loops() -> list[Any]:
     """Return all event loops.
 
     The collector knows them all, except after `gc.freeze`. Then the running ones are found on the
@@ -57,19 +66,24 @@ def _loops() -> Iterable[object]:
     for kind in kinds:
         kinds += type.__subclasses__(kind)
     found = gc.get_referrers(*kinds)
-    if gc.get_freeze_count():
-        found += _running_loops()
-    return {id(each): each for each in found if issubclass(type(each), kinds[0])}.values()
+    return _loops_among(found + running_loops() if gc.get_freeze_count() else found)
 
 
-def _running_loops() -> Iterator[object]:
+def running_loops() -> list[Any]:
+    """Return the loops that asyncio's own functions are running."""
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
     atomically(find_tops(tops), call(frames.extend, tops.values()), add_callers(frames))
-    for frame in frames:
-        if frame.f_code.co_qualname in _LOOP_HOLDERS:
-            (holder,) = _read(frame.f_locals.get, ["self"])
-            yield from (holder, getattr(holder, "_loop", None))
+    tops.clear()  # It holds this function's own frame.
+    holding = [frame for frame in frames if frame.f_code.co_qualname in _LOOP_HOLDERS]
+    frames.clear()
+    holders = [_read(frame.f_locals.get, ["self"])[0] for frame in holding]
+    return _loops_among([*holders, *(getattr(holder, "_loop", None) for holder in holders)])
+
+
+def _loops_among(found: list[Any]) -> list[Any]:
+    base = sys.modules["asyncio.events"].AbstractEventLoop
+    return list({id(each): each for each in found if issubclass(type(each), base)}.values())
 
 
 def task_stacks(
@@ -129,11 +143,13 @@ def _resumable(step: object) -> tuple[object, str, str] | None:
     `__await__` is.
     """
     kind = type(step)
+    if kind is CoroutineType:
+        return step, *_LINKS[0]
+    if step is None or kind.__name__ == "FutureIter":
+        return None
     for link in _LINKS:
         if all(type(getattr(kind, name, None)) in _IN_C for name in link):
             return step, *link
-    if step is None or kind.__name__ == "FutureIter":
-        return None
     return next((_resumable(s) for s in gc.get_referents(step) if type(s) in _RESUMABLE), None)
 
 

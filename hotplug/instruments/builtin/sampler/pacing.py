@@ -27,9 +27,10 @@ import sys
 import time
 
 from hotplug.concurrency import locks, switch_interval
-from hotplug.instruments.cpu_budget import CpuBudget
+from hotplug.instruments.cpu_budget import SHARE, CpuBudget
 from hotplug.instruments.stack.stop_the_world import Step, call
 
+MAX_RATE = 2000
 _PROMPT, _SHARED, _RELAXED = 10e-6, 100e-6, 2e-3
 """The switch intervals beside one busy thread, beside several, and between two samples."""
 _COARSE = 500e-6
@@ -50,11 +51,11 @@ _SLICE_NS = 100_000
 class Pacer:
     """Chooses the moments of the samples. Make it and use it on the sampling thread."""
 
-    def __init__(self, rate: float) -> None:
+    def __init__(self, rate: float, cpu_share: float = SHARE) -> None:
         self.coarse_samples = 0
         """How many samples were taken at a switch interval too long to be exact."""
         self._period = 1 / rate
-        self._budget = CpuBudget()
+        self._budget = CpuBudget(cpu_share)
         self._random = random.Random()  # The program's own random sequence must not advance.
         self._contended = 0
         self._is_coarse = False

@@ -43,7 +43,9 @@ class ThreadState:
         """The number of the sample that last read its stack, or -1 if none has."""
         self.is_stale = True
         """Whether it may have moved since its stack was read."""
-        self.is_waiting = self.is_purposeful = False
+        self.is_waiting = self.is_purposeful = self.is_idle_loop = False
+        self.loop_idle_seconds = 0.0
+        """Elapsed time for which it has been an event loop with nothing to run."""
         self.uncharged_cpu = min(self.clock or 0.0, age)
         """CPU time that no stack has been charged with yet."""
         self.unread_seconds = 0.0

@@ -14,7 +14,7 @@ from hotplug.base.errors import UsageError
 from hotplug.base.text import counted, some
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.thread_activity import cpu_time
-from hotplug.instruments.builtin.sampler.pacing import Pacer
+from hotplug.instruments.builtin.sampler.pacing import MAX_RATE, Pacer
 from hotplug.instruments.builtin.sampler.sample import (
     Sample,
     ThreadState,
@@ -24,12 +24,11 @@ from hotplug.instruments.builtin.sampler.sample import (
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
 from hotplug.instruments.profile.model import MAX_STACKS, ROOT, Profile
-from hotplug.instruments.stack.idle import waits_for_cpu, waits_for_work
+from hotplug.instruments.stack.idle import is_idle_loop, waits_for_cpu, waits_for_work
 from hotplug.instruments.stack.snapshot import MAX_STACKS_AT_ONCE, Snapshot
 from hotplug.instruments.stack.stop_the_world import Step, in_turn, native_ids
 from hotplug.instruments.stack.symbolize import Symbolizer
 
-MAX_RATE = 2000
 _PROBE = 100e-6
 """How long the threads run between two readings of their clocks, to show which are on a CPU."""
 _LONG_CALL = 0.005
@@ -51,7 +50,9 @@ class Sampler(Instrument):
         check_number("rate", rate, 1, MAX_RATE)
         check_flags(idle=idle)
         if mode not in ("wall", "cpu"):
-            raise UsageError(f"mode must be 'wall' or 'cpu', not {mode!r}")
+            raise UsageError(
+                f"mode must be 'wall' or 'cpu', or for a profile 'tasks', not {mode!r}"
+            )
         self._rate, self._keeps_idle = rate, idle
         self._profile = Profile(mode)
         self._symbolizer = Symbolizer(self._profile)
@@ -122,6 +123,7 @@ class Sampler(Instrument):
         if profile.mode == "cpu" and cpu_time(threading.get_native_id()) is None:
             profile.note("this system has no CPU clock for other threads: sleeps count as work")
         self._note_crowding()
+        profile.asked_samples = round(self._rate * profile.duration)
         profile.tracks = [track for track in profile.tracks if track.totals]
         return profile
 
@@ -182,11 +184,15 @@ class Sampler(Instrument):
         if thread.stack not in self._waits and len(self._waits) <= MAX_STACKS:
             self._waits[thread.stack] = waits_for_work(frames)
         is_in_flag = raw_frames[0][1] is locks.Flag.wait.__code__  # A job's `stop.wait()` is there.
-        thread.is_waiting = is_in_flag or self._waits.get(thread.stack, False)
+        thread.is_idle_loop = is_idle_loop(raw_frames)
+        thread.is_waiting = (
+            is_in_flag or thread.is_idle_loop or self._waits.get(thread.stack, False)
+        )
 
     def _charge_wall(self, thread: ThreadState, elapsed: float) -> None:
         """Charge elapsed time to a thread's stack, or keep it until there is a stack."""
         thread.unread_seconds += elapsed
+        thread.loop_idle_seconds += elapsed * thread.is_idle_loop
         if thread.read_in >= 0:
             seconds, thread.unread_seconds = thread.unread_seconds, 0.0
             shows_waits = self._profile.mode == "wall" and (
@@ -205,6 +211,10 @@ class Sampler(Instrument):
             thread.uncharged_cpu, thread.last_running = 0.0, thread.stack
 
     def _settle(self, thread: ThreadState) -> None:
+        if thread.loop_idle_seconds > (self._last - self._began) / 2:
+            self._profile.note(
+                "the event loop was mostly idle; --mode tasks shows where its tasks wait"
+            )
         if self._profile.mode == "cpu" and thread.track:
             self._profile.count(thread.track, thread.last_running, thread.uncharged_cpu)
 

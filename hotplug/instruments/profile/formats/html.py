@@ -46,7 +46,7 @@ def _data(profile: Profile) -> dict[str, Any]:
         "duration": profile.duration,
         "samples": profile.samples,
         "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(profile.started)),
-        "notes": profile.notes,
+        "notes": summary.notes(profile),
         "frames": [described(frame) for frame in profile.frames],
         "nodes": profile.nodes,
         "tracks": [[plain(track_name(t)), [*t.totals.items()]] for t in profile.tracks],
