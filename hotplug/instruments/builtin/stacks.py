@@ -94,15 +94,12 @@ class Stacks(Instrument):
 
     def _greenlets(self) -> tuple[list[Json], int]:
         """Return the waiting greenlets, and how many more there are."""
-        found: list[Json] = []
-        more = 0
-        for greenlet in greenlets.all_greenlets():
-            if len(found) >= MAX_TASKS:
-                more += bool(greenlets.waiting_stack(greenlet))
-            elif raw_frames := greenlets.waiting_stack(greenlet, self._reader):
-                name = greenlets.name_of(greenlet)
-                found.append({"name": name, "state": "waiting", "frames": self._shown(raw_frames)})
-        return found, more
+        stacks, count = greenlets.waiting_stacks(MAX_TASKS, self._reader)
+        found = [
+            {"name": greenlets.name_of(each), "state": "waiting", "frames": self._shown(raw_frames)}
+            for each, raw_frames in stacks
+        ]
+        return found, count - len(found)
 
     def _read_variables(self, frames: list[FrameType]) -> None:
         for frame in frames:

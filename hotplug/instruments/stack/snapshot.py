@@ -41,7 +41,6 @@ class Snapshot:
         self.positions: dict[int, Position] = {}
         """Each thread's position, by its id."""
         self._links: dict[int, tuple[RawFrame, int]] = {}
-        """By the id of each frame: what was read from it, and the id of its caller."""
 
     @classmethod
     def now(cls, wanted: Sequence[int] = (), reader: FrameReader | None = None) -> Snapshot:
@@ -72,7 +71,6 @@ class Snapshot:
         positions = zip(idents, map(id, tops), map(_instruction, tops), strict=False)
         have_moved = map(not_, map(unmoved.__contains__, map(self.positions.get, idents)))
         moved = map(found.pop, compress(idents, have_moved), repeat(None))
-        links = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
         return [
             find_tops(found),
             call(found.pop, threads.thread_id(), None),
@@ -82,18 +80,14 @@ class Snapshot:
             call(frames.extend, filter(None, map(found.pop, wanted, repeat(None)))),
             call(frames.extend, islice(filter(None, moved), max_moved)),
             add_callers(frames),
-            call(self._links.update, zip(map(id, frames), links, strict=False)),
+            add_links(self._links, frames),
             () if held is None else call(held.extend, frames),
             *(call(each.clear) for each in (found, tops, frames)),
         ]
 
     def stack(self, ident: int) -> list[RawFrame]:
         """Return a thread's frames, innermost first, or none if its stack was not read."""
-        found, link = [], self._links.get(self.positions[ident][1])
-        while link:
-            found.append(link[0])
-            link = self._links.get(link[1])
-        return found
+        return follow_links(self._links, self.positions[ident][1])
 
 
 def read_stacks(
@@ -122,19 +116,26 @@ def read_running_stack(top: FrameType | None) -> list[RawFrame]:
     return read_stack_from([top])
 
 
-def read_stack_from(
-    top: Iterable[FrameType | None], reader: FrameReader | None = None
-) -> list[RawFrame]:
+def read_stack_from(top: Iterable[FrameType | None]) -> list[RawFrame]:
     """Read the frame that `top` gives, and all its callers, in the same step as `top` itself."""
     frames: list[FrameType] = []
     found: list[RawFrame] = []
-    atomically(
-        call(frames.extend, filter(None, top)),
-        add_callers(frames),
-        call(found.extend, _read(frames)),
-    )
-    if reader:
-        reader(frames)
+    read = call(found.extend, _read(frames))
+    atomically(call(frames.extend, filter(None, top)), add_callers(frames), read)
+    return found
+
+
+def add_links(links: dict[int, tuple[RawFrame, int]], frames: list[FrameType]) -> Step:
+    """Return a step that notes, by each frame's id, what is read from it and its caller's id."""
+    pairs = zip(_read(frames), map(id, map(_caller, frames)), strict=False)
+    return call(links.update, zip(map(id, frames), pairs, strict=False))
+
+
+def follow_links(links: dict[int, tuple[RawFrame, int]], top: int) -> list[RawFrame]:
+    found, link = [], links.get(top)
+    while link:
+        found.append(link[0])
+        link = links.get(link[1])
     return found
 
 
