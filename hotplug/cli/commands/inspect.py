@@ -39,6 +39,7 @@ def _duration_option(default: str) -> Callable[[F], F]:
 @_duration_option("60")
 @click.option("--args", is_flag=True, help="Show the arguments and the result.")
 @click.option("--lines", is_flag=True, help="Show the time of each line.")
+@click.option("--errors", is_flag=True, help="Show only the calls that raised.")
 @click.option(
     "--slower-than",
     type=click.FloatRange(0),
@@ -67,7 +68,10 @@ def trace(host: str | None, as_json: bool, count: int | None, **options: Any) ->
       hotplug trace shop.pricing:total --args
       hotplug trace 'shop.*:Cart.*' --slower-than 50
       hotplug trace greet -n 1 --lines
+      hotplug trace greet --errors --args
     """
+    if not options["errors"]:
+        del options["errors"]  # An older host does not know the option.
     limit = count or (math.inf if options["duration"] else _TRACED_CALLS)
     program, shown, has_begun = remote.choose(host), 0, False
     with Attached(program, "trace", options | {"count": limit}) as attached:
@@ -82,7 +86,7 @@ def trace(host: str | None, as_json: bool, count: int | None, **options: Any) ->
                     _show_call(worker, call, as_json, len(program.workers) > 1)
             if shown >= limit:
                 attached.end()
-    _sum_up(attached, shown, options["slower_than"])
+    _sum_up(attached, shown, bool(options["slower_than"]) or "errors" in options)
 
 
 def _until(seconds: float | None, calls: float) -> str:
@@ -98,7 +102,7 @@ def _show_call(worker: ProcessInfo, call: dict[str, Any], as_json: bool, with_pi
         output.echo("\n".join([*instruments.call(call, worker.pid if with_pid else None), ""]))
 
 
-def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
+def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
     """Print the closing notes, and raise for the processes that failed."""
     if attached.results:
         # The target need not exist in every process: a manager seldom imports what workers do.
@@ -108,7 +112,7 @@ def _sum_up(attached: Attached, shown: int, slower_than: float) -> None:
     seen = sum(outcome.result["seen"] for outcome in outcomes)
     if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
         output.note(f"{counted(dropped, 'call')} came too fast to show; try --slower-than")
-    if outcomes and slower_than:
+    if outcomes and is_filtered:
         output.note(f"showed {shown:,} of {counted(seen, 'call')}")
     elif outcomes and not shown:
         output.note("no call began meanwhile; `hotplug stacks` shows those that began earlier")

@@ -64,6 +64,9 @@ def _tree(nodes: list[Json], depth: int) -> Iterator[str]:
         errors = f"raised x{node['errors']:,}" if node["errors"] > 1 else "raised" * node["errors"]
         at = f"(from line {node['from_line']})" if node["from_line"] else ""
         details = _joined(name + times, errors, _place(node), _owner(node), at)
+        if kind == "await":
+            text = _one_line(node["text"].strip())
+            details = _joined(name + times, f"(line {node['line']}: {text})" if text else at)
         yield f"  {_time(node['ms']):>9}  {'  ' * depth}{details}"
         yield from _tree(node["calls"], depth + 1)
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from hotplug.base import reports
 from hotplug.concurrency.threads import current_name, runs_no_plugins, thread_id
 from hotplug.instruments.builtin.trace import frames
-from hotplug.instruments.builtin.trace.frame_state import FrameState
+from hotplug.instruments.builtin.trace.frame_state import NOWHERE, FrameState
 from hotplug.instruments.builtin.trace.records import (
     CallNode,
     CallRecord,
@@ -48,6 +48,7 @@ class TraceOptions(NamedTuple):
     """This is in seconds, unlike the option of the same name."""
     depth: int = 8
     libraries: bool = False
+    errors: bool = False
 
 
 class CallTracker:
@@ -98,12 +99,38 @@ class CallTracker:
             self.running[id(frame)] = running
         return running
 
-    def pause(self, running: FrameState) -> None:
+    def pause(self, frame: FrameType, running: FrameState) -> None:
         """Stop a generator's clock while it is suspended. A coroutine's clock runs on."""
-        if running.code.co_flags & inspect.CO_GENERATOR and running.code.co_name != "__await__":
+        code = running.code
+        if code.co_flags & inspect.CO_GENERATOR and code.co_name != "__await__":
             running.stop_clock(perf_counter())
+        elif code.co_name == "__await__" or frames.is_awaiting(frame):
+            self._begin_await(frame, running)
+
+    def _begin_await(self, frame: FrameType, running: FrameState) -> None:
+        """Give a wait a row of its own, unless the row of a callee already has its time.
+
+        The frames of a task are suspended from the inside out, so each can tell its caller.
+        """
+        now, node = perf_counter(), running.node
+        running.end_await(now)
+        has_row = 0 < frame.f_lasti - running.callee_suspended_at <= frames.SEND_TO_YIELD
+        running.callee_suspended_at = NOWHERE
+        above = self.running.get(id(frame.f_back))
+        if above is not None and frame.f_back and (has_row or node is not None):
+            above.callee_suspended_at = frame.f_back.f_lasti
+        if has_row or node is None or running.in_library or running.depth >= self.options.depth:
+            return
+        line = None if node.kind == "hook point" else frame.f_lineno
+        row = running.parent.children.get(("await", line)) if running.parent else None
+        if row is None:
+            location = location_of(frame, line) if line else CodeLocation("")
+            row = CallNode("await", location._replace(function="await"), line)
+            row = running.attach(("await", line), row)
+        running.awaiting, running.awaiting_since = row, now
 
     def resume(self, running: FrameState) -> None:
+        running.end_await(perf_counter())
         if running.since is None:
             running.start_clock()
 
@@ -155,6 +182,8 @@ class CallTracker:
                 self.running.pop(key, None)
         self.seen += 1
         if self.is_over or call.root.seconds < self.options.slower_than:
+            return
+        if self.options.errors and not _has_raised(call, outcome, value):
             return
         if len(self.finished) >= MAX_WAITING:
             self.dropped += 1
@@ -267,6 +296,13 @@ class CallTracker:
                 call.result = self._values.show(value)
         finally:
             self.busy.discard(me)
+
+
+def _has_raised(call: CallRecord, outcome: str, value: object) -> bool:
+    """Whether a call raised. Of a hook point, which contains errors, an implementation counts."""
+    if outcome == "raised":
+        return not isinstance(value, GeneratorExit)
+    return call.root.kind == "hook point" and any(row.errors for row in call.root.children.values())
 
 
 def _node(frame: FrameType, at: int | None) -> CallNode:

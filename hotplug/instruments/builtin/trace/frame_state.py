@@ -9,6 +9,8 @@ from hotplug.instruments.builtin.trace.records import CallNode, CallRecord, Code
 
 _MAX_ROWS = (400, 300, 200)
 """At each level, the size at which a tree stops growing, so that no branch takes all the rows."""
+NOWHERE = -(2**30)
+"""An offset that is far from every instruction."""
 
 
 class FrameState:
@@ -20,6 +22,7 @@ class FrameState:
     __slots__ = (
         *("at", "c_began", "c_node", "call", "callee", "code", "depth", "in_library", "is_claimed"),
         *("is_root", "line", "lines", "node", "parent", "since", "since_line", "spans"),
+        *("awaiting", "awaiting_since", "callee_suspended_at"),
     )
 
     def __init__(self, call: CallRecord, code: CodeType, node: CallNode | None, depth: int) -> None:
@@ -37,7 +40,11 @@ class FrameState:
         self.line: list[float] | None = None
         self.c_node: CallNode | None = None
         self.since: float | None = None
-        self.since_line = self.c_began = 0.0
+        self.since_line = self.c_began = self.awaiting_since = 0.0
+        self.awaiting: CallNode | None = None
+        """The row of the `await` at which it is suspended."""
+        self.callee_suspended_at = NOWHERE
+        """Its instruction at the moment when a callee that has a row was suspended."""
         self.spans: tuple[tuple[CallNode, float], ...] = ()
         """For each span that it has open: the `parent` from before, and when the span began."""
 
@@ -76,7 +83,14 @@ class FrameState:
     def start_clock(self) -> None:
         self.since = self.since_line = perf_counter()
 
+    def end_await(self, now: float) -> None:
+        if (row := self.awaiting) is not None:
+            row.count += 1
+            row.seconds += now - self.awaiting_since
+            self.awaiting = None
+
     def stop_clock(self, now: float) -> None:
+        self.end_await(now)
         if self.node is not None and self.since is not None:
             self.node.seconds += now - self.since
             if self.line is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 import sys
@@ -18,6 +19,9 @@ from hotplug.patching.layers import is_trampoline
 
 _LEAF_MACHINERY = (*paths.FOUNDATIONS, failures.__file__, "<frozen import")
 _MAX_CALLERS = 4
+SEND_TO_YIELD = 6
+"""Within one `await`, the instruction that suspends is at most this many bytes after the `SEND`."""
+_RESUME, _AFTER_AWAIT = dis.opmap["RESUME"], 3
 _THREAD_START, _TASK_START = "Thread._bootstrap_inner", "Handle._run"
 
 _is_machinery = functools.lru_cache(maxsize=1024)(paths.is_machinery)
@@ -42,6 +46,12 @@ def is_library(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     is_installed = _is_library(file) or file.startswith("<")
     return is_installed and not (MARK in frame.f_globals or is_hook_point(frame.f_code))
+
+
+def is_awaiting(frame: FrameType) -> bool:
+    """Whether a frame that is being suspended is at an `await`, and not at a `yield`."""
+    following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 4]
+    return following[0] == _RESUME and following[1] & _AFTER_AWAIT == _AFTER_AWAIT
 
 
 def package_of(frame: FrameType) -> str:

@@ -63,8 +63,9 @@ class MonitoringBackend:
             events.PY_START: self._on_start,
             events.PY_RETURN: self._inside(self._on_return),
             events.PY_UNWIND: self._on_unwind,
-            events.PY_YIELD: self._inside(lambda frame, running, *_: calls.pause(running)),
+            events.PY_YIELD: self._inside(lambda frame, running, *_: calls.pause(frame, running)),
             events.PY_RESUME: self._inside(lambda frame, running, *_: calls.resume(running)),
+            events.PY_THROW: self._inside(lambda frame, running, *_: calls.resume(running)),
             events.CALL: self._inside(self._on_call),
             events.C_RETURN: self._inside(lambda f, running, *_: calls.leave_c(running, False)),
             events.C_RAISE: self._inside(lambda f, running, *_: calls.leave_c(running, True)),
@@ -74,9 +75,9 @@ class MonitoringBackend:
         for event, handler in self._handlers.items():
             monitoring.register_callback(self._tool, event, handler)
         if sys.version_info >= (3, 15):
-            self._local |= events.PY_UNWIND
+            self._local |= events.PY_UNWIND | events.PY_THROW
         else:
-            monitoring.set_events(self._tool, events.PY_UNWIND)
+            monitoring.set_events(self._tool, events.PY_UNWIND | events.PY_THROW)
 
     def add(self, target: TraceTarget) -> None:
         self._follow(target.code, lines=self._calls.options.lines)

@@ -110,7 +110,7 @@ class ProfileHook:
     def _return(self, frame: FrameType, running: FrameState, value: object) -> None:
         opcode = _instruction(frame)[0]
         if opcode == _YIELD:
-            self._calls.pause(running)
+            self._calls.pause(frame, running)
             return
         self._calls.end(frame, running, failed=opcode != _RETURN)
         if running.is_root and not running.is_claimed:

@@ -48,7 +48,10 @@ def location_of(frame: FrameType, line: int | None) -> CodeLocation:
 
 
 class CallNode:
-    """A row of a call tree: all the calls that one function made of another from one line."""
+    """A row of a call tree: all the calls that one function made of another from one line.
+
+    A row of the kind "await" has all the waits at one line that are in no callee's row.
+    """
 
     __slots__ = ("at", "children", "count", "errors", "kind", "location", "seconds")
 
@@ -59,7 +62,7 @@ class CallNode:
         self.children: dict[object, CallNode] = {}
 
     def as_json(self) -> dict[str, Any]:
-        return self.location.as_json() | {
+        return self.location.as_json(with_text=self.kind == "await") | {
             "kind": self.kind,
             "from_line": self.at,
             "count": self.count,

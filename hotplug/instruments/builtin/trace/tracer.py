@@ -35,7 +35,7 @@ class Tracer(Instrument):
     """Streams one record for each call of its targets.
 
     `target` is a `module:qualname` or a hook point, and may have globs. `slower_than` is in
-    milliseconds.
+    milliseconds. `errors` keeps only the calls that raised.
     """
 
     duration = 60.0
@@ -51,14 +51,17 @@ class Tracer(Instrument):
         slower_than: float = 0,
         depth: int = 8,
         libraries: bool = False,
+        errors: bool = False,
     ) -> None:
         if not isinstance(target, str):
             raise UsageError(f"target must be text such as 'shop.pricing:total', not {target!r}")
-        check_flags(args=args, lines=lines, libraries=libraries)
+        check_flags(args=args, lines=lines, libraries=libraries, errors=errors)
         check_number("slower_than", slower_than, 0, 86_400_000)
         check_number("depth", depth, 0, 50)
         self._text = target
-        self._options = TraceOptions(None, args, lines, slower_than / 1000, int(depth), libraries)
+        self._options = TraceOptions(
+            None, args, lines, slower_than / 1000, int(depth), libraries, errors
+        )
         self._backend: MonitoringBackend | SetprofileBackend | None = None
         self._live: dict[int, tuple[TraceTarget, weakref.ref[Any]]] = {}
         """By the id of its code: each target, and the token of its generation."""
