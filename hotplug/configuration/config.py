@@ -93,6 +93,10 @@ def _find(generation: Generation, name: str) -> tuple[str, SourceFile | None]:
         raise LoadError(Problem("config", message, found[-1].path))
     if found:
         return found[0].path, found[0]
+    if folder := next(filter(os.path.isdir, paths), None):
+        message = "this is a folder, as Docker makes when it mounts a file that does not exist"
+        problem = Problem("config", f"{log.short_path(folder)}: {message}; replace it", folder)
+        raise LoadError(problem, lambda: not os.path.isdir(folder))
     beside = (path for path in paths if os.path.dirname(path) == resources.root_of(generation))
     return next(beside, paths[0] if paths else f"{name}.toml"), None
 

@@ -77,6 +77,8 @@ def _misplaced_config(plugin: Generation, known: set[str]) -> list[str]:
     paths = [os.path.join(folder, name) for folder in folders]
     if serving_config(plugin) is None or not paths or any(map(os.path.exists, paths)):
         return []
+    if link := next(filter(os.path.islink, paths), None):
+        return [f"{log.short_path(link)} is a link to no file, so the defaults apply"]
     found = [path for folder in folders for path in _files_named(folder, [name, f"{name}.txt"])]
     if _is_package(plugin.unit):
         found += _files_named(os.path.dirname(plugin.unit.path), [name, "config.toml"])

@@ -187,6 +187,31 @@ def test_a_folder_that_vanishes_keeps_its_configuration(watching, tmp_path):
     wait_until(lambda: greet() == [901])
 
 
+def test_a_folder_in_place_of_the_file_does_not_count_as_no_file(host, greet):
+    (host.folder / "fraud.toml").mkdir()
+    host.write("fraud.py", configured())
+    assert "fraud.toml: this is a folder" in problem(host).message
+    (host.folder / "fraud.toml").rmdir()
+    host.sync()
+    assert greet() == [500]
+
+
+def test_a_swapped_release_changes_code_and_configuration_in_one_commit(make_host, tmp_path):
+    def release(version):
+        write(tmp_path / f"{version}/fraud.py", configured(f"{version}, limits.max_amount"))
+        write(tmp_path / f"{version}/fraud.toml", f"max_amount = {version}")
+        (tmp_path / "next").symlink_to(f"{version}")
+        os.rename(tmp_path / "next", tmp_path / "plugins")
+
+    release(1)
+    greet = declare_greet(make_host(watch=True).start())
+    with hammering(greet) as seen:
+        for version in (2, 3, 4):
+            release(version)
+            wait_until(lambda: greet() == [(version, version)])  # noqa: B023
+    assert seen <= {repr([(version, version)]) for version in (1, 2, 3, 4)}
+
+
 def test_a_world_writable_file_is_refused(host, greet):
     host.write("fraud.py", configured())
     host.write("fraud.toml", "max_amount = 1", sync=False).chmod(0o666)

@@ -92,6 +92,12 @@ def test_a_configuration_file_in_the_wrong_place_is_named(host, name):
     assert warnings("my_rule") == []
 
 
+def test_a_broken_link_in_place_of_the_configuration_is_named(host):
+    (host.folder / "fraud.toml").symlink_to("elsewhere/fraud.toml")
+    host.write("fraud.py", configured())
+    assert "fraud.toml is a link to no file" in warnings()[0]
+
+
 def test_a_pattern_that_matches_nothing_is_named(host):
     host.write("templates/a.html", "one")
     host.write("fraud.py", declaring("templates", "modles/*"))

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import gc
 import ipaddress
 import pathlib
 import re
@@ -10,7 +11,7 @@ import uuid
 
 import pytest
 
-from support.common import ROOT, needs, plugin, run, write
+from support.common import ROOT, needs, plugin, run, wait_until, write
 from support.configuration import LIMITS, configured, problem
 
 NESTED = """
@@ -163,6 +164,14 @@ def test_the_file_may_be_saved_and_spelt_in_several_ways(host, greet, nested):
         (host.folder / "fraud.toml").write_bytes(form % amount)
         host.sync()
         assert (greet(), plugin(host, "fraud").state) == ([amount], "live")
+
+
+def test_conversion_holds_no_retired_generation(host, nested):
+    host.write("fraud.py", configured(classes=nested))
+    for amount in range(3):
+        host.write("fraud.toml", f"max_amount = {amount}\nmode = 'fast'\n[[rules]]\nname = 'a'")
+    wait_until(lambda: gc.collect() >= 0 and plugin(host, "fraud").lingering == 0)
+    assert plugin(host, "fraud").generation == 4
 
 
 def test_a_model_keeps_its_aliases_validators_and_extra_keys(host, greet):

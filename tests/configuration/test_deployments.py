@@ -8,11 +8,21 @@ from pathlib import Path
 
 import pytest
 
-from support.common import ROOT, answering, plugin, run, states, wait_until, write
+from support.common import (
+    ROOT,
+    answering,
+    declare_greet,
+    hammering,
+    plugin,
+    run,
+    states,
+    wait_until,
+    write,
+)
 from support.configuration import KEYED, configured, declaring, problem, reading, update_volume
 from support.installs import Scratch
 from support.operating import HOOKS, command, hosts, processes
-from support.trust import Site, needs_ssh_keygen
+from support.trust import Site, encrypt, needs_age, needs_ssh_keygen, new_identity
 
 pytestmark = pytest.mark.process
 
@@ -218,6 +228,7 @@ def test_signed_releases_in_a_config_map(site, tmp_path):
     assert (plugin(host, "fraud").generation, states(host)) == (3, {"fraud": "live"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_that_starts_in_the_middle_of_a_signed_copy(site, launch, method):
     ask = start_pool(launch, site.root, method, "--allowed-signers", "signers")
@@ -261,6 +272,7 @@ def test_an_installed_plugin(tmp_path, launch):
     assert "FileNotFoundError" not in served.stderr
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_declares_data_and_stays_in_its_package(tmp_path, launch):
     env = Scratch(tmp_path, launch)
     env.install({"acme/__init__.py": declaring("templates"), "acme/templates/a.html": "one"})
@@ -274,6 +286,58 @@ def test_an_installed_plugin_declares_data_and_stays_in_its_package(tmp_path, la
     write(env.site / "acme/table.csv", "new")
     assert "acme/table.csv changed, which reloads nothing" in command("status", "shiny").stdout
     assert "leaves its package" in env.plugins()["out"]["problem"]["message"]
+
+
+@pytest.mark.slow
+def test_an_editable_install_follows_its_data(tmp_path, launch):
+    project = """
+        build-system = { requires = [], build-backend = "hatchling.build" }
+        project = { name = "acme", version = "1", entry-points.hotplug.shiny = "acme.rule" }
+    """
+    write(tmp_path / "work/pyproject.toml", project)
+    for name, text in {"__init__.py": "", "rule.py": SIGNED, "words.txt": "v1"}.items():
+        write(tmp_path / "work/acme" / name, text)
+    env = Scratch(tmp_path, launch)
+    env.tool("uv", "install", "-e", tmp_path / "work")
+    served = env.serve()
+    write(tmp_path / "work/acme/words.txt", "v2")
+    write(tmp_path / "plugins/shiny.toml", "max_amount = 2")
+    served.prints("[(2, 'v2')]")
+
+
+@needs_age
+def test_an_encrypted_plugin_has_plain_files_beside_it(make_host, tmp_path):
+    encrypt(tmp_path / "plugins/fraud.py.age", SIGNED, new_identity(tmp_path / "identity"))
+    write(tmp_path / "plugins/words.txt", "v1")
+    host = make_host(identity=tmp_path / "identity").start()
+    greet = declare_greet(host)
+    host.write("fraud.toml", "max_amount = 1")
+    assert greet() == [(1, "v1")]
+    host.rollback("fraud")
+    assert greet() == [(500, "v1")]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_checkout_changes_code_configuration_and_data_in_one_commit(make_host):
+    def git(*words):
+        who = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        assert run(*who, *words, command=["git"], cwd=host.folder).returncode == 0
+
+    host = make_host(watch=True)
+    git("init")
+    for version in (1, 2):
+        host.write("fraud.py", configured(f"{version}, limits.max_amount, WORDS") + WORDS)
+        host.write("fraud.toml", f"max_amount = {version}")
+        host.write("words.txt", f"v{version}")
+        git("add", ".")
+        git("commit", "-m", "A release")
+        git("tag", f"v{version}")
+    greet = declare_greet(host.start())
+    with hammering(greet) as seen:
+        for version in (1, 2, 1, 2):
+            git("checkout", f"v{version}")
+            wait_until(lambda: greet() == [(version, version, f"v{version}")])  # noqa: B023
+    assert seen <= {"[(1, 1, 'v1')]", "[(2, 2, 'v2')]"}
 
 
 def test_check_finds_a_bad_file_before_a_deployment(tmp_path):
