@@ -76,6 +76,21 @@ def test_after_a_crash_the_next_save_starts_the_program_again(dev, app):
     dev.prints("new 1")
 
 
+def test_a_function_that_only_start_up_has_called_restarts(tmp_path, launch):
+    start = (
+        "import time\ndef load(): return 'a1'\ndef both(): return 'b1'\nFIRST = load(), both()\n"
+    )
+    app = write(tmp_path / "app.py", f"{start}while True: print(*FIRST, both()); time.sleep(0.01)")
+    dev = launch("dev", "app.py")
+    dev.prints("a1 b1 b1")
+    edit(app, "b1", "b2")
+    dev.logs("app.py:4 has called both()")
+    dev.prints("a1 b1 b2")
+    edit(app, "a1", "a2")
+    dev.prints("a2 b2 b2")
+    dev.end()
+
+
 def test_a_plugin_reloads_without_a_restart(dev, tmp_path):
     for text in ("one", "two"):
         write(tmp_path / "plugins/hello.py", saying(text, "class New: pass" * (text == "two")))

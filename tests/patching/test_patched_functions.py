@@ -222,9 +222,27 @@ def test_a_closure_keeps_its_values_and_the_log_says_so(project, logged):
         "app", "def make():\n    step = 1\n    def add(n): return n + step\n    return add\n"
     )
     add = app.make()
-    project.patch("app", "step = 1", "step = 5", "n + step", "n - step")
-    assert (add(10), app.make()(10)) == (9, 5)
+    project.patch("app", "step = 1", "step = 5")
     assert "the closures that make() has already made keep the values" in logged[-1]
+    project.patch("app", "n + step", "n - step")
+    assert (add(10), app.make()(10)) == (9, 5)
+
+
+def test_a_function_that_remembers_its_results_gets_a_warning(project, logged):
+    app = project.load(
+        "app",
+        """
+        KNOWN = {}
+        def square(n):
+            if n not in KNOWN:
+                KNOWN[n] = n * 2
+            return KNOWN[n]
+        """,
+    )
+    app.square(3)
+    project.patch("app", "n * 2", "n * n")
+    assert (app.square(3), app.square(4)) == (6, 16)
+    assert "square() keeps its result in KNOWN" in logged[-1]
 
 
 def test_a_constant_changes_also_where_it_was_imported(project):

@@ -113,6 +113,23 @@ def test_the_signature_of_a_route_is_refused_however_it_was_registered(project):
     assert (app.a(), app.b()) == (1, 1)
 
 
+def test_the_decorator_of_a_view_inside_a_factory_is_refused(project, logged):
+    app = project.load(
+        "app",
+        """
+        ROUTES = {}
+        def create_app():
+            ROUTES["debug"] = False
+            @(lambda view, path="/one": ROUTES.setdefault(path, view))
+            def view(): return 1
+        """,
+    )
+    app.create_app()
+    assert "view() has changed" in project.refuses("app", "/one", "/two").message
+    project.patch("app", "/two", "/one", "False", "True")
+    assert "the server's start-up has called create_app()" in logged[-1]
+
+
 def test_no_thread_sees_half_of_a_save(project):
     functions = "".join(f"def f{n}(): return 0\n" for n in range(50))
     app = project.load("app", f"STEP = 0\n{functions}")

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from types import CodeType, FunctionType
 
-from hotplug.extensions.inplace import codes, free_variables, live, signatures
+from hotplug.extensions.inplace import codes, free_variables, live, signatures, usage
 from hotplug.extensions.inplace.codes import Pair
 from hotplug.extensions.inplace.comparison import Match
 from hotplug.extensions.inplace.dependents import Definition
@@ -58,6 +58,8 @@ class BodyPlanner:
     def _is_stale(self, pair: Pair) -> bool:
         if not codes.is_function(pair.old):
             return False
+        if not self._fits(pair):  # Its decorators and defaults are part of the code round it.
+            return True
         match = self._match_of(pair)
         return not pair.is_identical or bool(match and signatures.differ(match))
 
@@ -109,6 +111,11 @@ class BodyPlanner:
         if pair.is_changed or signatures.differ(match):
             self._check_defined(match, functions)
             signatures.plan(self._plan, pair, match, functions)
+        if pair.is_changed and (place := usage.memo_of(match.old.node)):
+            self._plan.notes.append(
+                f"{match.new.qualname}() keeps its result in {place}, and the results that it has "
+                "kept already stay; if those matter, restart the program"
+            )
 
     def _check_defined(self, match: Match, functions: list[FunctionType]) -> None:
         (old, new), line = match, self._plan.running_line

@@ -42,8 +42,8 @@ def plan_constant(plan: Plan, match: Match, namespace: Namespace) -> None:
     bindings = _with_copies(plan, Binding(plan.file, namespace, item.name))
     readers = [reader for binding in bindings for reader in _readers(plan, item, binding)]
     dependents = Dependents(plan.files, readers)
-    for reader, place in dependents.finished_calls.items():
-        why = f"top-level code at {place} has read {item.name}, through {reader.qualname}()"
+    for reader, caller in dependents.finished_calls.items():
+        why = f"{caller} has read {item.name}, through {reader.qualname}()"
         raise plan.new.refusal(item.line, why)
     if compiled := dependents.compiled():
         raise plan.new.refusal(item.line, f"{compiled.qualname}() was compiled with {item.name}")

@@ -20,6 +20,8 @@ from hotplug.patching.attributes import is_a
 
 COMPILERS = ("numba", "jax", "jaxlib", "triton", "taichi", "warp", "tensorflow", "torch.jit")
 """These packages compile a function once, and would not notice that its code has changed."""
+_FACTORIES = ("create_app", "make_app")
+"""By convention, a server calls a function of this name once, as it starts."""
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
@@ -43,11 +45,15 @@ class Dependents:
         self.functions = {definition: definition for definition in start}
         """Each of them, with the function in `start` that it leads to."""
         self.finished_calls: dict[Definition, str] = {}
-        """For functions in `start`, a place whose top-level code has called them, and is done."""
+        """For functions in `start`, what has called them and is done: "top-level code at X"."""
+        self.may_run_again = False
+        """Whether any of them is called by something else than that."""
         pending = list(self.functions)
         while pending:
             callee = pending.pop()
-            for file, use in self._calls_of(callee):
+            if not (calls := list(self._calls_of(callee))):
+                self._note_outside_call(callee)
+            for file, use in calls:
                 if not use.position.owner:
                     self._note_top_level_call(self.functions[callee], file, use)
                 elif (caller := Definition(file, use.position.owner)) not in self.functions:
@@ -75,7 +81,16 @@ class Dependents:
         if file.serving and (is_main or not use.position.is_main_only):
             line = file.running_line()
             if line is None or line > use.position.ends_at:
-                self.finished_calls.setdefault(callee, file.serving.place(use.line))
+                place = file.serving.place(use.line)
+                self.finished_calls.setdefault(callee, f"top-level code at {place}")
+            else:
+                self.may_run_again = True
+
+    def _note_outside_call(self, callee: Definition) -> None:
+        if callee.qualname in _FACTORIES:
+            self.finished_calls.setdefault(self.functions[callee], "the server's start-up")
+        else:
+            self.may_run_again = True
 
 
 def clear_caches(definitions: Iterable[Definition]) -> None:

@@ -41,13 +41,15 @@ def refused(engine: Engine, file: ImportedFile, problem: Problem) -> None:
 def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
     """Warn of each thing that goes on with the old code or its results."""
     notes = list(dict.fromkeys(plan.notes))
-    for function, place in dependents.finished_calls.items():
+    for function, caller in dependents.finished_calls.items():
         notes.append(
-            f"top-level code at {place} has called {function.qualname}(), and it does not run "
+            f"{caller} has called {function.qualname}(), and it does not run "
             "again; if what that call did matters, restart the program"
         )
     for note in notes:
         log.warning(f"{plan.file.name}: {note}")
+    if any(not Dependents(plan.files, [each]).may_run_again for each in dependents.finished_calls):
+        supervision.ask_for_restart()  # Nothing will ever run the new code.
     calls, deadline = running.RunningCalls(plan.outdated), time.monotonic() + running.LONG_CALL
     while (remaining := calls.remaining()) and time.monotonic() < deadline:
         threads.sleep(0.002)
