@@ -156,6 +156,12 @@ def test_line_numbers_are_true_in_functions_that_have_only_moved(project):
     assert inspect.getsource(app.fails) == "def fails():\n    raise KeyError\n"
 
 
+def test_inspect_finds_a_class_that_has_moved(project):
+    app = project.load("app", "def f():\n    pass\nclass A:\n    size = 1\n")
+    project.patch("app", "    pass\n", "    # one\n    pass\n")
+    assert inspect.getsourcelines(app.A) == (["class A:\n", "    size = 1\n"], 4)
+
+
 def test_defaults_change_and_an_unchanged_one_keeps_its_object(project):
     app = project.load(
         "app", "def f(a=1, seen=[], *, b=2):\n    seen.append(0)\n    return a, b, len(seen)\n"

@@ -1,6 +1,7 @@
 """`hotplug serve --patch` on scripts, with workers, `around`, the tracer and `retry_on_save`."""
 
 import json
+import sys
 import threading
 
 import pytest
@@ -101,6 +102,18 @@ def test_the_log_says_so_of_a_wrapped_loop_too_and_not_of_what_it_calls(looping,
     looping.prints("wrapped")
     looping.logs("main() in app.py is still running, and that call does not go through")
     assert looping.stderr.count("still running") == 1
+
+
+def test_a_script_that_was_edited_before_its_host_started_is_patched(tmp_path, launch):
+    start = "print('ready'); input(); __import__('hotplug').start(patch=['.'])\nmain()"
+    script = write(tmp_path / "app.py", LOOP.replace("\nmain()", f"\n{start}"))
+    process = launch("app.py", command=[sys.executable])
+    process.prints("ready")
+    edit(script, '"old"', '(\n"new")')
+    tell(process, "")
+    process.prints("new 1 loop")
+    edit(script, "STEP = 1", "STEP = 2")
+    process.prints("new 2 loop")
 
 
 def test_a_suspended_generator_is_reported_as_still_running(project, logged):

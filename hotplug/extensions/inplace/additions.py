@@ -1,4 +1,4 @@
-"""Plans the imports, functions and methods that a new version adds, and its classes' docstrings."""
+"""Plans the imports, functions and methods that a new version adds, and its classes' details."""
 
 from __future__ import annotations
 
@@ -47,6 +47,15 @@ def plan_docstring(plan: Plan, match: Match, namespace: Namespace) -> None:
         plan.bind(namespace, "__doc__", names.get("__doc__"))
     elif owner := headers.owner_of(match.new, namespace):
         plan.set(owner, "__doc__", names.get("__doc__"))
+
+
+def plan_class_lines(plan: Plan, namespace: Namespace) -> None:
+    """Move each class's `__firstlineno__`, by which `inspect` finds it from Python 3.13."""
+    for key, item in plan.new.outline.items.items():
+        if item.kind == "class" and (was := plan.old.outline.items[key].line) != item.line:
+            found = live.resolve(namespace, item.qualname.split("."))
+            if is_a(found, type) and vars(found).get("__firstlineno__") == was:
+                plan.set(found, "__firstlineno__", item.line)
 
 
 def _value_of(plan: Plan, item: Item, namespace: Namespace) -> Any:

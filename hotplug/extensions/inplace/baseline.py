@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import importlib.util
 import marshal
 import math
@@ -21,6 +22,7 @@ from hotplug.patching import layers, running
 
 _FORKED_WITHOUT_EXEC = 0x40
 _BYTECODE_HEADER = 16
+_SET_BY_THE_COMPILER = ("__firstlineno__", "__static_attributes__")
 
 
 def reconstruct(disk: Source, changed_at: float, namespace: Namespace) -> Source | None:
@@ -70,14 +72,22 @@ def _imported_code(path: str, namespace: Namespace) -> Iterator[CodeType]:
 
 
 def _same_top_level(one: CodeType, other: CodeType) -> bool:
-    if codes.shape(one, deep=False) != codes.shape(other, deep=False):
-        return False
-    pairs = [pair for pair in codes.pair_all(one, other, {}) if not codes.is_nested(pair.old)]
-    return all(new and _calling(old) == _calling(new) for old, new, _ in pairs)
+    return _steps(one) == _steps(other)
 
 
-def _calling(code: CodeType) -> object:
-    return codes.parameters(code), code.co_flags & layers.KINDS
+def _steps(code: CodeType) -> object:
+    """Describe what code does as it is imported. Of a function, that is only how it is called."""
+    if codes.is_named_function(code):
+        return code.co_name, codes.parameters(code), code.co_flags & layers.KINDS
+    steps: list[object] = []
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_NAME" and step.argval in _SET_BY_THE_COMPILER:
+            steps.pop()
+        elif type(step.argval) is CodeType:
+            steps.append(_steps(step.argval))
+        elif step.opname != "NOP":
+            steps.append((step.opname, repr(step.argval)))
+    return steps
 
 
 def _holds(namespace: Namespace, constant: Item) -> bool:

@@ -27,6 +27,7 @@ def prepare(file: ImportedFile, new: Source, files: list[ImportedFile]) -> Plan:
             constants.plan_constant(plan, match, namespace)
         for match in edit.docstrings:
             additions.plan_docstring(plan, match, namespace)
+        additions.plan_class_lines(plan, namespace)
         for item in edit.added:
             additions.plan_addition(plan, item, namespace)
     BodyPlanner(plan).run()

@@ -96,12 +96,13 @@ def inheriting(settings: Settings, sources: Mapping[str, bytes]) -> Iterator[Non
     usual = vars(runpy)["_get_code_from_file"]
 
     def get_code(*arguments: str) -> Any:
-        path = os.path.abspath(arguments[-1])
+        named = dict(zip(usual.__code__.co_varnames, arguments, strict=False))
+        path = os.path.abspath(named["fname"])
         if not recorder.folders.covers(path):
             return usual(*arguments)
         with open(path, "rb") as file:
             code = recorder.compile_script(path, file.read())
-        return code if len(arguments) == 1 else (code, arguments[-1])  # Before Python 3.12.
+        return (code, path) if "run_name" in named else code  # The first is Python 3.11's form.
 
     vars(runpy)["_get_code_from_file"] = get_code
     try:
