@@ -10,12 +10,15 @@ from hotplug.base import version as _version
 from hotplug.base.errors import HotplugError, Problem, UsageError
 
 if TYPE_CHECKING:
+    from hotplug import asgi as asgi
+    from hotplug import wsgi as wsgi
     from hotplug.api.default import start
     from hotplug.api.host import Host
     from hotplug.configuration.config import config
     from hotplug.configuration.data_files import read_bytes, read_text
     from hotplug.configuration.secret import Secret
     from hotplug.extensions.around.decorator import around
+    from hotplug.extensions.web.extension import mount
     from hotplug.hooks.declare import hookpoint
     from hotplug.hooks.dispatch.pinning import pinned
     from hotplug.hooks.implements import implements
@@ -55,6 +58,7 @@ __all__ = [
     "hookpoint",
     "implements",
     "keep",
+    "mount",
     "on_unload",
     "pinned",
     "read_bytes",
@@ -86,6 +90,7 @@ _IMPORTED_ON_USE = {
     "hookimpl": "hooks.model.impls",
     "hookpoint": "hooks.declare",
     "implements": "hooks.implements",
+    "mount": "extensions.web.extension",
     "register": "loading.top_level",
     "pinned": "hooks.dispatch.pinning",
     "retry_on_save": "rescue.retry",
@@ -101,6 +106,8 @@ _IMPORTED_ON_USE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("asgi", "wsgi"):
+            return __import__(f"hotplug.{name}", fromlist=["Middleware"])
         if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module 'hotplug' has no attribute {name!r}")
         module = __import__(f"hotplug.{_IMPORTED_ON_USE[name]}", fromlist=[name])

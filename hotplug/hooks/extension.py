@@ -24,6 +24,7 @@ class Description(NamedTuple):
     unmatched: Sequence[str] = ()
     suggestions: Mapping[str, str] = {}
     wraps: Sequence[str] = ()
+    mounts: Sequence[str] = ()
     awaiting: Mapping[str, str] = {}
     uncalled: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -58,6 +59,12 @@ class Extension:
 
     def check(self, providers: Collection[Provider]) -> dict[Provider, Problem]:
         """Return the plugins that do not fit the program as it now is, and why."""
+        return {}
+
+    def conflicts(
+        self, joining: Collection[Provider], leaving: Collection[Provider]
+    ) -> dict[Provider, Problem]:
+        """Return some of the joining plugins that clash with others, if any do, and why."""
         return {}
 
     def is_behind(self, provider: Provider) -> bool:

@@ -160,6 +160,8 @@ class Registry:
         changed, conflicts = validation.changed_specs(self.current.specs, joining, leaving)
         found = validation.mismatches(joining, specs := self._specs_with(changed))
         found = self._check_extensions(joining) | found | conflicts
+        for extension in self.extensions.values():
+            found = extension.conflicts([p for p in joining if p not in found], leaving) | found
         gone = set(leaving)
         for provider in joining:
             if miss := guards.near_miss(provider, self.current.lineup, specs, specs):
@@ -259,6 +261,7 @@ class Registry:
         with self.history.lock:
             self.current, self._split = commit, split
             self.cell.cell_contents = split or self._pin_aware or commit.table  # The switch.
+            pinning.drop_memo()
         self._tidy_extensions()
 
     # Replacing the calls, for the same plugins.

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar, cast
 from hotplug.base.errors import HotplugError, Problem
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.scheduler import Task, Wait
+from hotplug.hooks.dispatch import lapsing
 from hotplug.hooks.model.provider import Provider
 from hotplug.hooks.registry import Registry
 from hotplug.host.events import EventLog
@@ -34,6 +35,7 @@ from hotplug.sources.watch.scanner import Scanner
 _START_TIMEOUT = 15.0
 """A start waits this long for files that are being written, and for an installer."""
 _POLL_EXTENSIONS_EVERY = 0.25
+_LAPSE_PINS_EVERY = 0.25
 
 
 class HostPhase(enum.Enum):
@@ -246,6 +248,7 @@ class Engine:
         scanner = Scanner(self.catalog, watches, self.settings.poll, settle=self.settings.settle)
         runtime = Runtime(self.state, scanner, self.event_log, self.role, self.is_stopping)
         runtime.scheduler.add(self._poll_extensions())
+        runtime.scheduler.add(self._lapse_pins())
         return runtime
 
     def _scan_until_settled(self) -> None:
@@ -331,6 +334,11 @@ class Engine:
 
     def _on_late_helper(self, helper: Generation) -> None:
         self.runtime.handover.start([helper], [])
+
+    def _lapse_pins(self) -> Task:
+        yield Wait(lambda: self.is_stopping() or lapsing.open_pins)
+        limit = self.settings.drain_timeout
+        self.every(_LAPSE_PINS_EVERY, lambda: lapsing.lapse(self.registry, limit))
 
     def _poll_extensions(self) -> Task:
         """Catch what no import announces, such as a module that was loaded by hand."""

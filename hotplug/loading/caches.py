@@ -25,6 +25,19 @@ def clear_typing() -> None:
         clear()
 
 
+def clear_holders() -> None:
+    """Empty the caches that would keep a retired generation in memory.
+
+    `typing` keeps `Optional[PluginClass]` and the like. FastAPI keeps what it has worked out about
+    thousands of endpoints and models, and simply works it out again.
+    """
+    clear_typing()
+    for name in ("fastapi.dependencies.models", "fastapi._compat"):
+        for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            if isinstance(value, functools._lru_cache_wrapper):
+                value.cache_clear()
+
+
 def adapt_disk_caches() -> None:
     """Make numba and joblib go by the source that was loaded. Each is adapted only once."""
     for name in tuple(_unadapted):

@@ -155,7 +155,8 @@ def _errors(group: list[Json]) -> int:
 
 
 def _hooks(group: list[Json]) -> list[str]:
-    return _in_any(group, "hooks") + [f"around {name}" for name in _in_any(group, "wraps")]
+    wrapped = [f"around {name}" for name in _in_any(group, "wraps")]
+    return _in_any(group, "hooks") + wrapped + _in_any(group, "mounts")
 
 
 def _remarks(

@@ -47,8 +47,14 @@ class Pin(dict[Pinnable, Commit]):
 
 
 _pin: ContextVar[Pin | None] = ContextVar("hotplug_pin", default=None)
-current_pin = _pin.get
+current_pin, set_pin = _pin.get, _pin.set
 _registries: list[weakref.ref[Pinnable]] = []
+registries = _registries.copy
+memo: dict[object, Any] = {}
+"""This is for what has been worked out from the commits that serve. Each switch replaces it.
+
+Take the dict before reading the commits, so that an outdated result is dropped with it.
+"""
 
 
 class PinAwareTable:
@@ -74,6 +80,12 @@ class PinAwareTable:
 
 def track(registry: Pinnable) -> None:
     _registries.append(weakref.ref(registry, _registries.remove))
+    drop_memo()
+
+
+def drop_memo() -> None:
+    global memo
+    memo = {}
 
 
 def commit_in_use(registry: Pinnable) -> Commit:
@@ -97,7 +109,7 @@ class pinned:
     """
 
     def __init__(self, *, key: object = None) -> None:
-        self._key = None if key is None else _as_bytes(key)
+        self._key = None if key is None else key_bytes(key)
 
     def __enter__(self) -> None:
         self._previous = _pin.get()
@@ -126,7 +138,7 @@ class pinned:
         return cast(F, functools.update_wrapper(wrapper, function))
 
 
-def _as_bytes(key: object) -> bytes:
+def key_bytes(key: object) -> bytes:
     if isinstance(key, bytes):
         return key
     kind: Any = type(key)

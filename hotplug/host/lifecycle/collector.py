@@ -151,8 +151,7 @@ class Collector:
         self._untested -= untested
         if not gc.isenabled() or not any(reference() for reference in untested):
             return
-        # `typing` caches `Optional[PluginClass]` and the like, and with them the generation.
-        caches.clear_typing()
+        caches.clear_holders()
         started = time.thread_time()
         gc.collect()
         self._cost, self._collected = time.thread_time() - started, time.monotonic()

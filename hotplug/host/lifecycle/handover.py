@@ -19,6 +19,7 @@ from hotplug.base import log
 from hotplug.base.errors import Problem
 from hotplug.concurrency import sigterm
 from hotplug.concurrency.scheduler import Scheduler, Task, Wait
+from hotplug.hooks.dispatch import lapsing
 from hotplug.host.lifecycle import jobs
 from hotplug.host.lifecycle.callbacks import CallbackRun, Callbacks
 from hotplug.host.lifecycle.collector import Collector
@@ -263,6 +264,8 @@ class Handover:
                 yield from self._callbacks.call(None, "a garbage collection", gc.collect)
             pause *= 2
         yield Wait(is_over, deadline)
+        if not is_over():
+            lapsing.lapse(generation.registry, self._drain_timeout)
         if not is_over():
             yield from self._report_undrained(run)
 

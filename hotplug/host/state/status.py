@@ -51,6 +51,8 @@ class PluginStatus:
     """Hooks of the adopted project whose implementation has not been called since it loaded."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     """What holds its retired generations or keeps it from being called, and what to do."""
+    mounts: list[str] = dataclasses.field(default_factory=list)
+    """The prefixes under which it serves web applications."""
     trial: dict[str, Any] | None = None
     """While a change is on trial, this has the mode, the new digest and both sides' counts."""
     config: dict[str, Any] | None = None
@@ -245,6 +247,7 @@ def _answers(plugin: Generation | None, declared: set[str]) -> dict[str, Any]:
         "unmatched": [name for part in parts for name in part.unmatched],
         "suggestions": {hook: to for part in parts for hook, to in part.suggestions.items()},
         "wraps": [target for part in parts for target in part.wraps],
+        "mounts": [prefix for part in parts for prefix in part.mounts],
         "awaiting": {name: why for part in parts for name, why in part.awaiting.items()},
         "uncalled": [hook for part in parts for hook in part.uncalled],
         "warnings": [text for part in parts for text in part.warnings],

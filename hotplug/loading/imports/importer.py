@@ -105,7 +105,8 @@ class _RootPackage(ModuleType):
 
     def __init__(self, name: str) -> None:
         super().__init__(name, "The plugins that hotplug has loaded.")
-        spec = ModuleSpec(name, None, is_package=True)
+        # It has no file, but `Flask(__name__)` in a plugin takes the folder of this origin.
+        spec = ModuleSpec(name, None, origin=f"./{name}", is_package=True)
         vars(self).update(__spec__=spec, __package__=name, __path__=[])
 
     def __getattr__(self, name: str) -> ModuleType:

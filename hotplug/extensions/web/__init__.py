@@ -1,0 +1,1 @@
+"""Web programs: middleware that pins each request, and the routes that plugins mount."""
