@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hotplug.api.host import Host, PathLike, given_settings
@@ -20,6 +21,8 @@ _host: Host | None = None
 _reserved = False
 _inherited = False
 """This is true while the settings are the spawning process's, which no argument overrules."""
+_taken_over = False
+"""This is true while the settings are a test's, which no argument overrules either."""
 _give_way: Callable[[], None] | None = None
 """This stops a default host that the program has not asked for."""
 os.register_at_fork(after_in_child=lock.after_fork)
@@ -45,14 +48,14 @@ def configure(*folders: PathLike, **named: Any) -> Host:
     with lock:
         if _give_way and not (threads.is_ours() or call_gate.is_inside_call()):
             _give_way()
-        if _host is None or not (_host.is_running or _reserved):
+        if _host is None or not (_host.is_running or _reserved or _taken_over):
             new = Host(*folders, **named)
             if _host:
                 _host._unload_finished()
             _host = new
             _host.hookpoint, _reserved = hookpoint, True
             return _host
-        if _inherited:
+        if _inherited or _taken_over:
             return _host
         for name, value in settings.from_arguments(given_settings(folders, named)).items():
             if value != (current := getattr(_host.settings, name)):
@@ -82,6 +85,24 @@ def start_inherited() -> None:
         start()
     finally:
         _inherited = False
+
+
+@contextlib.contextmanager
+def taken_over() -> Iterator[Host]:
+    """For a test: stop the default host, and yield it. If it ran, it starts again afterwards."""
+    global _host, _taken_over
+    with lock:
+        _host = host = _host or Host(**settings.Settings()._asdict())
+        host.hookpoint, was_running = hookpoint, host.is_running
+        host.stop()
+        host._unload_finished()
+        _taken_over = True
+    try:
+        yield host
+    finally:
+        _taken_over = False
+        if was_running:
+            host.start()
 
 
 def current() -> Host | None:

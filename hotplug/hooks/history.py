@@ -6,7 +6,8 @@ under `lock`. A commit goes ahead, under the same lock, only if nothing is left 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from hotplug.concurrency import locks, threads
@@ -41,6 +42,22 @@ class History:
         with self.lock:
             calls.append(call)
             return current()
+
+    @contextlib.contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Forget a block's calls of the hook points that were declared before it.
+
+        No plugin may be live when the block ends. A module that the block imports keeps its own
+        calls, because it will not run again.
+        """
+        with self.lock:
+            before = [(calls, len(calls)) for calls in self._calls.values()]
+        try:
+            yield
+        finally:
+            with self.lock:
+                for calls, count in before:
+                    del calls[count:]
 
     def is_behind(self, provider: Provider, specs: Mapping[str, Spec]) -> bool:
         return any(

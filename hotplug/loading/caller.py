@@ -42,6 +42,6 @@ def being_loaded(caller: str) -> tuple[Generation, Place]:
     if generation is None:
         raise UsageError(
             f"{caller} works only in a plugin that a host has loaded; "
-            "in a test, load the file with the hotplug_host fixture"
+            "in a test, load the file with the hotplug_app fixture"
         )
     return generation, Place(generation.unit.path, 1, origin=generation)

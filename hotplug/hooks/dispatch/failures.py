@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from hotplug.base import exceptions, log, reports
 from hotplug.hooks.dispatch import recursion
@@ -10,6 +11,9 @@ from hotplug.hooks.model.provider import Impl
 
 _REMIND_AFTER = 60.0
 _MAX_KINDS = 32
+
+skip_listeners: list[Callable[[Impl, BaseException], None]] = []
+"""These hear of every error that is skipped, since the log has only the first of each kind."""
 
 
 def skip(impl: Impl, error: BaseException) -> None:
@@ -21,6 +25,8 @@ def skip(impl: Impl, error: BaseException) -> None:
         raise error
     provider = impl.provider
     impl.count_error()
+    for listener in skip_listeners:
+        listener(impl, error)
     line = _line(error) if len(impl.failures) < _MAX_KINDS else None
     kind = (exceptions.type_name(error), line)
     count, logged = impl.failures.get(kind, (0, 0.0))
