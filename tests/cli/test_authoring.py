@@ -112,6 +112,7 @@ def test_new_reads_the_source_when_nothing_runs(tmp_path, monkeypatch):
     write(tmp_path / "shop/hooks.py", HOOKS + "raise SystemExit")
     write(tmp_path / "shop/broken.py", "hookpoint (")
     assert command("new", "french", "--hook", "greet").stdout == "wrote plugins/french.py\n"
-    assert "def greet(name):\n    # Say hello." in (tmp_path / "plugins/french.py").read_text()
+    written = (tmp_path / "plugins/french.py").read_text()
+    assert "def greet(name: str) -> str | None:\n    # Say hello." in written
     for name in ("../up", "_helper", "a b"):
         assert command("new", name, "--hook", "greet").exit_code == 2

@@ -11,6 +11,7 @@ from typing import Any
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
+from hotplug.cli.commands.annotations import Annotator
 
 Hook = dict[str, Any]
 _SKIPPED = ("__pycache__", "node_modules", "site-packages", "build")
@@ -18,12 +19,18 @@ _MAX_FILES = 20_000
 
 
 def plugin_source(hooks: dict[str, Hook]) -> str:
+    annotator = Annotator({*hooks, "adopted", "hookimpl", "pluggy", "TYPE_CHECKING"})
+    functions = [_implementation(name, hook, annotator) for name, hook in hooks.items()]
+    standard, others = annotator.imports()
     projects = {hook.get("project") for hook in hooks.values()}
-    imports = ["import pluggy"] * any(projects)
-    imports += ["from hotplug import hookimpl"] * (None in projects)
-    marks = [f"adopted = pluggy.HookimplMarker({project!r})" for project in projects if project]
-    head = "\n\n".join(imports + marks)
-    return "\n\n\n".join([head, *(_implementation(*pair) for pair in hooks.items())]) + "\n"
+    standard += ["from typing import TYPE_CHECKING"] * bool(others)
+    blocks = ["from __future__ import annotations"] * bool(standard) + ["\n".join(standard)]
+    blocks += ["import pluggy"] * any(projects)
+    blocks += ["from hotplug import hookimpl"] * (None in projects)
+    if others:  # The program's modules may be only half run when its plugins load.
+        blocks.append("\n    ".join(["if TYPE_CHECKING:", *others]))
+    blocks += [f"adopted = pluggy.HookimplMarker({project!r})" for project in projects if project]
+    return "\n\n\n".join(["\n\n".join(filter(None, blocks)), *functions]) + "\n"
 
 
 def write(folder: str, name: str, source: str) -> str:
@@ -54,20 +61,21 @@ def declared_under(folder: str) -> dict[str, Hook]:
                 data = file.read()
             if b"hookpoint" in data:
                 # If a name is declared twice, the file that was found first counts.
-                found = dict(_declarations(ast.parse(data))) | found
+                found = dict(_declarations(ast.parse(data), path)) | found
         except (OSError, SyntaxError, ValueError, RecursionError):
             continue
     return found
 
 
-def _implementation(name: str, hook: Hook) -> str:
+def _implementation(name: str, hook: Hook, annotator: Annotator) -> str:
     mark, function = "adopted" if hook.get("project") else "hookimpl", name
     if not name.isidentifier() or keyword.iskeyword(name):
         mark, function = f"{mark}(specname={name!r})", "answer_" + re.sub(r"\W", "_", name)
     summary = log.plain((hook.get("doc") or "").partition("\n")[0])
+    signature = annotator.signature(hook["parameters"], hook.get("source"))
     lines = [
         f"@{mark}",
-        f"{'async ' * hook['is_async']}def {function}({hook['parameters']}):",
+        f"{'async ' * hook['is_async']}def {function}{signature}:",
         *[f"    # {summary}"] * bool(summary),
         "    return None  # None is no answer",
     ]
@@ -81,13 +89,14 @@ def _sources(folder: str) -> Iterator[str]:
         yield from filter(os.path.isfile, paths)
 
 
-def _declarations(tree: ast.AST) -> Iterator[tuple[str, Hook]]:
+def _declarations(tree: ast.AST, path: str) -> Iterator[tuple[str, Hook]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             for name in filter(None, (_declared_name(d, node.name) for d in node.decorator_list)):
                 is_async = isinstance(node, ast.AsyncFunctionDef)
                 hook = {"parameters": _bare(node.args), "is_async": is_async}
-                yield name, hook | {"doc": ast.get_docstring(node)}
+                source = {"file": path, "name": node.name, "line": node.lineno}
+                yield name, hook | {"doc": ast.get_docstring(node), "source": source}
 
 
 def _declared_name(decorator: ast.expr, function: str) -> str | None:
@@ -99,7 +108,7 @@ def _declared_name(decorator: ast.expr, function: str) -> str | None:
 
 
 def _bare(parameters: ast.arguments) -> str:
-    """Drop annotations and defaults, which may use names that the plugin has not imported."""
+    """Return the parameters as a running host gives them: without annotations and defaults."""
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     for node in ast.walk(parameters):
         if isinstance(node, ast.arg):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -85,7 +86,7 @@ def hookpoints(engine: Engine, request: Request) -> object:
     specs = [spec for spec in engine.registry.current.specs.values() if spec.module]
     hooks = {
         spec.name: {"parameters": declaration(spec.params), "is_async": spec.is_async}
-        | {"doc": _doc(spec.body) if spec.body else None}
+        | {"doc": _doc(spec.body) if spec.body else None, "source": _source(spec.body)}
         for spec in specs
     }
     folders = [folder.path for folder in engine.catalog.folders]
@@ -130,10 +131,19 @@ def _doc(function: Callable[..., Any]) -> str | None:
     return None if is_secret else inspect.getdoc(function)
 
 
+def _source(function: Callable[..., Any] | None) -> dict[str, Any] | None:
+    """Say where a declaration is, for `hotplug new` to read its annotations there."""
+    inner = function and innermost(function)
+    if (code := getattr(inner, "__code__", None)) is None:
+        return None
+    where = {"file": os.path.abspath(code.co_filename), "line": code.co_firstlineno}
+    return where | {"name": code.co_name, "module": inner.__module__}
+
+
 def _extension_hooks(engine: Engine) -> dict[str, Any]:
     return {
         name: {"parameters": hook.parameters, "is_async": False, "project": extension.project}
-        | {"doc": _doc(hook.declaration)}
+        | {"doc": _doc(hook.declaration), "source": _source(hook.declaration)}
         for extension in engine.registry.extensions.values()
         for name, hook in extension.offered_hooks().items()
     }
