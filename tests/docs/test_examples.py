@@ -1,13 +1,17 @@
 """The examples and the bundled plugins, run as their docstrings say."""
 
+import asyncio
 import contextlib
 import logging
 import re
 import shutil
+import sys
 
 import httpx
+import pytest
 
-from support.common import ROOT, free_port, states, wait_until
+from support.common import ROOT, free_port, run, states, wait_until
+from support.manual import files
 
 
 def copy(name, tmp_path):
@@ -28,21 +32,46 @@ def test_the_demo(launch):
 
 def test_the_fastapi_service(tmp_path, launch):
     copy("fastapi_service", tmp_path)
-    port = free_port()
-    served = launch("serve", "-m", "uvicorn", "--", "shop:api", "--port", port)
+    port, plugins = free_port(), tmp_path / "plugins"
+    arguments = ["serve", "-m", "uvicorn", "--", "shop:api", "--port", port]
+    served = launch(*arguments, env={"STATS_TOKEN": "open-sesame"})
 
     def get(path):
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).json()
+            url, token = f"http://127.0.0.1:{port}{path}", {"Authorization": "Bearer open-sesame"}
+            return httpx.get(url, headers=token, trust_env=False).json()
 
-    assert wait_until(lambda: get("/price/tea"), explain=served.explain) == {"price": 3.6}
-    assert get("/stats") == {"quotes": {"tea": 1}}
-    edit(tmp_path / "plugins" / "stats.py", '{"quotes": counts}', '{"edited": counts}')
-    wait_until(lambda: get("/stats") == {"edited": {"tea": 1}})
-    edit(tmp_path / "plugins" / "discount.py", "0.10", "0.50")
+    assert wait_until(lambda: get("/price/tea"), 60, served.explain) == {"price": 3.6}
+    assert get("/stats/quotes") == {"quotes": {"tea": 1}}
+    edit(plugins / "stats.py", '{"quotes": counter.counts}', '{"edited": counter.counts}')
+    wait_until(lambda: get("/stats/quotes") == {"edited": {"tea": 1}})
+    edit(plugins / "discount.toml", "0.10", "0.50")
     wait_until(lambda: get("/price/tea") == {"price": 2.0})
-    (tmp_path / "plugins" / "stats.py").unlink()
-    wait_until(lambda: get("/stats") == {"detail": "Not Found"})
+    edit(plugins / "embargoed.csv", "Atlantis", "Lemuria")
+    wait_until(lambda: get("/price/tea?country=Lemuria") == {"detail": ["no delivery to Lemuria"]})
+    (plugins / "stats.py").unlink()
+    wait_until(lambda: get("/stats/quotes") == {"detail": "Not Found"})
+
+
+@pytest.mark.process
+def test_the_fastapi_service_s_own_tests(tmp_path):
+    copy("fastapi_service", tmp_path)
+    done = run("-m", "pytest", "-q", cwd=tmp_path, command=[sys.executable])
+    assert done.returncode == 0 and "6 passed" in done.stdout, done.stdout
+
+
+def test_the_manual_s_mount_is_inside_its_authentication(host, monkeypatch):
+    sources, program = files(ROOT / "docs/web.md"), {}
+    monkeypatch.setenv("TOKEN", "right")
+    exec(sources["guarded.py"], program)
+    host.write("stats.py", sources["plugins/stats.py"])
+
+    async def get(token):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(program["api"])) as client:
+            headers = {"Authorization": f"Bearer {token}"}
+            return (await client.get("http://shop/stats/visits", headers=headers)).text
+
+    assert [asyncio.run(get(token)) for token in ("right", "wrong")] == ["42", "a token is needed"]
 
 
 def test_the_asyncio_worker_loses_no_message(tmp_path, launch):

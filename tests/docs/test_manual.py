@@ -168,7 +168,8 @@ def test_every_python_block_compiles_and_uses_real_names(page):
     for language, code in blocks(page):
         if language == "python":
             compile(code, page.name, "exec")
-            assert set(re.findall(r"\bhotplug\.(\w+)", code)) <= {*hotplug.__all__, "ray"}
+            used = set(re.findall(r"\bhotplug\.(\w+)", code))
+            assert used <= {*hotplug.__all__, "asgi", "ray", "wsgi"}
 
 
 @each_page

@@ -1,8 +1,25 @@
-from hotplug import hookimpl
+"""Takes a share off every price. The share is in discount.toml."""
 
-RATE = 0.10
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import shop
+
+import hotplug
 
 
-@hookimpl(wrapper=True)
-def price():
-    return round((yield) * (1 - RATE), 2)
+@dataclass(frozen=True)
+class Discount:
+    rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rate < 1:
+            raise ValueError("rate must be at least 0, and below 1")
+
+
+discount = hotplug.config(Discount)
+
+
+@hotplug.implements(shop.price, wrapper=True)
+def reduced() -> Generator[None, float, float]:
+    return round((yield) * (1 - discount.rate), 2)

@@ -1,25 +1,40 @@
-"""Counts quotes across reloads, and serves the counts on a route of its own."""
+"""Counts quotes across reloads, and serves the counts to those who have the token."""
 
-from collections import Counter
+import collections
+import secrets
+from dataclasses import dataclass
 
-from shop import api
+import shop
+from fastapi import FastAPI, Header, HTTPException
 
-from hotplug import hookimpl, keep, while_live
-
-counts = keep("counts", Counter)
-
-
-@hookimpl
-def quoted(item):
-    counts[item] += 1
+import hotplug
 
 
-@while_live
-def route():
-    @api.get("/stats")
-    def stats():
-        return {"quotes": counts}
+@dataclass(frozen=True)
+class Access:
+    token: hotplug.Secret
 
-    added = api.routes[-1]
-    yield
-    api.routes.remove(added)
+
+class QuoteCounter:
+    """The number of quotes for each item."""
+
+    def __init__(self) -> None:
+        self.counts: collections.Counter[str] = hotplug.keep("counts", collections.Counter)
+
+    @hotplug.implements(shop.quoted)
+    def count(self, item: str) -> None:
+        self.counts[item] += 1
+
+
+access = hotplug.config(Access)
+counter = hotplug.register(QuoteCounter())
+api = FastAPI()
+hotplug.mount("/stats", api)
+
+
+@api.get("/quotes")
+async def quotes(authorization: str = Header("")) -> dict[str, dict[str, int]]:
+    expected = f"Bearer {access.token.reveal()}"
+    if not secrets.compare_digest(authorization.encode(), expected.encode()):
+        raise HTTPException(401, "a token is needed")
+    return {"quotes": counter.counts}
