@@ -21,7 +21,8 @@ Rates = dict[str, float]
 
 @hotplug.hookpoint(firstresult=True)
 def price(
-    order: "list[Order]", rates: Rates, day: Annotated[dt.date, "a day"], *, mode: Literal["a"] = "a"
+    order: "list[Order]", rates: Rates, day: Annotated[dt.date, "a day"],
+    *, mode: Literal["a"] = "a"
 ) -> Decimal:
     return Decimal(0)
 
@@ -38,8 +39,7 @@ from __future__ import annotations
 import collections.abc
 import datetime as dt
 from decimal import Decimal
-from typing import Literal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from hotplug import hookimpl
 
@@ -75,9 +75,8 @@ def test_the_new_plugin_is_annotated_and_loads(launch, tmp_path, monkeypatch, is
     else:
         checker = [sys.executable, "-m", "pyright", "--pythonpath", sys.executable]
         offline = {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
-        assert (
-            "0 errors" in run("plugins/sale.py", cwd=tmp_path, command=checker, env=offline).stdout
-        )
+        done = run("plugins/sale.py", cwd=tmp_path, command=checker, env=offline)
+        assert done.stdout.startswith("0 errors"), done.stdout
 
 
 def test_annotations_that_cannot_be_imported_are_left_out(host, tmp_path, monkeypatch):

@@ -202,8 +202,8 @@ def test_the_public_names():
     assert " ".join(hotplug.__all__) == (
         "Attachment Event Frame Host HostStatus HotplugError Instrument PluginStatus Problem "
         "Profile Recorder Secret Session UsageError around background config hookimpl hookpoint "
-        "implements keep on_unload pinned read_bytes read_text register span start variants "
-        "while_live"
+        "implements keep mount on_unload pinned read_bytes read_text register retry_on_save span "
+        "start variants while_live"
     )
     assert all(inspect.getdoc(getattr(hotplug, name)) for name in hotplug.__all__)
 

@@ -45,11 +45,12 @@ class Annotator:
         return f"({ast.unparse(written.args)})" + (f" -> {_or_none(result)}" if result else "")
 
     def imports(self) -> tuple[list[str], list[str]]:
-        """Return the statements that import the standard library, and then the others."""
-        found = sorted({each for imports in self._names.values() for each in imports})
-        found.sort(key=lambda each: each.statement.startswith("from"))
-        standard = [e for e in found if e.module.partition(".")[0] in sys.stdlib_module_names]
-        return [e.statement for e in standard], [e.statement for e in found if e not in standard]
+        """Return the statements that import the standard library, and those for type checkers."""
+        found = {each for imports in self._names.values() for each in imports}
+        standard = {e for e in found if e.module.partition(".")[0] in sys.stdlib_module_names}
+        if others := found - standard:
+            standard.add(_from("typing", "TYPE_CHECKING"))
+        return _statements(standard), _statements(others)
 
     def _usable(self, node: ast.expr | None, bindings: dict[str, set[Import]]) -> ast.expr | None:
         try:
@@ -138,6 +139,18 @@ def _from(module: str, name: str) -> Import:
     if module.startswith("hotplug_plugins"):
         module = "." + module.partition(".")[2]
     return Import(module, f"from {module} import {name}")
+
+
+def _statements(imports: set[Import]) -> list[str]:
+    """Sort imports as isort does, with one statement for all the names of a module."""
+    lines = sorted(each.statement for each in imports if each.statement.startswith("import "))
+    names: dict[str, list[str]] = {}
+    for module, statement in sorted(each for each in imports if each.statement not in lines):
+        names.setdefault(module, []).append(statement.partition(" import ")[2])
+    for module, found in names.items():
+        found.sort(key=lambda name: not name.isupper())
+        lines.append(f"from {module} import {', '.join(found)}")
+    return lines
 
 
 def _parameters(arguments: ast.arguments) -> list[ast.arg]:

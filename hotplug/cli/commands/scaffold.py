@@ -23,7 +23,6 @@ def plugin_source(hooks: dict[str, Hook]) -> str:
     functions = [_implementation(name, hook, annotator) for name, hook in hooks.items()]
     standard, others = annotator.imports()
     projects = {hook.get("project") for hook in hooks.values()}
-    standard += ["from typing import TYPE_CHECKING"] * bool(others)
     blocks = ["from __future__ import annotations"] * bool(standard) + ["\n".join(standard)]
     blocks += ["import pluggy"] * any(projects)
     blocks += ["from hotplug import hookimpl"] * (None in projects)
