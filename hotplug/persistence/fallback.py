@@ -20,6 +20,18 @@ def is_current(state: HostState, source: GoodSource) -> bool:
     return source.is_in(state.units)
 
 
+def consistent(state: HostState, histories: Histories) -> Histories:
+    """Leave out each plugin that last served with an older helper than another plugin has since.
+
+    A helper has one version at a time, so its stored source would take the others back with it.
+    """
+    last = {name: it[-1] for name, it in histories.items() if it and name in state.units}
+    newest: dict[str, str] = {}
+    for name in sorted(last, key=lambda it: last[it].time or 0):
+        newest |= last[name].digests
+    return {name: histories[name] for name in last if last[name].digests.items() <= newest.items()}
+
+
 def begin(engine: Engine, sources: Mapping[str, GoodSource], otherwise: str) -> list[str]:
     """Queue these sources in place of the files, and return the plugins whose could be read."""
     state, found, causes = engine.state, {}, {}
@@ -73,7 +85,7 @@ def _sharing_changed_helpers(
     state: HostState, sources: Mapping[str, GoodSource], histories: Histories
 ) -> dict[str, GoodSource]:
     """A helper has one version at a time. So all its importers go back with it, as in a reload."""
-    others = {name: it[-1] for name, it in histories.items() if it and name in state.units}
+    others = {name: it[-1] for name, it in histories.items()}
     found, unvisited = dict(sources), list(sources.values())
     while unvisited:
         digests = unvisited.pop().digests.items()

@@ -71,10 +71,9 @@ class Restore:
 
     def _hold_back_changes(self) -> None:
         state, changed = self._state, {}
-        for name, sources in self._histories.items():
-            unit = state.units.get(name)
-            is_free = unit and not unit.entry and not state.overrides.has_earlier_source(name)
-            if is_free and sources and not fallback.is_current(state, sources[-1]):
+        for name, sources in fallback.consistent(state, self._histories).items():
+            is_free = not (state.units[name].entry or state.overrides.has_earlier_source(name))
+            if is_free and not fallback.is_current(state, sources[-1]):
                 changed[name] = sources[-1]
         self._held_back = fallback.begin(self._engine, changed, "there is no trial")
         state.candidates.postponed = {name: state.disk[name].sha256 for name in self._held_back}
@@ -99,7 +98,7 @@ class Restore:
                 runtime.queue.add(state.use_disk(failed))
             runtime.load_queued()
         histories = {name: it for name, it in self._histories.items() if name not in failed}
-        fallback.serve_last_good(self._engine, histories)
+        fallback.serve_last_good(self._engine, fallback.consistent(state, histories))
         while self._free_required():
             runtime.load_queued()
         self._histories = {}

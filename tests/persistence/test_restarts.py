@@ -138,6 +138,18 @@ def test_the_importers_of_a_changed_helper_go_back_together(program):
 
 
 @pytest.mark.parametrize("settings", [{}, {"canary": 0.1}])
+def test_a_plugin_that_had_failed_takes_no_other_back_to_an_older_helper(program, settings):
+    using = answering("_words.WORD", "import _words")
+    host = program.start({"a.py": using, "b.py": using, "_words.py": "WORD = 'old'"})
+    host.disable("b")
+    host.write("_words.py", "WORD = 'new'")
+    host.write("b.py", BROKEN)
+    host.enable("b")
+    assert states(program.start(**settings)) == {"a": "live", "b": "failed"}
+    assert answers(program.greet) == {"['new']"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"canary": 0.1}])
 def test_broken_configuration_falls_back_with_its_plugin(program, settings):
     program.start({"a.py": configured(), "a.toml": "max_amount = 1"})
     host = program.start({"a.toml": "max_amount = 'many'"}, **settings)
