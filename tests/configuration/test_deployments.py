@@ -129,6 +129,20 @@ def test_a_rollback_reaches_a_later_sibling_and_stores_no_secret(launch, tmp_pat
     program.prints("[(1, 'second-key', 'v1')]")
 
 
+def test_a_restart_serves_the_stored_files_with_the_newest_secret(make_host, tmp_path):
+    write(tmp_path / "secrets/key", "first-key")
+    for name, text in {"fraud.py": FRAUD, "fraud.toml": settings(1), "words.txt": "v1"}.items():
+        write(tmp_path / "plugins" / name, text)
+    make_host(state_dir=tmp_path / "state").start().stop()
+    write(tmp_path / "plugins/fraud.toml", "api_key = 'pasted-key'")
+    write(tmp_path / "plugins/words.txt", "v2")
+    write(tmp_path / "secrets/key", "second-key")
+    with make_host(state_dir=tmp_path / "state") as host:
+        assert declare_greet(host)() == [(1, "second-key", "v1")]
+    stored = b"".join(p.read_bytes() for p in (tmp_path / "state").rglob("*") if p.is_file())
+    assert b"secrets/key" in stored and b"-key" not in stored
+
+
 @pytest.fixture
 def site(tmp_path, make_host):
     """A signed folder whose plugin reads its configuration and one data file."""
