@@ -59,6 +59,25 @@ def test_flamegraph_pl_reads_collapsed(tmp_path):
     assert not done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("go"), reason="needs `go tool pprof`, from Debian's golang-go")
+def test_pprof_reads_the_times_lines_and_labels(tmp_path):
+    def pprof(*flags, profile=None):
+        command = ["go", "tool", "pprof", *flags, written(tmp_path, "pprof", profile)]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        return " ".join(done.stdout.split())
+
+    top = pprof("-top", "-lines")
+    assert "Type: wall" in top
+    assert "Duration: 8s, Total samples = 10s" in top
+    assert "5s 50.00% price [tax generation 2] /srv/plugins/tax.py:2" in top
+    assert "7s 70.00% main /srv/app.py:3" in top
+    assert "accounting for 7s" in pprof("-top", "-tagfocus", "plugin=^tax$")
+    assert "accounting for 5s" in pprof("-top", "-tagfocus", "generation=^2$")
+    assert "accounting for 8s" in pprof("-top", "-tagfocus", "thread=MainThread")
+    assert "wall/nanoseconds" in pprof("-raw", profile=Profile())
+
+
 @given(st.lists(st.tuples(st.text("abc", min_size=1, max_size=4), st.floats(1e-7, 1e-2))))
 def test_chrome_bars_nest_and_add_up(samples):
     profile = Profile()

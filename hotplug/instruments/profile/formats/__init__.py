@@ -19,6 +19,7 @@ FILES = {
     "speedscope": "profile.speedscope.json",
     "chrome": "profile.trace.json",
     "collapsed": "profile.collapsed",
+    "pprof": "profile.pb.gz",
     "pstats": "profile.pstats",
 }
 """Each format has a module of its name, with a function `render(profile) -> bytes`."""
