@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import time
 from collections.abc import Mapping
 from typing import Any
 
 MARK = "__hotplug__"
 """The global under which each of a generation's modules holds its `Origin`."""
+IMPORTED_AT = time.time()
+"""When the host's code was imported, here or in the process that this one was forked from."""
 WITHHELD = "the details are withheld, as the file is encrypted; check its plain text, and the key"
 
 

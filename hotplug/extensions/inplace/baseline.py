@@ -6,21 +6,17 @@ import contextlib
 import dis
 import importlib.util
 import marshal
-import math
-import os
-import sys
-import time
 from collections.abc import Iterator
 from types import CodeType
 
 from hotplug.base import log
+from hotplug.base.process_age import process_start
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Item
 from hotplug.extensions.inplace.source import Source
 from hotplug.patching import layers, running
 
-_FORKED_WITHOUT_EXEC = 0x40
 _BYTECODE_HEADER = 16
 _SET_BY_THE_COMPILER = ("__firstlineno__", "__static_attributes__")
 
@@ -30,7 +26,7 @@ def reconstruct(disk: Source, changed_at: float, namespace: Namespace) -> Source
 
     If only function bodies have changed since, that is the text on disk with the imported code.
     """
-    if changed_at < _process_start():
+    if changed_at < process_start():
         return disk
     try:
         compiled = disk.code
@@ -104,18 +100,3 @@ def _warn_of_doubt(path: str) -> None:
         "host started; its functions and constants are up to date, but if other top-level code "
         "was edited meanwhile, restart the program"
     )
-
-
-def _process_start() -> float:
-    """Return a time before which this process had imported nothing, if the system tells one."""
-    if sys.platform != "linux":
-        return -math.inf
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
-        return -math.inf
-    if int(fields[6]) & _FORKED_WITHOUT_EXEC:  # Its parent may have imported the module long ago.
-        return -math.inf
-    started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - started)

@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from hotplug.base import paths
@@ -19,6 +20,10 @@ from hotplug.instruments import trimming
 from hotplug.instruments.builtin.trace.records import CodeLocation
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
+from hotplug.instruments.stack.source_text import CHANGED, SourceFiles, with_nested
+from hotplug.patching import running
+from hotplug.patching.attributes import is_a, namespace_of
+from hotplug.patching.layers import is_trampoline, original_code
 
 MAX_LINES = 50
 MAX_BOOKKEEPING = 128 * 2**20
@@ -50,6 +55,10 @@ class Memory(Instrument):
         self._after: tracemalloc.Snapshot | None = None
         self._files: dict[str, CodeLocation] = {}
         """Each plugin file that has been seen, as its latest generation has it."""
+        self._versions: dict[str, set[bytes]] = {}
+        """Each plugin file, as all the generations that have been seen have it."""
+        self._on_disk = SourceFiles()
+        self._live_code: dict[str, list[CodeType]] = {}
         self._reloaded: set[str] = set()
         self._notes: list[str] = []
         self._began: float | None = None
@@ -103,6 +112,7 @@ class Memory(Instrument):
                     self._reloaded.update([generation.label] if known else [])
                     owner = generation.label, generation.number
                     self._files[file] = CodeLocation("", file, 0, *owner, source)
+                    self._versions.setdefault(file, set()).add(source)
 
     def _growth(self) -> Json:
         rss = trimming.resident_bytes()
@@ -116,7 +126,9 @@ class Memory(Instrument):
                 blocks[key] += count
                 plugins[key[1]] += size
         for name in sorted(self._reloaded):
-            self._notes.append(f"{name} reloaded meanwhile; its lines are shown as they are now")
+            self._notes.append(
+                f"{name} reloaded meanwhile; a line's growth may be of any generation"
+            )
         return {
             "seconds": self._seconds,
             "bytes": plugins.total(),
@@ -124,12 +136,24 @@ class Memory(Instrument):
             "rss_after": rss,
             "plugins": [{"plugin": name, "bytes": size} for name, size in plugins.most_common()],
             "lines": [
-                _line(*key) | {"bytes": size, "blocks": blocks[key]}
+                self._line(*key) | {"bytes": size, "blocks": blocks[key]}
                 for key, size in sizes.most_common(MAX_LINES)
                 if size > 0
             ],
             "notes": self._notes,
         }
+
+    def _line(self, location: CodeLocation, plugin: str | None) -> Json:
+        file, line = location.file or "", location.line or 0
+        if file in self._versions:
+            sources = self._versions[file]
+            texts = {location._replace(source=each).text(self._on_disk) for each in sources}
+            text = texts.pop() if len(texts) == 1 else CHANGED
+        else:
+            if not (self._on_disk[file].is_unchanged or file in self._live_code):
+                self._live_code[file] = list(_live_code(file))
+            text = self._on_disk[file].line(line, self._live_code.get(file, ()))
+        return {"file": file, "line": line, "plugin": plugin, "text": text.strip()[:240]}
 
     def _changes(self) -> Iterator[tuple[Iterable[tracemalloc.Frame], int, int]]:
         assert self._after is not None
@@ -157,13 +181,16 @@ class Memory(Instrument):
         return location._replace(line=frame.lineno), plugin
 
 
-def _line(location: CodeLocation, plugin: str | None) -> Json:
-    return {
-        "file": location.file,
-        "line": location.line,
-        "plugin": plugin,
-        "text": location.text().strip(),
-    }
+def _live_code(file: str) -> Iterator[CodeType]:
+    """Yield the code of a file that can still run: tracemalloc records only files and lines."""
+    modules = (each for each in list(sys.modules.values()) if is_a(each, ModuleType))
+    namespaces = [names for names in map(namespace_of, modules) if names.get("__file__") == file]
+    codes = {frame.f_code for frame in running.frames()}
+    holders = running.referrers(*namespaces) if namespaces else []
+    codes |= {original_code(each) for each in holders if type(each) is FunctionType}
+    for code in codes:
+        if code.co_filename == file and not is_trampoline(code):
+            yield from with_nested(code)
 
 
 def _is_plumbing(file: str) -> bool:

@@ -1,9 +1,7 @@
-"""Turns the raw frames of live stacks into a profile's, and keeps no code or generation alive."""
+"""Turns the raw frames of live stacks into a profile's, and keeps no generation alive."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,12 +13,13 @@ from hotplug.base.origin import MARK, origin_of, source_lines
 from hotplug.base.paths import COMMAND, in_stdlib, is_machinery, is_users
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, SourceKey
 from hotplug.instruments.stack.snapshot import RawFrame
+from hotplug.instruments.stack.source_text import SourceFile
+from hotplug.patching.layers import is_trampoline
 
 MAX_DEPTH = 256
 _MAX_LANDMARKS = 16
 _DEEPER = Frame("(deeper frames)")
-_MAX_FUNCTIONS = 50_000
-_MAX_SOURCE = 2**21
+_MAX_FUNCTIONS, _MAX_FUNCTIONS_OF_FILE = 50_000, 5000
 _SHORT_FILE, _CONTEXT, _WIDEST = 400, 8, 400
 
 _SCAFFOLDING = {
@@ -58,6 +57,8 @@ class Symbolizer:
         self.profile = profile
         self._functions: dict[int, _Symbol] = {}
         self._loaded: dict[SourceKey, bytes] = {}
+        self._imported: dict[SourceKey, dict[int, tuple[CodeType, _Symbol]]] = defaultdict(dict)
+        """The code whose source no generation has kept, by its id."""
 
     def read(self, raw_frames: Iterable[RawFrame]) -> tuple[list[Frame], bool]:
         """Return a stack's frames, outermost first, and whether it is in a hook call or a span."""
@@ -105,16 +106,37 @@ class Symbolizer:
         for frame in self.profile.frames:
             wanted[frame.source].update((frame.line, frame.first_line))
         for key, numbers in wanted.items():
-            lines = source_lines(self._loaded[key] if key in self._loaded else _read(key[0]))
+            lines = self._lines_of(key)
             near = {n + step for n in numbers for step in range(-_CONTEXT, _CONTEXT + 1)}
             self.profile.sources[key] = {
                 number: text.rstrip()[:_WIDEST]
-                for number, text in enumerate(lines, 1)
+                for number, text in lines.items()
                 if len(lines) <= _SHORT_FILE or number in near
             }
 
+    def _lines_of(self, key: SourceKey) -> dict[int, str]:
+        """Return a file's lines. Of one that has changed, only those that are known to be true."""
+        if key in self._loaded:
+            return dict(enumerate(source_lines(self._loaded[key]), 1))
+        if key not in self._imported:
+            return {}
+        if (file := SourceFile(key[0])).is_unchanged:
+            return dict(enumerate(file.lines, 1))
+        around: dict[int, str] = {}
+        sampled: dict[int, str] = {}
+        for code, symbol in list(self._imported[key].values()):
+            around |= (lines := file.lines_of(code))
+            for frame in list(symbol.lines.values()):
+                text = lines.get(frame.line, file.placeholder)
+                # Two versions of the file may have run, with different text at one line.
+                is_agreed = sampled.get(frame.line, text) == text
+                sampled[frame.line] = text if is_agreed else file.placeholder
+        return around | sampled
+
     def _learn(self, code: CodeType, names: Mapping[str, Any]) -> _Symbol:
         file, line, origin = code.co_filename, code.co_firstlineno, origin_of(names)
+        if "__jinja_template__" in names:
+            file = f"<template {file}>"  # Its lines are those of the Python that was made from it.
         frame = Frame(code.co_qualname, file, line, line)
         if origin and not file.startswith("<hotplug"):
             frame = frame._replace(plugin=origin.label, generation=origin.number)
@@ -124,6 +146,11 @@ class Symbolizer:
             self._functions.clear()
         role = "shown" if frame.plugin else _role(file, code.co_qualname)
         known = self._functions[id(code)] = _Symbol(weakref.ref(code), frame, role, {})
+        is_quoted = role == "shown" and not (file.startswith("<") or is_trampoline(code))
+        has_room = len(self._imported.get(frame.source, ())) < _MAX_FUNCTIONS_OF_FILE
+        if is_quoted and frame.source not in self._loaded and has_room:
+            _, earlier = self._imported[frame.source].setdefault(id(code), (code, known))
+            known = self._functions[id(code)] = known._replace(lines=earlier.lines)
         return known
 
 
@@ -172,11 +199,3 @@ def _role(file: str, function: str) -> Role:
         return "bottom"
     is_scaffolding = function in _SCAFFOLDING.get(in_stdlib(file), ()) or file == "<frozen runpy>"
     return "hidden" if is_scaffolding or is_machinery(file) else "shown"
-
-
-def _read(file: str) -> bytes:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(file) and os.path.getsize(file) <= _MAX_SOURCE:
-            with open(file, "rb") as stream:
-                return stream.read()
-    return b""

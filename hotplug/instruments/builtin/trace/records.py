@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import linecache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hotplug.base.origin import origin_of, source_lines
+from hotplug.instruments.stack.source_text import SourceFiles
 
 _MIN_C_SECONDS = 0.0001
 """A C function that took fewer seconds than this is left out of a tree."""
@@ -21,16 +21,20 @@ class CodeLocation(NamedTuple):
     line: int | None = None
     plugin: str | None = None
     generation: int | None = None
-    source: bytes | None = None
+    source: bytes | CodeType | None = None
+    """The file as its generation loaded it, or else the code that ran."""
 
-    def as_json(self, with_text: bool = False) -> dict[str, Any]:
+    def as_json(self, files: SourceFiles | None = None) -> dict[str, Any]:
+        """Return its fields. Given `files` to look in, they include its line's text."""
         found = dict(zip(self._fields[:-1], self, strict=False))
-        return found | {"text": self.text()} if with_text else found
+        return found if files is None else found | {"text": self.text(files)}
 
-    def text(self) -> str:
-        if not self.file or not self.line:
+    def text(self, files: SourceFiles) -> str:
+        if not self.file or not self.line or self.source is None:
             return ""
-        lines = linecache.getlines(self.file) if self.source is None else _lines(self.source)
+        if isinstance(self.source, CodeType):
+            return files[self.file].line(self.line, [self.source]).rstrip()[:240]
+        lines = _lines(self.source)
         return lines[self.line - 1].rstrip()[:240] if self.line <= len(lines) else ""
 
 
@@ -40,8 +44,8 @@ _lines = functools.lru_cache(maxsize=4, typed=True)(source_lines)
 def location_of(frame: FrameType, line: int | None) -> CodeLocation:
     code, origin = frame.f_code, origin_of(frame.f_globals)
     if origin is None:
-        return CodeLocation(code.co_qualname, code.co_filename, line)
-    source = origin.sources.get(code.co_filename)
+        return CodeLocation(code.co_qualname, code.co_filename, line, source=code)
+    source = origin.sources.get(code.co_filename, code)
     return CodeLocation(
         code.co_qualname, code.co_filename, line, origin.label, origin.number, source
     )
@@ -61,19 +65,19 @@ class CallNode:
         self.seconds = 0.0
         self.children: dict[object, CallNode] = {}
 
-    def as_json(self) -> dict[str, Any]:
-        return self.location.as_json(with_text=self.kind == "await") | {
+    def as_json(self, files: SourceFiles) -> dict[str, Any]:
+        return self.location.as_json(files if self.kind == "await" else None) | {
             "kind": self.kind,
             "from_line": self.at,
             "count": self.count,
             "errors": self.errors,
             "ms": _ms(self.seconds),
-            "calls": self.calls(),
+            "calls": self.calls(files),
         }
 
-    def calls(self) -> list[dict[str, Any]]:
+    def calls(self, files: SourceFiles) -> list[dict[str, Any]]:
         children = list(self.children.values())
-        return [c.as_json() for c in children if c.kind != "c" or c.seconds >= _MIN_C_SECONDS]
+        return [c.as_json(files) for c in children if c.kind != "c" or c.seconds >= _MIN_C_SECONDS]
 
 
 class CallRecord:
@@ -103,8 +107,8 @@ class CallRecord:
         self.is_cut = False
         self.is_done = False
 
-    def as_json(self) -> dict[str, Any]:
-        callers = [location.as_json(with_text=True) for location in self.callers]
+    def as_json(self, files: SourceFiles) -> dict[str, Any]:
+        callers = [location.as_json(files) for location in self.callers]
         found = self.root.location.as_json() | {
             "target": self.target,
             "kind": self.root.kind,
@@ -116,14 +120,15 @@ class CallRecord:
             "error": self.error,
             "caller": callers[0] if callers else None,
             "callers": callers,
-            "calls": self.root.calls(),
+            "calls": self.root.calls(files),
             "truncated": self.is_cut,
         }
         if self.args is not None:
             found |= {"args": self.args, "result": self.result}
         if self.lines:
             found["lines"] = [
-                location._replace(line=line).as_json(True) | {"hits": int(hits), "ms": _ms(seconds)}
+                location._replace(line=line).as_json(files)
+                | {"hits": int(hits), "ms": _ms(seconds)}
                 for location, lines in list(self.lines.items())
                 for line, (hits, seconds) in sorted(lines.items())
             ]

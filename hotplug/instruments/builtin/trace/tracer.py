@@ -24,6 +24,7 @@ from hotplug.instruments.builtin.trace.targets import (
 )
 from hotplug.instruments.interface import Instrument, Session
 from hotplug.instruments.options import check_flags, check_number
+from hotplug.instruments.stack.source_text import SourceFiles
 from hotplug.loading.generation import Generation
 from hotplug.patching import layers
 
@@ -70,6 +71,7 @@ class Tracer(Instrument):
         self._locks = locks.rlocks_by_pid()
         """This lock guards `_live`, which the thread of a commit also adds to."""
         self._next_search = 0.0
+        self._files = SourceFiles()
 
     def start(self, session: Session) -> None:
         self._session = session
@@ -128,8 +130,10 @@ class Tracer(Instrument):
 
     def _emit_finished(self) -> None:
         finished = self._calls.finished
+        if finished:
+            self._files.drop_outdated()
         for _ in range(len(finished)):
-            self._session.emit(finished.popleft().as_json())
+            self._session.emit(finished.popleft().as_json(self._files))
 
     def _intercept(self, impl: Impl) -> Impl:
         """Add the targets in an implementation's generation, and return it unchanged.
