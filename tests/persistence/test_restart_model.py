@@ -12,6 +12,7 @@ from support.restarts import BROKEN, history
 from support.trials import answers
 
 FILES = ["a.py", "b.py", "c.py", "_shared.py", "words.txt"]
+SEEDS = [16, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8))]
 READ = "import hotplug\nN = int(hotplug.read_text('words.txt'))"
 
 
@@ -45,7 +46,7 @@ def act(host, chance, actions):
 
 
 @pytest.mark.parametrize("canary", [0, 0.5])
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 3))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_restart_changes_nothing(program, seed, canary):
     chance, settings = random.Random(seed), {"canary": canary, "auto_promote": False}
     actions = ["disable", "enable", "enable", "reload"] + ["promote"] * 3 * bool(canary)
@@ -55,9 +56,7 @@ def test_a_restart_changes_nothing(program, seed, canary):
             act(program.host, chance, actions)
         program.host.sync()
         # A plugin that was enabled on a broken or untried file gets its last good source back.
-        idle = {
-            name for name, state in states(program.host).items() if state in ("failed", "trial")
-        }
+        idle = {name for name, it in states(program.host).items() if it in ("failed", "trial")}
         before = seen_by_users(program, idle)
         print("restart")
         program.start(**settings).sync()
