@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hotplug.base.errors import Problem
 from hotplug.base.reports import Place
 from hotplug.base.text import counted
+from hotplug.instruments.stack.plugin_calls import place_of
 from hotplug.metrics.under_way import Call
 from hotplug.rollout import verdict
 from hotplug.rollout.meters import CandidateMeter, ServingMeter
@@ -41,18 +42,18 @@ class Comparison:
         self.slowest = 0.0
         """No call that has returned, on either side, took more seconds than this."""
 
-    def read(self, under_way: Sequence[Call]) -> Evidence:
+    def read(self, under_way: Sequence[Call], slowdown: float) -> Evidence:
         ours = self.candidate.times()
         theirs = self.serving.times() if self.has_serving_code else {}
         self.slowest = max([0.0, *ours, *theirs])
         least = _LATE_AFTER if theirs else HUNG_AFTER
         limit = self.timeout or max(least, _LATE_FACTOR * max(theirs or ours, default=0))
         self.candidate.late_after = math.inf if self.timeout else limit
+        self.candidate.slow_after = verdict.slow_limit(theirs, slowdown)
         late = [call for call in under_way if call.age > limit]
         overdue = [call for call in late if call.meter is self.candidate]
         serving_overdue = sum(call.meter is self.serving for call in late)
-        if overdue:
-            serving_overdue += len(self.serving.untimed)  # Their age is unknown.
+        serving_overdue += self.serving.count_older_than(limit)
         warm = self.candidate.warm
         return Evidence(
             self,
@@ -121,8 +122,6 @@ def _where(evidence: Evidence) -> Problem:
     if not evidence.overdue:
         assert evidence.comparison.place is not None
         return evidence.comparison.place.problem("rejected", "")
-    from hotplug.instruments.stack.plugin_calls import place_of  # It is slow to import.
-
     remark = f"\nstill under way, which the rejection cannot stop: {len(evidence.overdue):,}"
     return place_of(evidence.overdue[0]).problem("rejected", remark)
 

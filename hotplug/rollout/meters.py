@@ -5,8 +5,10 @@ The counts that they add to a `Meter`'s take no lock. Without a GIL, one may now
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,14 +16,14 @@ from contextvars import ContextVar
 from hotplug.base import exceptions, reports
 from hotplug.base.errors import Problem
 from hotplug.hooks.dispatch.pinning import current_pin
+from hotplug.metrics.counts import value_of
 from hotplug.metrics.meters import Meter, Reading, seconds_of
 from hotplug.rollout import verdict
 from hotplug.rollout.verdict import Tally, Times
 
-SAMPLE_EVERY = 7
-_QUICK = 20e-6
-"""If the serving code's median is below this many seconds, only some of its calls are timed."""
-_SLOW_NANOSECONDS = 1_000_000
+QUICK = 50e-6
+"""Calls that take fewer seconds than this have no bearing on a verdict."""
+_MAX_WEIGHT = 251
 _MAX_KINDS = 16
 
 faults: ContextVar[list[object] | None] = ContextVar("hotplug_faults", default=None)
@@ -60,21 +62,36 @@ class SideMeter(Meter):
 
 
 class ServingMeter(SideMeter):
-    """The serving code's meter. It sees most of the calls, so it times only some of quick ones."""
+    """The serving code's meter. It counts every call, but keeps the times of few quick ones."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_sampling = False
-        self.untimed: list[None] = []
-        """This has an item for each call that is under way and is not being timed."""
-        self._next_review = 64
+        self.numbers = itertools.count()
+        """It numbers the calls through the light proxies."""
+        self.under_way: dict[int, float] = {}
+        """By number, this has the `perf_counter` at which each of those calls began."""
+        self.due = 0
+        """The time of the call with this number is kept even if it is quick."""
+        self._weight = 1
 
     def add(self, nanoseconds: int, calls: int = 1) -> None:
         self.calls += 1
         Meter.add(self, nanoseconds, calls)
-        if self.calls >= self._next_review:
-            self._next_review = self.calls + 4096
-            self.is_sampling = verdict.median(self.times()) < _QUICK
+
+    def add_time(self, number: int, seconds: float) -> None:
+        """Keep a slow call's time, or that of a quick call which stands for those before it."""
+        Meter.add(self, int(seconds * 1e9), 1 if seconds > QUICK else self._weight)
+        if number >= self.due:
+            self._weight = min(number // 16 + 1, _MAX_WEIGHT)
+            self.due = number + self._weight
+
+    def tally(self, overdue: int) -> Tally:
+        running, tally = len(self.under_way), super().tally(overdue)
+        return tally._replace(calls=tally.calls + value_of(self.numbers) - running)
+
+    def count_older_than(self, seconds: float) -> int:
+        now = time.perf_counter()
+        return sum(now - began > seconds for began in self.under_way.copy().values())
 
 
 class CandidateMeter(SideMeter):
@@ -84,6 +101,8 @@ class CandidateMeter(SideMeter):
         super().__init__()
         self.late_after = math.inf
         """A call that takes more seconds than this counts as an error."""
+        self.slow_after = 0.001
+        """A call that takes fewer seconds than this cannot lead to a rejection for speed."""
         self.warm: Reading | None = None
         """This is the reading at the end of the warm-up."""
         self._on_answer, self._judge = on_answer, judge
@@ -100,11 +119,10 @@ class CandidateMeter(SideMeter):
         Meter.add(self, nanoseconds, calls)
         if self.calls >= verdict.WARM_UP and self.warm is None:
             self.warm = self.read()
-        if nanoseconds > _SLOW_NANOSECONDS:
-            if nanoseconds / 1e9 > self.late_after:
-                self.count_overrun()
-            elif self.calls % 4 == 0:
-                self._judge()
+        if (seconds := nanoseconds / 1e9) > self.late_after:
+            self.count_overrun()
+        elif seconds > self.slow_after and self.calls % 2 == 0:
+            self._judge()
         self._on_answer()
 
     def count_error(self) -> None:

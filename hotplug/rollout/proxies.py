@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from time import perf_counter
 from typing import Any
 
 from hotplug.base import exceptions
 from hotplug.hooks.model.provider import Impl
 from hotplug.metrics.proxies import Measurable, proxy
-from hotplug.rollout.meters import SAMPLE_EVERY, ServingMeter, SideMeter
+from hotplug.rollout.meters import QUICK, ServingMeter, SideMeter
 
 Function = Callable[..., Any]
 
@@ -40,58 +40,48 @@ def _metered(impl: Measurable, flags: int, meter: SideMeter) -> Function:
     function = impl.function
     if flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR) and not impl.wraps:
         return proxy(impl, functools.partial(_with_watched_items, function, meter), meter)
-    timed = proxy(impl, function, meter)
     if impl.wraps or impl.timeout or impl.awaited == "maybe" or not isinstance(meter, ServingMeter):
-        return timed
-    sample = _sampled_awaited if impl.awaited == "yes" else _sampled
-    return sample(function, timed, proxy(impl, function, meter, SAMPLE_EVERY), meter)
+        return proxy(impl, function, meter)
+    return (_light_awaited if impl.awaited == "yes" else _light)(function, meter)
 
 
-def _sampled(
-    function: Function, timed: Function, weighted: Function, meter: ServingMeter
-) -> Function:
-    """Count every call and error of a quick function, but time only some."""
-    turns, untimed = itertools.cycle(range(SAMPLE_EVERY)), meter.untimed
+# Most calls go to the serving code, so its proxies do less: they do not note where a call runs.
 
-    def sampled(*args: Any, **kwargs: Any) -> Any:
-        if not meter.is_sampling:
-            return timed(*args, **kwargs)
-        if not next(turns):
-            return weighted(*args, **kwargs)
-        untimed.append(None)
+
+def _light(function: Function, meter: ServingMeter) -> Function:
+    numbers, under_way = meter.numbers, meter.under_way
+
+    def measured(*args: Any, **kwargs: Any) -> Any:
+        under_way[number := next(numbers)] = began = perf_counter()
         try:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)
         except (Exception, SystemExit) as error:
             _count_error(meter, error)
             raise
         finally:
-            untimed.pop()
-            meter.calls += 1
+            del under_way[number]
+            if (spent := perf_counter() - began) > QUICK or number >= meter.due:
+                meter.add_time(number, spent)
 
-    return sampled
+    return measured
 
 
-def _sampled_awaited(
-    function: Function, timed: Function, weighted: Function, meter: ServingMeter
-) -> Function:
-    turns, untimed = itertools.cycle(range(SAMPLE_EVERY)), meter.untimed
+def _light_awaited(function: Function, meter: ServingMeter) -> Function:
+    numbers, under_way = meter.numbers, meter.under_way
 
-    async def sampled(*args: Any, **kwargs: Any) -> Any:
-        if not meter.is_sampling:
-            return await timed(*args, **kwargs)
-        if not next(turns):
-            return await weighted(*args, **kwargs)
-        untimed.append(None)
+    async def measured(*args: Any, **kwargs: Any) -> Any:
+        under_way[number := next(numbers)] = began = perf_counter()
         try:
             return await function(*args, **kwargs)
         except (Exception, SystemExit) as error:
             _count_error(meter, error)
             raise
         finally:
-            untimed.pop()
-            meter.calls += 1
+            del under_way[number]
+            if (spent := perf_counter() - began) > QUICK or number >= meter.due:
+                meter.add_time(number, spent)
 
-    return sampled
+    return measured
 
 
 def _count_error(meter: SideMeter, error: BaseException) -> None:

@@ -132,7 +132,9 @@ class Trial:
 
     def _evidence(self) -> list[Evidence]:
         calls = under_way.calls()
-        return [each.read(calls) for each in self.comparisons.values()]
+        return [
+            each.read(calls, self._settings.trial_slowdown) for each in self.comparisons.values()
+        ]
 
     def _faults(self, evidence: list[Evidence]) -> Iterator[Problem]:
         """The hooks are tested together and apart: a busy one's errors may hide a rare one's."""

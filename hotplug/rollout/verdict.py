@@ -11,9 +11,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-WARM_UP = 9
+WARM_UP = 7
 """The times of a candidate's first calls are left out, because of imports, caches and JITs."""
-MIN_TIMED = 15
+MIN_TIMED = 13
 _MIN_SLOWER = 0.001
 _LEVEL = 5e-4
 """The test is repeated after every error, so the nth must pass at this level divided by n."""
@@ -58,13 +58,13 @@ def is_slower(candidate: Times, serving: Times, share: float, slowdown: float) -
     """
     if sum(candidate.values()) < MIN_TIMED or not may_be_slower(candidate, serving, slowdown):
         return False
-    limit = _limit(serving, slowdown)
+    limit = slow_limit(serving, slowdown)
     ours, theirs = (sum(n for t, n in side.items() if t > limit) for side in (candidate, serving))
     return _is_beyond_chance(ours, theirs, share)
 
 
 def may_be_slower(candidate: Times, serving: Times, slowdown: float) -> bool:
-    return bool(candidate and serving) and median(candidate) > _limit(serving, slowdown)
+    return bool(candidate and serving) and median(candidate) > slow_limit(serving, slowdown)
 
 
 def median(times: Times) -> float:
@@ -72,8 +72,9 @@ def median(times: Times) -> float:
     return next(time for time in sorted(times) if (left := left - times[time]) <= 0)
 
 
-def _limit(serving: Times, slowdown: float) -> float:
-    usual = median(serving)
+def slow_limit(serving: Times, slowdown: float) -> float:
+    """Return the seconds beyond which a call is too slow."""
+    usual = median(serving) if serving else 0
     return max(usual * slowdown, usual + _MIN_SLOWER)
 
 

@@ -32,11 +32,11 @@ def test_a_good_save_gets_its_share_and_is_promoted(start, logged):
     assert during.trial == {"mode": "canary", "sha256": after.sha256, "differences": 0} | counts
     assert (after.generation, after.trial, answers(greet)) == (2, None, {"['new']"})
     assert kinds(host) == ["loaded", "trial", "reloaded"]
-    assert logged[1] == "hotplug: a: on trial with 10% of calls"
+    assert logged[-3] == "hotplug: a: on trial with 10% of calls"
     assert re.fullmatch(
-        r"hotplug: a: promoted after its trial: 0 of \d+ calls went wrong, .*", logged[2]
+        r"hotplug: a: promoted after its trial: 0 of \d+ calls went wrong, .*", logged[-2]
     )
-    assert logged[3] == "hotplug: a: generation 2 is live"
+    assert logged[-1] == "hotplug: a: generation 2 is live"
 
 
 @pytest.mark.parametrize("errors", ["isolate", "raise"])
