@@ -4,11 +4,14 @@ VENV ?= .venv$(if $(filter python3,$(PYTHON)),,-$(shell $(PYTHON) -c 'import sys
 BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n 3
 
-.PHONY: demo test test-quick test-all lint bench soak clean
+.PHONY: demo demo-trial test test-quick test-all lint bench soak clean
 
 demo: $(VENV)/.product
 	@echo "Edit plugins/hello.py while this runs: change it, break it, delete it. Ctrl-C stops."
 	@$(BIN)/hotplug serve --app-dir examples/greeter app:main
+
+demo-trial: $(VENV)/.product
+	@$(BIN)/python examples/trial/shop.py
 
 test: lint $(VENV)/.optional
 	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)

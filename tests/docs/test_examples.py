@@ -10,8 +10,8 @@ import sys
 import httpx
 import pytest
 
-from support.common import ROOT, free_port, run, states, wait_until
-from support.manual import files
+from support.common import ROOT, free_port, run, states, wait_until, write
+from support.manual import README, blocks, files
 
 
 def copy(name, tmp_path):
@@ -28,6 +28,25 @@ def test_the_demo(launch):
     served = launch("serve", "--app-dir", "examples/greeter", "app:main", cwd=ROOT)
     served.prints("['hello world']")
     served.logs("hotplug: live: hello, log_levels, memory_alarm")
+
+
+def test_the_demo_of_a_trial(launch):
+    demo = launch(ROOT / "examples/trial/shop.py", command=[sys.executable])
+    assert demo.wait() == 0
+    printed = re.sub(r"of \d+", "of N", f"{demo.stderr}\n{demo.stdout}")
+    for page in (README, ROOT / "docs/trials.md"):
+        shown = next(code for _, code in blocks(page) if "on trial with" in code)
+        assert re.sub(r"of \d+", "of N", shown).strip() in printed
+
+
+def test_serving_with_a_canary(launch, tmp_path):
+    write(tmp_path / "app.py", files(README)["app.py"].replace("sleep(1)", "sleep(0.001)"))
+    hello = write(tmp_path / "plugins/hello.py", files(README)["plugins/hello.py"])
+    served = launch("serve", "app:main", "--canary", "10%")
+    served.prints("hello world")
+    edit(hello, "{name}", "{nmae}")
+    served.logs("rejected, generation 1 keeps serving: 4 of 4 calls raised")
+    served.prints("hello world")
 
 
 def test_the_fastapi_service(tmp_path, launch):

@@ -44,6 +44,7 @@ MERGE = "hotplug merge rank0 rank1 torch-trace.json.gz -o all.json"
 TUNE = "hotplug tune multiply"
 FLASK = "hotplug serve -m flask -- --app shop run"
 ELSEWHERE = {
+    "hotplug serve app:main --canary 10%": "docs/test_examples.py",
     "hotplug dev shop.py": "patching/test_everyday_guide.py",
     "hotplug serve shop.py --patch .": "patching/test_everyday_guide.py",
     "hotplug dev -m uvicorn -- app:api": "patching/test_patching_frameworks.py",
