@@ -57,12 +57,12 @@ def direct_caller(app):
     return lambda: app(dict(scope), discard, discard)
 
 
-async def server_caller(app):
+async def server_caller(app, parser: str):
     """Ask uvicorn over loopback. The client shares its thread, and is a few lines of asyncio."""
 
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    config = uvicorn.Config(app, log_level="error", lifespan="off")
+    config = uvicorn.Config(app, http=parser, log_level="error", lifespan="off")
     config.load()
     state, loop = uvicorn.server.ServerState(), asyncio.get_running_loop()
     await loop.create_server(lambda: config.http_protocol_class(config, state, {}), sock=listener)
@@ -75,7 +75,7 @@ async def server_caller(app):
     return call
 
 
-async def added(bare, wrapped, rounds: int = 400, calls: int = 40) -> tuple[float, float]:
+async def added(bare, wrapped, rounds: int = 400, calls: int = 20) -> tuple[float, float]:
     """Return the median CPU time of a bare request, and of what neighbouring rounds differ by."""
 
     async def timed(call) -> float:
@@ -89,11 +89,11 @@ async def added(bare, wrapped, rounds: int = 400, calls: int = 40) -> tuple[floa
 
 
 async def overhead() -> None:
-    api = minimal()
-    wrapped = hotplug.asgi.Middleware(api)
+    both = (api := minimal(), hotplug.asgi.Middleware(api))
     for how, callers in (
-        ("under uvicorn", [await server_caller(app) for app in (api, wrapped)]),
-        ("with no server", [direct_caller(app) for app in (api, wrapped)]),
+        ("uvicorn with h11", [await server_caller(app, "h11") for app in both]),
+        ("uvicorn with httptools", [await server_caller(app, "httptools") for app in both]),
+        ("no server", [direct_caller(app) for app in both]),
     ):
         bare, extra = await added(*callers)
         what, share = f"middleware on a minimal FastAPI request, {how}", extra / bare

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import sys
 import types
 
@@ -11,6 +12,8 @@ import pytest
 import hotplug
 
 from support.common import declare_greet, hammering, plugin, saying, states, wait_until
+from support.installs import Scratch
+from support.operating import command
 
 CLEANING = "import probe, hotplug\nhotplug.on_unload(lambda: probe.note('cleaned'))"
 APPS = {
@@ -55,7 +58,8 @@ def client(kind, answer=lambda: "program", root="", **options):
     def get_wsgi(path):
         environ = {"REQUEST_METHOD": "GET", "SERVER_NAME": "test", "SERVER_PORT": "80"}
         environ |= {"SCRIPT_NAME": root, "PATH_INFO": path.encode().decode("latin-1")}
-        body = middleware(environ | {"wsgi.input": None}, lambda *_: None)
+        environ |= {"wsgi.input": None, "wsgi.url_scheme": "http"}
+        body = middleware(environ, lambda *_: None)
         try:
             return b"".join(body).decode()
         finally:
@@ -158,6 +162,37 @@ def test_a_mount_s_error_passes_with_a_note_and_is_counted(host, kind):
         client(kind)("/a")
     assert "raised in plugin a, generation 1" in caught.value.__notes__[0]
     assert plugin(host, "a").errors == 1
+
+
+def test_a_mount_s_requests_are_counted_in_the_metrics(make_host, kind):
+    host, get = make_host(metrics=True).start(), client(kind)
+    host.write("a.py", mounting("a", "/a", kind=kind))
+    assert {get("/a") for _ in range(3)} == {"a /a "}
+    assert re.search(r'hotplug_calls_total\{.*"/a".*\} 3', command("metrics").stdout)
+
+
+def test_a_flask_application_finds_the_templates_of_its_package(host):
+    source = """
+        import flask, hotplug
+        app = flask.Flask(__name__)
+        app.get("/page", endpoint="page")(lambda: flask.render_template("page.html", number={}))
+        hotplug.mount("/a", app)
+    """
+    host.write("a/templates/page.html", "page {{ number }}", sync=False)
+    for number in (1, 2):
+        host.write("a/__init__.py", source.format(number))
+        assert client("wsgi")("/a/page") == f"page {number}"
+    wait_until(lambda: plugin(host, "a").lingering == 0)
+
+
+def test_an_installed_plugin_mounts_and_is_upgraded(tmp_path, launch):
+    env = Scratch(tmp_path, launch)
+    env.serve()
+    request = "hotplug.wsgi.Middleware(print)({'PATH_INFO': '/a'}, lambda *_: None)"
+    for version in (1, 2):
+        env.install({"acme/__init__.py": mounting(f"v{version}", "/a")}, version)
+        assert env.plugins()["shiny"]["mounts"] == ["/a"]
+        assert env.ask(f"next({request}).decode()") == f"v{version} /a "
 
 
 def test_a_request_keeps_its_commit_and_then_lets_go(host, greet, probe, kind):
