@@ -18,6 +18,7 @@ from support.servers import GUNICORN, START, WEB, all_answer
 from support.trust import Site, needs_ssh_keygen
 
 SERVE = ("serve", "app:main", "--state-dir", "state", "--no-group")
+UWSGI = os.path.join(os.path.dirname(sys.executable), "uwsgi")
 EDITOR = """
 import itertools, os, sys, hotplug
 from pathlib import Path
@@ -200,3 +201,29 @@ def test_gunicorns_workers_agree_after_a_restart(launch, tmp_path, has_parent, i
     all_answer(port, ["a1", "b1", "c1"], process)
     found = [(p["state"], p["rolled_back"]) for host in hosts() for p in host["plugins"]]
     assert found == [("live", True), ("live", False), ("stale", False)] * (2 + has_parent)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists(UWSGI), reason="uWSGI has no build for this Python")
+def test_a_new_uwsgi_worker_drops_what_its_master_restored_if_that_has_ended(
+    launch, program, tmp_path
+):
+    host = program.start({f"{name}.py": saying(f"{name}1") for name in "abc"}, name="x")
+    host.write("a.py", saying("a2"))
+    host.rollback("a")
+    host.disable("b")
+    host = program.start({"c.py": saying("c2")}, name="x", canary=0.1)
+    host.rollback("c")
+    program.stop()
+    write(tmp_path / "hooks.py", HOOKS)
+    write(tmp_path / "web.py", WEB.format(start=START))
+    port, env = free_port(), {"HOTPLUG_STATE_DIR": "state", "HOTPLUG_NAME": "x"}
+    line = f"--master --processes 2 --module web:wsgi --http-socket 127.0.0.1:{port}"
+    server = launch(*line.split(), "--virtualenv", sys.prefix, command=[UWSGI], env=env)
+    all_answer(port, ["a1", "c1"], server)
+    pids = processes(2, server.explain)
+    for order in ("reload a", "enable b", "reload c"):
+        assert command(*order.split()).exit_code == 0
+    os.kill(pids[0], signal.SIGKILL)
+    wait_until(lambda: pids[0] not in processes(2, server.explain))
+    all_answer(port, ["a2", "b1", "c2"], server)

@@ -56,7 +56,10 @@ def restore(state: HostState, snapshot: OverridesSnapshot) -> set[str]:
     Stale plugins fall back to their last good source. The caller ends that after the load.
     """
     with state.lock:
-        names: set[str] = set()
+        # A worker of uWSGI has what its master took from a state folder, which may have ended.
+        names, retried = state.overrides.end_fallbacks(snapshot.stale), set[str]()
+        for ended in [it for it in state.overrides.rejections if it not in snapshot.rejections]:
+            retried |= state.overrides.forget_rejections(ended.plugin, state.units)
         for name in snapshot.disabled:
             state.overrides.set_disabled(name, True)
         for name, rollback in snapshot.rollbacks.items():
@@ -68,4 +71,4 @@ def restore(state: HostState, snapshot: OverridesSnapshot) -> set[str]:
             state.overrides.postpone(lambda name: name not in loadable)
         for name, good in snapshot.good.items():
             state.set_history(name, good)
-        return state.reconsider(names) | state.use_last_good(snapshot.stale)
+        return retried | state.reconsider(names) | state.use_last_good(snapshot.stale)
