@@ -16,7 +16,7 @@ PROGRAM = """
 import json, multiprocessing, os, sys, hotplug
 
 def start():
-    hotplug.start(canary=0.1, trial_calls=500)
+    hotplug.start(canary=0.1, trial_calls=500, adopt="".join(sys.argv[2:]) or None)
 
 def work(pipe, starts):
     if starts:
@@ -26,7 +26,10 @@ def work(pipe, starts):
         seen = []
         for key in range(count):
             with hotplug.pinned(key=key):
-                seen.append("".join(greet()) or "error")
+                try:
+                    seen.append("".join(greet()) or "error")
+                except KeyError:
+                    seen.append("error")
         pipe.send([os.getpid(), seen])
 
 if __name__ == "__main__":
@@ -45,6 +48,23 @@ if __name__ == "__main__":
         pipes[number].send(count)
         print(json.dumps(pipes[number].recv()), flush=True)
 """
+ADOPTED = """
+import pluggy
+class Specs:
+    @pluggy.HookspecMarker("tried")
+    def greet(self): ...
+manager = pluggy.PluginManager("tried")
+manager.add_hookspecs(Specs)
+greet = manager.hook.greet
+"""
+EXISTING = {
+    "around": (
+        "def greet(): ...",
+        "import hotplug\n@hotplug.around('hooks:greet')\ndef wrap(call): return [{}]",
+    ),
+    "adopt": (ADOPTED, "import pluggy\n@pluggy.HookimplMarker('tried')\ndef greet(): return {}"),
+}
+"""The program's module and a plugin, for programs that have no hook points."""
 SLOWER = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("forkserver", "spawn-siblings")]
 KINDS = ["fork", "spawn", "fork-siblings", *SLOWER]
 
@@ -52,11 +72,11 @@ KINDS = ["fork", "spawn", "fork-siblings", *SLOWER]
 class Program:
     """A first process that never imports the hook points, and workers that do."""
 
-    def __init__(self, launch, folder, kind):
-        write(folder / "hooks.py", HOOKS)
+    def __init__(self, launch, folder, kind, *adopt, hooks=HOOKS, plugin=None):
+        write(folder / "hooks.py", hooks)
         write(folder / "app.py", PROGRAM)
-        self.path, self.pids = write(folder / "plugins/a.py", saying("old")), {}
-        self.process = launch("-W", "ignore", "app.py", kind, command=[sys.executable])
+        self.path, self.pids = write(folder / "plugins/a.py", plugin or saying("old")), {}
+        self.process = launch("-W", "ignore", "app.py", kind, *adopt, command=[sys.executable])
         self.process.prints("ready")
 
     def calls(self, worker, count=20):
@@ -108,6 +128,22 @@ def test_workers_that_begin_during_a_trial_or_after_it_agree(program):
     assert command("promote", "a").exit_code == 1
     assert command("promote", "a", "--force").exit_code == 0
     assert {answer for worker in range(5) for answer in program.calls(worker)} == {"error"}
+
+
+@pytest.mark.parametrize("kind", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", EXISTING)
+def test_workers_of_an_existing_program_agree(launch, tmp_path, way, kind):
+    (hooks, source), adopt = EXISTING[way], ["tried"] * (way == "adopt")
+    program = Program(launch, tmp_path, kind, *adopt, hooks=hooks, plugin=source.format("'old'"))
+    assert set(program.calls(0)) == {"old"}
+    program.save(source.format("{}['country']"))
+    assert program.calls(1, 500).count("error") == 4
+    program.await_all("stale", "rejected")
+    assert {answer for worker in range(3) for answer in program.calls(worker, 200)} == {"old"}
+    program.save(source.format("'new'"))
+    program.calls(3, 8000)
+    program.await_all("live")
+    assert {answer for worker in range(5) for answer in program.calls(worker)} == {"new"}
 
 
 @pytest.mark.parametrize("program", ["fork", SLOWER[1]], indirect=True)
