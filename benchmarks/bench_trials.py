@@ -50,7 +50,7 @@ def cost(plugins: int, pure: bool) -> None:
         host.reload()
         assert all(call(a=1, b=2, c=3) == [1] * plugins for call in calls.values())
         off, idle, trying, theirs = best_of(
-            [f"{name}(a=1, b=2, c=3)" for name in calls], calls, 100
+            [f"{name}(a=1, b=2, c=3)" for name in calls], calls, rounds=60
         )
         assert host.status().plugin("p0").trial["calls"] > 1000
         for host in hosts:

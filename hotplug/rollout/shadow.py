@@ -107,7 +107,8 @@ def _comparing(
         differences.count += 1
         if len(differences.examples) < _MAX_EXAMPLES:
             example = _example(spec, arguments, expected, got, differences.formatter)
-            differences.examples.append(example | {"remark": remark})
+            if (example := example | {"remark": remark}) not in differences.examples:
+                differences.examples.append(example)
     got.error = None
 
 
