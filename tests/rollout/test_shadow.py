@@ -82,3 +82,5 @@ def test_status_shows_arguments_only_when_asked(start):
     [example] = json.loads(command("status", "a", "--args", "--json").stdout)["differences"]
     assert example["candidate"] == "'new'"
     assert command("status", "--args").exit_code == 2
+    greet("private")
+    assert command("status", "a", "--args").stdout.count(shown) == 1
