@@ -18,6 +18,7 @@ Any number of implementations may share a meter, and proxies may be nested.
 | `hookpoint(timeout=)` | one that is never read: its proxy only lists the calls under way |
 | `--metrics` | `SampledMeter`s in `totals.py`. Every call is counted, and only some are timed |
 
+A trial's serving side, which sees most calls, has lighter proxies: see `rollout/proxies.py`.
 Each thread only adds to counters of its own, and a reader takes differences, so neither locks.
 """
 

@@ -123,6 +123,20 @@ def test_a_hang_takes_few_calls_and_is_rejected_with_its_line(start, probe):
     assert "did not return within" in problem.message and problem.line == 5
 
 
+def test_one_call_that_hangs_for_long_rejects_it(start, probe, monkeypatch):
+    """A worker that has a single thread makes no second call."""
+    monkeypatch.setattr("hotplug.rollout.comparison.HUNG_AFTER", 1.1)
+    probe.release = threading.Event()
+    greet = declare_greet(host := start())
+    host.write("a.py", answering("probe.note(1) or probe.release.wait()", "import probe"))
+    with hammering(greet):
+        try:
+            wait_until(lambda: kinds(host)[-1] == "rejected")
+        finally:
+            probe.release.set()
+    assert probe.seen == [1] and "a call has not returned" in plugin(host, "a").problem.message
+
+
 def test_a_hang_on_both_sides_does_not_reject_it(start, probe):
     probe.release = threading.Event()
     probe.release.set()

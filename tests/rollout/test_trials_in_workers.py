@@ -66,7 +66,7 @@ EXISTING = {
 }
 """The program's module and a plugin, for programs that have no hook points."""
 SLOWER = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("forkserver", "spawn-siblings")]
-KINDS = ["fork", "spawn", "fork-siblings", *SLOWER]
+KINDS = ["fork", "spawn", pytest.param("fork-siblings", marks=pytest.mark.slow), *SLOWER]
 
 
 class Program:
