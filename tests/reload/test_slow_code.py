@@ -161,3 +161,29 @@ def test_a_helpers_error_is_reported_without_other_importers_lines(host):
         host.write(f"{name}.py", "import _shared", sync=False)
     host.write("_shared.py", "1 / 0")
     assert "a.py" not in plugin(host, "b").problem.detail
+
+
+def test_a_blocking_finalizer_in_a_failed_load_holds_up_nothing(host, greet, probe, gate):
+    class Connection:
+        def __del__(self):
+            probe.note(0)
+            gate.wait(60)
+
+    probe.Connection = Connection
+    host.write("a.py", "import probe\nconnection = probe.Connection()\n1 / 0", sync=False)
+    sync_aside(host)
+    wait_until(lambda: probe.seen)
+    host.write("b.py", saying("b"), sync=False)
+    sync_aside(host)
+    wait_until(lambda: greet() == ["b"])
+    assert states(host) == {"a": "failed", "b": "live"}
+
+
+def test_any_number_of_hung_loads_lets_the_rest_go_live(host, greet, gate, monkeypatch):
+    monkeypatch.setattr("hotplug.host.reload.queue._MANY_RELOADS", 2)
+    for name in "abc":
+        host.write(f"{name}.py", GATED, sync=False)
+    host.write("z.py", saying("z"), sync=False)
+    sync_aside(host)
+    wait_until(lambda: greet() == ["z"])
+    assert states(host) == {"z": "live"}

@@ -22,7 +22,9 @@ _OVERTAKE_AFTER = 0.1
 """After this many seconds, a reload no longer holds up those that touch other names."""
 _SPLIT_AFTER = 0.25
 """After this many seconds, a unit that is still loading no longer holds up its batch."""
-_MAX_SPLIT_RELOADS = 16
+_MANY_RELOADS = 16
+_SPLIT_LATER = 1.0
+"""This takes the place of `_SPLIT_AFTER` beside many reloads, as each of them has a thread."""
 _SUPERSEDE_AFTER = 1.0
 """After this many seconds, a load is given up if a newer save of the same source is waiting."""
 _TO_UNWIND = 0.25
@@ -160,13 +162,14 @@ class ReloadQueue:
             self._time_out(reload)
         elif age >= _SUPERSEDE_AFTER and self._is_superseded(reload, name):
             self._abandon(reload)
-        elif age >= _SPLIT_AFTER and self._may_split(reload) and (rest := reload.split()):
+        elif self._may_split(reload, age) and (rest := reload.split()):
             self.running.append(rest)
             self._split_off.append(rest)
 
-    def _may_split(self, reload: Reload) -> bool:
+    def _may_split(self, reload: Reload, age: float) -> bool:
         is_waiting_for_all = reload.batch.is_release or reload.prepared.interruptible
-        return not is_waiting_for_all and len(self.running) < _MAX_SPLIT_RELOADS
+        limit = _SPLIT_AFTER if len(self.running) < _MANY_RELOADS else _SPLIT_LATER
+        return age >= limit and not is_waiting_for_all
 
     def _is_superseded(self, reload: Reload, name: str) -> bool:
         then, now = reload.prepared.units, self._state.units

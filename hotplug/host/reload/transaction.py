@@ -88,6 +88,8 @@ class Reload:
         self._context, self._host = context, context.state
         self._joined: list[Generation] = []
         self._brake: locks.Flag | None = None
+        self._errors: list[BaseException | None] = []
+        """They hold failed loads' objects, whose finalizers must not run under the lock."""
 
     @property
     def is_undecided(self) -> bool:
@@ -118,6 +120,7 @@ class Reload:
                 if self.state is ReloadState.COMMITTED:
                     self._move_to(ReloadState.DONE)
             self._context.wake()
+            self._errors.clear()
 
     def prepare(self) -> None:
         """Run the new generations' code. No caller sees them yet."""
@@ -156,6 +159,7 @@ class Reload:
         fresh, on_trial = self.prepared.fresh.values(), set(self._host.candidates.generations())
         unused = [each for each in fresh if each.is_pending and each not in on_trial]
         leaving = [*self.prepared.withdrawn, *unused, *plan.leaving]
+        self._errors += (each.failure for each in unused)
         self._release_brake()
         self._host.claimed -= self.prepared.names
         for generation in leaving:
