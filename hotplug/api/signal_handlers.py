@@ -12,7 +12,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TypeVar
 
 from hotplug.base import log
@@ -26,7 +26,7 @@ _TIMEOUT = 2.0
 
 def run_command(engine: Engine, command: Callable[[], T], if_unfinished: T) -> T:
     """Run a command that waits for the host, and return its result."""
-    if not _is_in_handler():
+    if not _is_in_handler(sys._getframe()):
         return command()
     results: list[T] = []
     errors: list[Exception] = []
@@ -41,6 +41,10 @@ def run_command(engine: Engine, command: Callable[[], T], if_unfinished: T) -> T
             errors.append(error)
         done.set()
 
+    if _is_nested():  # If each handler waited inside the last, a burst would overflow the stack.
+        has_left.set()
+        engine.runtime.pool.submit(run)
+        return if_unfinished
     with engine.registry.loop.blocking():
         engine.runtime.pool.submit(run, urgent=True)
         if not done.wait(_TIMEOUT):
@@ -51,12 +55,19 @@ def run_command(engine: Engine, command: Callable[[], T], if_unfinished: T) -> T
     return results[0] if results else if_unfinished
 
 
-def _is_in_handler() -> bool:
+def _is_in_handler(innermost: FrameType) -> bool:
     if not threads.is_main():
         return False
     # `signal.getsignal` converts to enums, which would make each command 100 µs slower.
     codes = {_code_of(_signal.getsignal(number)) for number in range(1, _signal.NSIG)}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(innermost))
+
+
+def _is_nested() -> bool:
+    """Whether this handler has interrupted another one's command."""
+    frames = traceback.walk_stack(sys._getframe())
+    commands = [frame for frame, _ in frames if frame.f_code is run_command.__code__]
+    return len(commands) > 1 and _is_in_handler(commands[1])
 
 
 def _code_of(handler: object) -> CodeType | None:

@@ -40,7 +40,7 @@ class Pool:
         self._threads: dict[_Inbox, threading.Thread] = {}
         self._idle: list[_Inbox] = []
         self._busy_since: dict[_Inbox, float] = {}
-        self._is_closed = self._has_warned = False
+        self._is_closed = self._has_warned = self._is_ticking = False
 
     def open(self) -> None:
         """Start the resident threads, as far as the system allows."""
@@ -56,17 +56,26 @@ class Pool:
     def tick(self) -> float:
         """Start the waiting work that can start, and return when to try again."""
         with self._lock:
-            while queue := self._startable():
-                try:
-                    inbox = self._idle.pop() if self._idle else self._add_thread()
-                except RuntimeError as error:
-                    self._warn(error)
-                    return time.monotonic() + _RETRY_PAUSE
-                self._assign(inbox, queue.popleft())
-            if self._backlog:
-                return min(self._working(), default=0) + _OVERDUE
-            self._has_warned = False
-            return math.inf
+            if self._is_ticking:  # A signal handler or a finalizer has interrupted this thread.
+                return time.monotonic()
+            try:
+                self._is_ticking = True
+                return self._start_waiting()
+            finally:
+                self._is_ticking = False
+
+    def _start_waiting(self) -> float:
+        while queue := self._startable():
+            try:
+                inbox = self._idle.pop() if self._idle else self._add_thread()
+            except RuntimeError as error:
+                self._warn(error)
+                return time.monotonic() + _RETRY_PAUSE
+            self._assign(inbox, queue.popleft())
+        if self._backlog:
+            return min(self._working(), default=0) + _OVERDUE
+        self._has_warned = False
+        return math.inf
 
     def run_waiting_here(self) -> bool:
         """Run one piece of waiting work on the calling thread, and say whether there was any."""

@@ -91,6 +91,8 @@ def _apply() -> None:
     global _watcher
     if not (_pythons_action and is_installed()):
         return
+    if _read_action().function not in (None, _pythons_action):
+        return  # C code has set a handler of its own, which Python does not know of.
     if _is_wanted:
         _write_action(_pythons_action, _ON_STACK | _RESET_ON_DELIVERY)
     else:
@@ -105,9 +107,13 @@ def _apply() -> None:
 
 
 def _watch(stopped: locks.Flag) -> None:
-    while not stopped.wait(_POLL_EVERY) and is_installed():
+    while not stopped.wait(_POLL_EVERY):
+        if not is_installed():
+            continue  # The program may have taken the signal only for a while.
         action = _read_action()
-        if action.function is None and action.flags & _RESET_ON_DELIVERY:
+        if not action.flags & _RESET_ON_DELIVERY:
+            _apply()  # It has put our handler back with `signal.signal`, which drops the flag.
+        elif action.function is None:
             _on_unhandled()
             return
 

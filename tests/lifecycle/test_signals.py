@@ -152,3 +152,69 @@ def test_the_default_host_starts_again_after_finish(tmp_path):
     code = "import hotplug\ngreet = hotplug.hookpoint(name='greet')(lambda name: None)\n"
     code += "hotplug.start().finish()\nhotplug.start()\nprint(greet(0))"
     assert run("-c", code, cwd=tmp_path, command=[sys.executable]).stdout == "['a']\n"
+
+
+@linux_only
+def test_sigterm_is_heard_in_a_c_call_after_the_program_has_borrowed_it(tmp_path, launch):
+    write(tmp_path / "plugins/a.py", CLEANING)
+    write(
+        tmp_path / "app.py",
+        f"""
+        {PRELUDE.strip()}, signal
+        usual = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        time.sleep(0.3)
+        signal.signal(signal.SIGTERM, usual)
+        print("running")
+        {ENDLESS["releases the GIL"]}
+        """,
+    )
+    program = launch("serve", "app.py")
+    program.prints("running")
+    before = processor_ticks(program.pid)
+    wait_until(lambda: processor_ticks(program.pid) > before + 60)
+    assert (program.end(), "cleaned" in program.stdout) == (-signal.SIGTERM, True)
+
+
+@pytest.mark.process
+def test_a_burst_of_sighups_neither_crashes_the_program_nor_loses_a_reload(tmp_path):
+    write(tmp_path / "plugins/a.py", "import time\ntime.sleep(0.02)")
+    write(
+        tmp_path / "app.py",
+        """
+        import hotplug, os, pathlib, signal, sys, threading, time
+        host = hotplug.start()
+        signal.signal(signal.SIGHUP, lambda *_: host.reload("a") and host.reload())
+        sys.setrecursionlimit(200)
+        def burst():
+            for number in range(100):
+                if number == 99:
+                    pathlib.Path("plugins/b.py").write_text("X = 1")
+                os.kill(os.getpid(), signal.SIGHUP)
+                time.sleep(0.003)
+        (thread := threading.Thread(target=burst)).start()
+        thread.join()
+        while len(host.status().plugins) < 2:
+            time.sleep(0.01)
+        print("done")
+        """,
+    )
+    assert run("serve", "--no-watch", "app.py", cwd=tmp_path).stdout == "done\n"
+
+
+@linux_only
+@pytest.mark.process
+def test_a_handler_that_c_code_has_set_stays_in_the_program_and_its_fork(tmp_path):
+    write(tmp_path / "plugins/a.py", CLEANING)
+    write(
+        tmp_path / "app.py",
+        """
+        import faulthandler, os, signal, time
+        faulthandler.register(signal.SIGTERM, all_threads=False)
+        time.sleep(0.5)
+        child = os.fork()
+        signal.raise_signal(signal.SIGTERM)
+        os.waitpid(child, 0) if child else os._exit(0)
+        """,
+    )
+    result = run("serve", "app.py", cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("most recent call first")) == (0, 2)
