@@ -9,9 +9,10 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, TracebackType
+from types import CodeType, CoroutineType, FunctionType, GeneratorType, MethodType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from hotplug.base import exceptions
 from hotplug.base.origin import Origin, origin_of
 
 if TYPE_CHECKING:
@@ -47,7 +48,10 @@ def _report_in_thread(details: threading.ExceptHookArgs) -> None:
 def _report_ignored(details: Any) -> None:
     heading = details.err_msg or "Exception ignored in"
     if details.object is not None:
-        heading += f": {getattr(details.object, '__qualname__', type(details.object).__name__)}"
+        # Any other object may be a proxy, whose attributes run code or raise.
+        is_named = type(details.object) in (FunctionType, MethodType, GeneratorType, CoroutineType)
+        named = details.object if is_named else type(details.object)
+        heading += f": {getattr(named, '__qualname__', '?')}"
     if not _print(heading + "\n", details.exc_value):
         sys.__unraisablehook__(details)
 
@@ -63,18 +67,19 @@ def _print(heading: str, error: BaseException | None) -> bool:
         _use_loaded_lines(report, error)
         sys.stderr.write(heading + "".join(report.format()))
         sys.stderr.flush()
-    except Exception:  # Python's own hook copes with a lost stderr and a half-ended interpreter.
+    except BaseException:  # Python's hook copes with odd errors, a lost stderr and its own exit.
         return False
     return True
 
 
 def _passes_changed_file(error: BaseException) -> bool:
-    errors = [error]
+    errors, seen = [error], {id(error)}
     files: set[tuple[Origin | None, CodeType]] = set()
     for each in errors:
         files.update(_origins(each))
-        linked = (each.__cause__, each.__context__, *_members(each))
-        errors += [e for e in linked if e is not None and not any(e is seen for seen in errors)]
+        new = {id(e): e for e in _linked(each) if e is not None and id(e) not in seen}
+        seen.update(new)
+        errors += new.values()
     return any(
         _has_changed(origin, code.co_filename) if origin else _own_lines(code)
         for origin, code in files
@@ -87,14 +92,12 @@ def _own_lines(code: CodeType) -> list[str] | None:
 
 def _origins(error: BaseException) -> Iterator[tuple[Origin | None, CodeType]]:
     """Yield the generation and the code of each frame in a traceback, outermost first."""
-    link = error.__traceback__
-    while link:
-        yield origin_of(link.tb_frame.f_globals), link.tb_frame.f_code
-        link = link.tb_next
+    for frame, _ in exceptions.frames_of(error):
+        yield origin_of(frame.f_globals), frame.f_code
 
 
-def _members(error: BaseException) -> tuple[BaseException, ...]:
-    return error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+def _linked(error: BaseException) -> tuple[BaseException | None, ...]:
+    return exceptions.cause_of(error), exceptions.context_of(error), *exceptions.members_of(error)
 
 
 def _has_changed(origin: Origin, path: str) -> bool:
@@ -114,8 +117,7 @@ def _use_loaded_lines(report: TracebackException, error: BaseException) -> None:
         if lines is not None and frame.lineno:
             report.stack[index] = _with_line(frame, lines)
     reports = (report.__cause__, report.__context__, *(report.exceptions or ()))
-    errors = (error.__cause__, error.__context__, *_members(error))
-    for linked_report, linked_error in zip(reports, errors, strict=False):
+    for linked_report, linked_error in zip(reports, _linked(error), strict=False):
         if linked_report is not None and linked_error is not None:
             _use_loaded_lines(linked_report, linked_error)
 
