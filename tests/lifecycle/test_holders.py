@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import sys
 import threading
 import weakref
 
@@ -63,6 +64,15 @@ def test_a_log_handler_is_named_unasked_and_off_the_loaders_thread(host, logged,
     assert f"held by logging.root.handlers[{len(before)}];" in line
     record = wait_until(lambda: [each for each in caplog.records if each.getMessage() == line])[0]
     assert record.threadName == "hotplug-holders"
+
+
+def test_a_second_name_in_sys_modules_is_named(host):
+    try:
+        save_twice(host, "import sys\nsys.modules.setdefault('second', sys.modules[__name__])")
+        [warning] = wait_until(lambda: plugin(host, "a").warnings)
+    finally:
+        del sys.modules["second"]
+    assert "held by sys.modules['second'];" in warning
 
 
 def test_the_warning_ends_when_the_holder_lets_go(host, app):

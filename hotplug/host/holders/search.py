@@ -27,6 +27,8 @@ from hotplug.loading.generation import Generation
 
 _MAX_ITEMS = 100_000
 """Larger containers are skipped, since listing one would hold up the program's threads."""
+_STEPS_PER_CHECK = 64
+"""Reading the thread's CPU time takes a system call, so it is not done for each object."""
 _LIBRARY_COST = 16
 _SMALL_BITS = 6
 """A container with more than 2 ** 6 items is probably data, so each doubling costs triple."""
@@ -47,7 +49,7 @@ class Link(NamedTuple):
 
 
 class HolderSearch:
-    """One search for several generations, which ends at a deadline.
+    """One search for several generations, which ends when it has used some seconds of CPU time.
 
     Each step has a cost that grows with the size of the container, and the cheapest chain is
     followed first. So the program's bulk data does not use up the time before its registries.
@@ -61,12 +63,12 @@ class HolderSearch:
         self.cached: set[weakref.ref[Generation]] = set()
         """A cache holds these, which explains their survival if nothing else is found."""
         self.timed_out = False
-        self._deadline = time.monotonic() + seconds
+        self._deadline = time.thread_time() + seconds
         self._targets = {id(reference()): reference for reference in self.missing if reference()}
         self._seen: set[tuple[int, bool]] = set()
         self._module_names: dict[int, str] = {}
         self._queue: list[tuple[int, int, Link]] = []
-        self._order = itertools.count()
+        self._order, self._steps = itertools.count(), itertools.count()
         self._plugin_modules = {
             generation.root + suffix
             for generation in filter(None, (reference() for reference in self.missing))
@@ -83,6 +85,9 @@ class HolderSearch:
         for name, module in sys.modules.copy().items():
             namespace = naming.attributes(module)
             self._seen.update(itertools.product((id(module), id(namespace)), (False, True)))
+            if (reference := self._targets.get(id(namespace.get(MARK)))) and type(name) is str:
+                self.found.setdefault(reference, f"sys.modules[{name!r}]")
+                self.missing.discard(reference)
             if type(name) is str and name.partition(".")[0] not in ("hotplug", "typing"):
                 self._module_names[id(namespace)] = name
                 file = namespace.get("__file__")
@@ -107,7 +112,7 @@ class HolderSearch:
             type(link.value) is _CACHE and not self._is_plugin_code(link)
         )
         for value in filter(gc.is_tracked, gc.get_referents(link.value)):
-            if time.monotonic() >= self._deadline:
+            if next(self._steps) % _STEPS_PER_CHECK == 0 and time.thread_time() >= self._deadline:
                 self.timed_out = True
                 return
             # A generation is held through the globals of one of its modules.
