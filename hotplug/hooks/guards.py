@@ -27,18 +27,34 @@ def near_miss(
     """Return which of `candidates` a required plugin has misspelt, if it answers nothing at all."""
     if not plugin.required or plugin.extensions or any(hook in specs for hook in plugin.impls):
         return None
-    import difflib
-
     unanswered = [name for name in candidates if specs[name].module and not lineup.answers(name)]
     for name, (impl, *_) in plugin.impls.items():
-        meant = [] if impl.optional else difflib.get_close_matches(name, unanswered, 1, _ALIKE)
-        if meant:
+        if not impl.optional and (meant := _closest(name, unanswered)):
             message = (
                 f"it is required, and answers nothing: no hook point is named {name!r}; "
-                f"did you mean {meant[0]!r}?"
+                f"did you mean {meant!r}?"
             )
-            return NearMiss(meant[0], impl.place.problem("mismatch", message))
+            return NearMiss(meant, impl.place.problem("mismatch", message))
+    for name in unanswered:
+        if idle := plugin.idle_functions.get(name):
+            message = f"it is required, and answers nothing: {idle.why}"
+            return NearMiss(name, idle.place.problem("mismatch", message))
     return None
+
+
+def _closest(name: str, hooks: list[str]) -> str | None:
+    """Find a hook point with a like name, or with like words in another order or case."""
+    import difflib
+
+    for spelling in (str, _sorted_words):
+        spelt = {spelling(hook): hook for hook in hooks}
+        if close := difflib.get_close_matches(spelling(name), spelt, 1, _ALIKE):
+            return spelt[close[0]]
+    return None
+
+
+def _sorted_words(name: str) -> str:
+    return "_".join(sorted(name.lower().split("_")))
 
 
 class NearMisses:

@@ -117,3 +117,26 @@ def test_a_similar_name_is_no_mismatch_once_it_is_declared_too(make_host):
     greet = declare_greet(host.start())
     gret = host.hookpoint(name="gret")(lambda name: None)
     assert (greet(), gret("x"), states(host)) == ([], ["refused"], {"guard": "live"})
+
+
+@pytest.mark.parametrize("is_declared_first", [True, False])
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        (impl("def ALLOW_REQUEST(): return False"), "did you mean 'allow_request'"),
+        (impl("def request_allow(): return False"), "did you mean 'allow_request'"),
+        ("def allow_request(): return False", "add @hookimpl"),
+        (
+            "import hotplug\nclass Guard:\n    @hotplug.hookimpl\n    def allow_request(self): ...",
+            r"add `hotplug.register\(Guard",
+        ),
+    ],
+)
+def test_other_slips_in_a_required_plugin_fail_closed(make_host, source, advice, is_declared_first):
+    host = make_host(require=["guard"])
+    host.write("guard.py", source)
+    if not is_declared_first:
+        host.start()
+    allow_request = host.hookpoint(name="allow_request")(lambda: None)
+    with pytest.raises(hotplug.HotplugError, match=f"answers nothing.*{advice}"):
+        host.start() if is_declared_first else allow_request()

@@ -6,7 +6,7 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pluggy
 
@@ -60,6 +60,13 @@ class ProviderRegistry(Protocol):
     def declare(self, spec: Spec, owner: Provider | None) -> Callable[..., Any]: ...
 
 
+class IdleFunction(NamedTuple):
+    """A function that is no implementation, though its name may show that it was meant as one."""
+
+    place: Place
+    why: str
+
+
 class Provider(Origin):
     """The part of a generation that the registry deals with: what it declares and implements."""
 
@@ -67,6 +74,8 @@ class Provider(Origin):
     """It is like `mismatch`, but of a required plugin, which keeps serving as far as it can."""
     unreachable: Mapping[str, str] = {}
     """This says, by name, why nothing can call some of its marked code."""
+    idle_functions: Mapping[str, IdleFunction] = {}
+    """They are by name, and are listed only for a required plugin."""
     registered: tuple[object, ...] = ()
     """These are the objects that it has passed to `register`."""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from hotplug.base import log
+from hotplug.base.reports import Place
 from hotplug.hooks.extension import IsBorrowed
 from hotplug.hooks.model.impls import find_impls
-from hotplug.hooks.model.provider import owner_of
+from hotplug.hooks.model.provider import IdleFunction, owner_of
 from hotplug.hooks.model.unreachable import UnreachableSearch
 from hotplug.loading import top_level
 from hotplug.loading.generation import Generation
@@ -39,6 +40,22 @@ def collect_answers(generation: Generation, plugin: object) -> None:
     generation.unreachable = _find_unreachable(generation, plugin, adopted)
     for name, why in generation.unreachable.items():
         log.warning(f"{generation.label}: {name} {why}", in_status=True)
+    if generation.required and type(plugin) is ModuleType:
+        generation.idle_functions = _find_idle_functions(generation, plugin)
+
+
+def _find_idle_functions(generation: Generation, plugin: ModuleType) -> dict[str, IdleFunction]:
+    """List a guard's functions that lack the mark, and its marked code that nothing calls."""
+    found = {}
+    for name, value in list(vars(plugin).items()):
+        is_own = type(value) is FunctionType and value.__globals__ is vars(plugin)
+        if is_own and "hotplug_impl" not in vars(value):
+            place = Place(value.__code__.co_filename, value.__code__.co_firstlineno, "", generation)
+            found[name] = IdleFunction(place, f"{name} is not marked; add @hookimpl, or rename it")
+    for name, why in generation.unreachable.items():
+        place = Place(vars(plugin).get("__file__") or generation.unit.path, 1, "", generation)
+        found[name.rpartition(".")[2]] = IdleFunction(place, f"{name} {why}")
+    return found
 
 
 def _find_unreachable(generation: Generation, plugin: object, adopted: set[str]) -> dict[str, str]:
