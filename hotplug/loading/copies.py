@@ -14,8 +14,10 @@ from types import ModuleType
 from hotplug.base import log
 from hotplug.base.errors import Problem
 from hotplug.base.origin import MARK
+from hotplug.base.paths import is_library
 from hotplug.loading.generation import Generation, ImportedCopy
 
+_PATH_EDITS = ("sys.path", "addsitedir")
 _ADVICE = (
     "keep the program's own modules out of the plugins folder, "
     "and let plugins import their files with `from . import NAME`"
@@ -45,6 +47,47 @@ def note(generation: Generation, previous: Generation | None = None) -> None:
             f"{generation.label}: {log.short_path(path)} is also imported as the ordinary module "
             f"{copy.module!r}, which a save will not change; {_ADVICE}"
         )
+
+
+def note_strays(generation: Generation) -> None:
+    """Warn of the modules that it has reached through `sys.path`, and that no unit holds.
+
+    Such a module is in the plugins folder, so its author expects a save to reload it.
+    """
+    top = generation.unit.files.get("")
+    if generation.unit.module or top is None or not any(map(generation.mentions, _PATH_EDITS)):
+        return
+    home = os.path.dirname(top.path)
+    folder = os.path.join(os.path.realpath(os.path.dirname(home) if top.is_package else home), "")
+    for name, module in sys.modules.copy().items():
+        if (path := _ordinary_source(module, folder)) and _is_stray(generation, name, folder, path):
+            warning = (
+                f"{log.short_path(path)} is imported as the ordinary module {name!r}, which a save "
+                "will not change; keep it in a helper folder such as `_lib` or in the plugin's "
+                "package, under folder names that Python could import, and restart the program"
+            )
+            generation.warnings = (warning,)
+            log.warning(f"{generation.label}: {warning}", in_status=True)
+            return
+
+
+def _ordinary_source(module: object, folder: str) -> str | None:
+    """Return the real path of a module's source, if Python has loaded it from below `folder`."""
+    if type(module) is not ModuleType or MARK in vars(module):
+        return None
+    file = vars(module).get("__file__")
+    if type(file) is not str or not file.endswith(".py") or is_library(file):
+        return None
+    return path if (path := os.path.realpath(file)).startswith(folder) else None
+
+
+def _is_stray(generation: Generation, name: str, folder: str, path: str) -> bool:
+    unit = generation.scope.units.get(
+        path.removeprefix(folder).split(os.sep)[0].removesuffix(".py")
+    )
+    if unit and any(os.path.realpath(file.path) == path for file in unit.files.values()):
+        return False  # `note` reports a copy of a unit's file.
+    return name != "__main__" and generation.mentions(name.partition(".")[0])
 
 
 def outdated_among_imports(plugin: Generation) -> Problem | None:

@@ -109,6 +109,8 @@ class Generation(Provider):
     """
 
     registry: Registry
+    warnings: tuple[str, ...] = ()
+    """What `status` says of modules that it uses, and that will not reload with it."""
 
     def __init__(
         self, unit: Unit, number: int, scope: Scope, registry: Registry, store: KeepStore

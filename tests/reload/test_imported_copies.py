@@ -57,3 +57,18 @@ def test_a_module_that_a_plugin_looks_up_by_its_bare_name_is_reported_once_it_di
     assert "`from . import NAME`" in status.problem.message
     host.write("a/toolbox.py", "X = 1")
     assert plugin(host, "a").state == "live"
+
+
+@pytest.mark.usefixtures("forgetting_toolbox")
+@pytest.mark.parametrize(
+    ("importer", "folder"), [("a.py", "lib"), ("a/__init__.py", "a/third-party")]
+)
+def test_a_module_in_the_folder_that_no_plugin_holds_gets_a_warning(host, logged, importer, folder):
+    edit = f"import sys\nsys.path.append({str(host.folder / folder)!r})"
+    host.write(f"{folder}/toolbox.py", "X = 1", sync=False)
+    host.write(importer, f"{edit}\nimport toolbox")
+    host.write("b.py", edit)
+    [warning] = plugin(host, "a").warnings
+    assert "toolbox.py is imported as the ordinary module 'toolbox', which a save will" in warning
+    assert f"hotplug: a: {warning}" in logged
+    assert plugin(host, "b").warnings == []

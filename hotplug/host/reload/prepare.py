@@ -164,6 +164,7 @@ class Preparation:
         prebind.bind_imports(generation, self.state.live)
         resources.repeat_late_reads(generation, self.state.live(generation.name))
         copies.note(generation)
+        copies.note_strays(generation)
 
     # Letting the others go on without a slow load.
 

@@ -170,6 +170,8 @@ def of_plugins(
         used = live.import_closure() if live and warnings else []
         labels = dict.fromkeys([name, *(each.label for each in used if not each.is_plugin)])
         fields["warnings"] += [text for label in labels for text in warnings.get(label, ())]
+        if live:
+            fields["warnings"] += [text for each in live.import_closure() for text in each.warnings]
         if live and (live.imports or live.reads):
             fields["config"] = configuration.serving_config(live)
             fields["warnings"] += _data_warnings(state, live, fields)
