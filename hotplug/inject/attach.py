@@ -24,12 +24,28 @@ from hotplug.inject.process import Process
 _POLL_EVERY = 0.01
 _IMPORT_TIMEOUT = 30.0
 _FOLDER = re.compile(r"attach-(\d+)-\w+")
-_RUN = """
+_SCRIPT = """
+import _thread, os, sys, time
 try:
-    exec(compile({source!a}, "<hotplug attach>", "exec", dont_inherit=True), names := {{}})
-    names["begin"]({request!a})
-except Exception:
-    pass  # The command reports that no reply has come.
+    os.unlink({ticket!a})
+    if time.time() < {expires}:
+        import threading  # The thread that first imports this is taken for the main one.
+        start = _thread.start_new_thread
+        if monkey := sys.modules.get("gevent.monkey"):
+            start = monkey.get_original("_thread", "start_new_thread")
+        start(exec, ({rest!a}, {{}}))
+except FileNotFoundError:
+    pass  # The command has cancelled.
+except Exception as error:
+    try:
+        with open({reply!a}, "w") as file:
+            file.write(f"its main thread raised {{error!a}}, which the program has not seen\\0")
+    except OSError:
+        pass
+"""
+"""The main thread runs this in the middle of the program, and leaves all else to a new thread.
+
+It must be brief, because an exception from a signal handler cannot reach the program from here.
 """
 
 
@@ -68,15 +84,18 @@ class _Injection:
         self._reply = self._folder / "reply"
         self._is_cancelled = False
         request = {
-            "ticket": str(self._ticket),
             "reply": str(self._reply),
-            "expires": time.time() + min(timeout, 1e9) + 1,
             "runtime": runtime,
             "places": {name: _place_of(name) for name in ("hotplug", *script.LIBRARIES)},
             "settings": json.dumps(settings),
         }
-        source = Path(script.__file__).read_text(encoding="utf-8")
-        self._script.write_text(_RUN.format(source=source, request=request), encoding="ascii")
+        text = _SCRIPT.format(
+            ticket=str(self._ticket),
+            reply=str(self._reply),
+            expires=time.time() + min(timeout, 1e9) + 1,
+            rest=f"{Path(script.__file__).read_text(encoding='utf-8')}\nstart_host({request!a})",
+        )
+        self._script.write_text(text, encoding="ascii")
         self._ticket.touch()
 
     def run(self) -> None:
@@ -110,7 +129,7 @@ class _Injection:
                 stderr=stderr,
                 start_new_session=True,
             )
-        while self._ticket.exists():
+        while self._ticket.exists() and not self._reply.exists():
             self._pause()
             if injector.poll() and self._cancel():
                 raise HotplugError(complaint.read_text(errors="replace").strip())

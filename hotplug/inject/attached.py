@@ -55,6 +55,8 @@ def _start(settings: dict[str, object], runtime: str, borrowed: Sequence[str]) -
                 "suits it; leave the flag out"
             )
     with default.lock:
+        if _host and _host._engine and _host._engine.role.is_worker:
+            _stop()  # It came with a fork, and no command can reach it.
         if hosts.engines() or default.is_reserved():
             raise HotplugError(
                 "it has one of its own; for commands to reach that, give them the program's "
@@ -114,5 +116,6 @@ def detach(engine: Engine, request: Request) -> object:
         finally:
             os.rmdir(marker)
 
+    had_plugins = bool(engine.live_generations())
     threads.spawn("shutdown", stop)
-    return {"stopping": marker}
+    return {"stopping": marker, "had_plugins": had_plugins}

@@ -26,13 +26,14 @@ from hotplug.inject.process import Mapping, Process
 _ASLEEP_FOR = 0.25
 _POLL_EVERY = 0.01
 _C_LIBRARY = re.compile(r"libc\.so\.6|libc-[\d.]+\.so|ld-musl-x86_64\.so\.1")
-_PYTHON_FUNCTIONS = (
+_PYTHON_SYMBOLS = (
     "Py_IsInitialized",
     "Py_AddPendingCall",
     "PyRun_SimpleString",
     "PyGILState_Check",
     "PyGILState_Ensure",
     "PyGILState_Release",
+    "_PyRuntime",
 )
 _REMOTE_EXEC = "import sys; sys.remote_exec(int(sys.argv[1]), sys.argv[2])"
 _RUN_FILE = """
@@ -53,7 +54,10 @@ class _Caller:
         # `PyRun_SimpleString` runs in `__main__`, where no name may be bound.
         self._code = f"exec({_RUN_FILE.format(path=script)!a}, {{}})\0".encode()
         libc = next((m for m in process.mappings() if _C_LIBRARY.fullmatch(m.name)), None)
-        self._at = _addresses(process.python(), _PYTHON_FUNCTIONS) | _addresses(libc, ("mmap",))
+        symbols = _addresses(process.python(), _PYTHON_SYMBOLS) | _addresses(libc, ("mmap",))
+        self._at = {name: addresses.start for name, addresses in symbols.items()}
+        self._runtime = symbols["_PyRuntime"]
+        """This is the interpreter's own state, which has the GIL in it."""
 
     def queue(self) -> None:
         """Have the script run soon. Wherever the thread stops, these calls need no `malloc`."""
@@ -70,8 +74,11 @@ class _Caller:
         from hotplug.inject import stopped_thread
 
         with stopped_thread.stop(self._pid) as thread:
-            if (thread.registers.rsp, thread.registers.rip) != (stack, instruction):
+            registers = thread.registers
+            if (registers.rsp, registers.rip) != (stack, instruction):
                 return False
+            if registers.rdi in self._runtime:  # This is the system call's first argument.
+                return False  # It waits for the GIL. A second wait inside that one would deadlock.
             is_running = ctypes.c_int(thread.call(self._at["Py_IsInitialized"])).value
             if not is_running or ctypes.c_int(thread.call(self._at["PyGILState_Check"])).value:
                 return False
@@ -90,7 +97,7 @@ class _Caller:
         return address
 
 
-def _addresses(file: Mapping | None, names: tuple[str, ...]) -> dict[str, int]:
+def _addresses(file: Mapping | None, names: tuple[str, ...]) -> dict[str, range]:
     from elftools.elf.elffile import ELFFile
     from elftools.elf.hash import GNUHashSection
 
@@ -108,7 +115,11 @@ def _addresses(file: Mapping | None, names: tuple[str, ...]) -> dict[str, int]:
         symbols = {name: table.get_symbol(name) for name in names}
     if missing := [name for name, symbol in symbols.items() if symbol is None]:
         raise HotplugError(f"{file.path} does not export {missing[0]}, which attach needs")
-    return {name: base + symbol["st_value"] for name, symbol in symbols.items() if symbol}
+    return {
+        name: range(base + symbol["st_value"], base + symbol["st_value"] + symbol["st_size"])
+        for name, symbol in symbols.items()
+        if symbol
+    }
 
 
 def _waiting_place(process: Process) -> tuple[int, int, str] | None:
@@ -137,14 +148,13 @@ def inject(process: Process, script: str, ticket: str) -> None:
         (caller := _Caller(process, script)).queue()
     place, since, parent = None, time.monotonic(), os.getppid()
     while checks.can_call_functions() and os.path.exists(ticket) and os.getppid() == parent:
-        # A thread that is waiting for the GIL must not take it again. It wakes every few
-        # milliseconds, so it is never in one place for long.
         if (now := _waiting_place(process)) != place:
             place, since = now, time.monotonic()
         elif place and time.monotonic() > since + _ASLEEP_FOR:
             caller = caller or _Caller(process, script)
             if caller.run_where_it_waits(*place[:2]):
                 return
+            since = time.monotonic()
         time.sleep(_POLL_EVERY)
 
 

@@ -1,15 +1,13 @@
-"""The script that `attach` has another process run, with a call of `begin` added at its end.
+"""What `attach` has another process run on a new thread, with a call of `start_host` added.
 
 It uses only the standard library, as the process may have no hotplug. hotplug and its libraries are
 then borrowed from the command's environment, without touching `sys.path`. The libraries go under a
 private name, so the program's own imports find just what they would have found.
 """
 
-import _thread
 import builtins
 import os
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -20,26 +18,7 @@ _PRIVATE = "_hotplug_borrowed"
 _OLDEST_PLUGGY = (1, 6)
 
 
-def begin(request: dict[str, Any]) -> None:
-    """Hand the work to a thread. This runs on the main thread, in the middle of the program."""
-    try:
-        os.unlink(request["ticket"])  # The command does the same to cancel, and only one succeeds.
-    except OSError:
-        return
-    if time.time() > request["expires"]:
-        return
-    # The thread that first imports this is taken for the main one.
-    __import__("threading")
-    start = _thread.start_new_thread
-    if monkey := sys.modules.get("gevent.monkey"):
-        start = monkey.get_original("_thread", "start_new_thread")
-    try:
-        start(_start_host, (request,))
-    except RuntimeError as error:
-        _reply(request, str(error))
-
-
-def _start_host(request: dict[str, Any]) -> None:
+def start_host(request: dict[str, Any]) -> None:
     try:
         _make_importable(request["places"])
         from hotplug.inject import attached

@@ -234,6 +234,65 @@ def test_children_of_the_program_work_as_before(target, hotplug):
     assert len(json.loads(hotplug("status", "--json"))["hosts"]) == 1
 
 
+FORKING = """
+import os
+def fork():
+    (questions, asking), (answers, answering) = os.pipe(), os.pipe()
+    if not (pid := os.fork()):
+        os.close(asking)
+        while os.read(questions, 1):
+            os.write(answering, b"%d" % step(3))
+        os._exit(0)
+    global child_step
+    child_step = lambda: os.write(asking, b"?") and int(os.read(answers, 9))
+    return pid
+"""
+
+
+def test_children_that_are_out_of_reach_are_named_and_can_be_attached_to(target, hotplug, tmp_path):
+    write(tmp_path / "fixes/negate.py", NEGATE)
+    process = target(FORKING + KINDS["asleep"], [*BARE, "-W", "ignore"])
+    earlier = ask(process, "fork()")
+    assert f"needs one: {earlier}\n" in hotplug("attach", process.pid, "-p", "fixes")
+    later = ask(process, "fork()")
+    assert f"keep the plugins as they were: {later};" in hotplug("detach", process.pid)
+    assert ask(process, "child_step()") == -3
+    hotplug("attach", later)
+    assert ask(process, "child_step()") == 3
+    hotplug("detach", later)
+    assert "Traceback" not in process.stderr
+
+
+def test_a_main_thread_that_waits_long_for_the_gil_is_not_deadlocked(target, hotplug):
+    spin = "def spin():\n    while 'hotplug' not in sys.modules and time.time() < end: pass\n"
+    begin = "sys.setswitchinterval(1)\nend = time.time() + 6\nprint('ready')\n"
+    body = "threading.Thread(target=spin).start()\nwhile True: time.sleep(0.01)"
+    process = target(spin + begin + body)
+    hotplug("attach", process.pid, "--timeout", "20")
+    assert process.end(signal.SIGINT) == -signal.SIGINT
+
+
+def test_the_main_thread_imports_nothing_for_the_host(target, hotplug):
+    noting = "main = threading.get_ident()\nimported = []\ndef note(event, arguments):\n"
+    noting += "    if event == 'import' and threading.get_ident() == main:\n"
+    noting += "        imported.append(arguments[0])\nimport os\nsys.addaudithook(note)\n"
+    process = target(noting + KINDS["asleep"])
+    hotplug("attach", process.pid)
+    assert ask(process, "imported") == []
+
+
+def test_the_defaults_are_as_the_help_says(target, hotplug, tmp_path):
+    said = " ".join(hotplug("attach", "--help").split())
+    assert "waited for. [default: none]" in said
+    assert "Entry-point group. [default: none]" in said
+    assert "-m MODULE" not in said
+    assert "[default: plugins]" in " ".join(hotplug("serve", "--help").split())
+    write(tmp_path / "pyproject.toml", '[tool.hotplug]\nplugins = ["other"]\nstate_dir = "state"')
+    write(tmp_path / "other/negate.py", NEGATE)
+    assert "negate" not in hotplug("attach", target().pid)
+    assert not (tmp_path / "state").exists()
+
+
 def test_the_attached_host_gives_way_to_the_programs_own(target, hotplug, tmp_path):
     write(tmp_path / "plugins/own.py", NEGATE.replace("train", "__main__"))
     process = target(python=[sys.executable])

@@ -9,8 +9,10 @@ from typing import Any
 import click
 
 from hotplug.base.errors import HotplugError, UsageError
+from hotplug.base.text import some
 from hotplug.cli import options, output, remote
 from hotplug.control import discovery
+from hotplug.control.client import Exchange
 from hotplug.host.state import settings
 from hotplug.inject.process import Process
 
@@ -22,11 +24,29 @@ _ONLY_IF_GIVEN: dict[str, Any] = {
     "adopt": None,
     "workers": False,
     "patch": (),
+    "state_dir": None,
 }
 """Only flags set these: the command's environment and pyproject.toml may be another program's."""
+_HELP = {
+    "plugins": "A plugins folder; repeatable. If absent, it is waited for.  [default: none]",
+    "name": "The program's name.  [default: its script]",
+    "group": "Entry-point group.  [default: none]",
+    "workers": "On: start a host in each new worker too.  [default: off]",
+}
+_NOT_FOR_ATTACH = ("module", "app_dir", "no_group", "control")
 _CLOSE_TIMEOUT = 30.0
 
 
+def _with_own_help(command: click.Command) -> click.Command:
+    """Correct the help of the options that are not as they are for `serve`."""
+    for option in command.params:
+        if isinstance(option, click.Option):
+            option.help = _HELP.get(option.name or "", option.help)
+            option.hidden = option.name in _NOT_FOR_ATTACH
+    return command
+
+
+@_with_own_help
 @click.command()
 @options.host_options
 @click.option(
@@ -40,8 +60,8 @@ _CLOSE_TIMEOUT = 30.0
 def attach(pid: int, timeout: float, **flags: Any) -> None:
     """Start a host inside a running Python process.
 
-    Every command then works on it. It loads no plugins unless -p or --group is given, and it
-    leaves new workers alone unless --workers is. You need the rights of a debugger.
+    Every command then works on it. It loads no plugins unless -p or --group is given. Workers
+    that are running are not reached; attach to each. You need the rights of a debugger.
 
     \b
     Examples:
@@ -66,6 +86,9 @@ def attach(pid: int, timeout: float, **flags: Any) -> None:
     plugins = [each for host in exchange.results.values() for each in host["plugins"]]
     for plugin in plugins:
         output.echo(f"{plugin['name']}: {plugin['state']}")
+    reached = {each.pid for each in discovery.running()}
+    if children := [each for each in Process(pid).children() if each not in reached]:
+        output.note(f"its children have no host; attach to each that needs one: {some(children)}")
     if any(plugin["problem"] for plugin in plugins):
         raise HotplugError(f"not every plugin is live; `hotplug status --host {pid}` says why")
 
@@ -93,6 +116,22 @@ def detach(pid: str | None, host: str | None) -> None:
                 raise HotplugError(f"the host in process {process.pid} is still stopping")
             time.sleep(0.01)
     output.echo(f"detached from {exchange.program.name}")
+    if forks := _forks_with_plugins(exchange):
+        output.note(
+            f"children that it forked meanwhile keep the plugins as they were: {some(forks)}; "
+            "to unload them there, attach to each and detach"
+        )
+
+
+def _forks_with_plugins(exchange: Exchange) -> list[int]:
+    detached = {process.pid for process in exchange.results}
+    return [
+        child
+        for process, reply in exchange.results.items()
+        if reply["had_plugins"]
+        for child in Process(process.pid).children(forked_since=process.started)
+        if child not in detached
+    ]
 
 
 def _hosts_in(pid: int) -> list[remote.ProcessInfo]:
