@@ -5,16 +5,18 @@ clock runs from the start of the save until the application has the new answer.
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import hotplug
 
-from harness import best_of, duration, report
+from harness import duration, report
 
 MODULES = 1000
 FUNCTION = (
@@ -29,8 +31,8 @@ import pathlib, statistics, time
 def main():
     path, times = pathlib.Path("{EDITED}"), []
     text = path.read_text()
-    time.sleep(3)
-    for number in range(1, 31):
+    time.sleep(2.5)
+    for number in range(1, 21):
         time.sleep(0.15)
         began = time.perf_counter()
         path.write_text(text.replace("return 0, ", f"return {{number}}, "))
@@ -110,17 +112,22 @@ def calls() -> list[float]:
     """Time a patched function beside the same source, freshly imported."""
     with tempfile.TemporaryDirectory() as name:
         sys.path.insert(0, name)
+        Path(name, "plugins").mkdir()
         Path(name, "patched.py").write_text("def f(n):\n    return n\n")
         with hotplug.Host(Path(name, "plugins"), patch=[name], group=None) as host:
             patched = __import__("patched").f
             for module in ("patched", "fresh"):
                 Path(name, f"{module}.py").write_text("def f(n):\n    return n + 1\n")
             host.sync()
-            assert patched(1) == 2
-            return best_of(["a(1)", "b(1)"], {"a": patched, "b": __import__("fresh").f})
+            fresh = __import__("fresh").f
+            assert patched(1) == fresh(1) == 2
+    timers = [timeit.Timer("f(1)", globals={"f": f}) for f in (patched, fresh)]
+    rounds = [[timer.timeit(2000) / 2000 for timer in timers] for _ in range(2000)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 def main() -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each restart would compile everything.
     with project() as folder:
         ours = save_to_live(folder, "hotplug", "serve", "saver:main", "--patch", ".")
         peer = save_to_live(folder, "jurigged", "saver.py")

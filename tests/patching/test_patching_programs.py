@@ -74,7 +74,7 @@ def test_a_running_script_takes_bodies_and_constants_and_status_lists_it(looping
         {"file": str(tmp_path / "app.py"), "state": "patched", "problem": None}
     ]
     assert "patched: app.py" in run("status", cwd=tmp_path).stdout
-    assert "app.py: patched" in command("events").stdout
+    wait_until(lambda: "app.py: patched" in command("events").stdout)
     assert "still running" not in looping.stderr
 
 

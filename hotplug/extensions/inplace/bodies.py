@@ -32,6 +32,7 @@ class BodyPlanner:
         moves = {(old.name, old.line): new.line for old, new in matches}
         self._pairs = codes.pair_all(plan.old.code, plan.new.code, moves)
         self._matches = {(match.new.name, match.new.line): match for match in matches}
+        self._lines = plan.old.data.splitlines(), plan.new.data.splitlines()
         self._by_place: dict[int | None, list[FunctionType]] = {}
         self._fitted: list[tuple[CodeType, CodeType]] = []
 
@@ -60,8 +61,18 @@ class BodyPlanner:
             return False
         if not self._fits(pair):  # Its decorators and defaults are part of the code round it.
             return True
+        if not pair.is_identical:
+            return True
         match = self._match_of(pair)
-        return not pair.is_identical or bool(match and signatures.differ(match))
+        return bool(match and not self._has_same_header_text(match) and signatures.differ(match))
+
+    def _has_same_header_text(self, match: Match) -> bool:
+        """This spares comparing the trees of most signatures."""
+        old, new = (
+            lines[item.node.lineno - 1 : item.node.body[0].lineno]
+            for item, lines in zip(match, self._lines, strict=True)
+        )
+        return old == new
 
     # Finding the function objects.
 

@@ -19,10 +19,13 @@ from hotplug.host.events import Event, Kind
 from hotplug.patching import running
 
 
-def patched(engine: Engine, plan: Plan) -> None:
+def applied(plan: Plan) -> None:
     names = some(dict.fromkeys(plan.names))
-    _publish(engine, "patched", plan.file)
     log.info(f"{plan.file.name}: patched{f' ({names})' if names else ''}")
+
+
+def patched(engine: Engine, file: ImportedFile) -> None:
+    _publish(engine, "patched", file)
 
 
 def restored(engine: Engine, file: ImportedFile) -> None:

@@ -209,9 +209,10 @@ class PatchService:
 
     def _finish(self, plan: Plan) -> None:
         """Deal with what has used the old code. This may read many files, so the patch is live."""
+        reporting.applied(plan)
         callers = dependents.Dependents(plan.files, [*plan.changed, *plan.readers])
         dependents.clear_caches(callers.functions.keys() - {*plan.changed, *plan.readers})
-        reporting.patched(self._engine, plan)
+        reporting.patched(self._engine, plan.file)  # A retried call must find the caches empty.
         reporting.what_a_patch_missed(plan, callers)
 
     def _refuse(self, file: ImportedFile, contents: FileContents | None, problem: Problem) -> None:

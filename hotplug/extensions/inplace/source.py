@@ -40,8 +40,9 @@ class Source:
         return ast.parse(self.data, self.path)
 
     def mentions(self, name: str) -> bool:
-        """Whether a name may occur in the file. This spares parsing the files that lack it."""
-        return not name.isascii() or name.encode() in self.data
+        """Whether the file may use a name, and not just define it. This spares parsing it."""
+        word = name.encode()
+        return not name.isascii() or self.data.count(word) > self.data.count(b"def " + word)
 
     def may_import_all(self) -> bool:
         return re.search(rb"import[\s\\]*\*", self.data) is not None
