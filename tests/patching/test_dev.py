@@ -76,6 +76,15 @@ def test_after_a_crash_the_next_save_starts_the_program_again(dev, app):
     dev.prints("new 1")
 
 
+def test_a_save_also_restarts_a_crashed_program_that_is_held(app, launch):
+    edit(app, '"old"', "1 / 0")
+    dev = launch("dev", "app.py", "--hold-on-error")
+    dev.logs("ZeroDivisionError")
+    edit(app, "1 / 0", '"new"')
+    dev.prints("new 1")
+    dev.end()
+
+
 def test_a_function_that_only_start_up_has_called_restarts(tmp_path, launch):
     start = (
         "import time\ndef load(): return 'a1'\ndef both(): return 'b1'\nFIRST = load(), both()\n"

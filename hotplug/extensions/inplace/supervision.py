@@ -16,9 +16,8 @@ def ask_for_restart() -> None:
 
 
 def report_patch() -> None:
-    """Say that a save has been dealt with, unless the program has crashed and needs it again."""
-    if not hasattr(sys, "last_value"):
-        _send(PATCHED)
+    """Say that a save is being applied. A program that has crashed needs a restart all the same."""
+    _send(RESTART if hasattr(sys, "last_value") else PATCHED)
 
 
 def _send(message: bytes) -> None:

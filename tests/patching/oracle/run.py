@@ -14,6 +14,7 @@ import logging
 import os
 import py_compile
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -26,8 +27,6 @@ import edits
 import workloads
 
 import hotplug
-import hotplug.api.host  # These two are imported once, and not in each fork.
-import hotplug.extensions.inplace.service
 
 
 def covered_lines(package, folder):
@@ -66,12 +65,10 @@ def results_when_unused(package, host, path, original):
     return workloads.results_of(package)
 
 
-def outcome_of(package, folder, path, data, before):
+def outcome_of(package, host, folder, path, data, before):
     """Apply one edit in this process, and say how that went."""
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
-    options = {"patch": [folder], "watch": False, "control": False, "group": None}
-    host = hotplug.Host(tempfile.mkdtemp(dir=folder), **options).start()
     path.write_bytes(b"\n" + (original := path.read_bytes()))
     host.sync()
     moved = workloads.code_of(package)
@@ -105,7 +102,10 @@ def main(package, count, seed, folder):
     sys.dont_write_bytecode = False
     covered, dice = covered_lines(package, folder), random.Random(seed)
     before, names = workloads.results_of(package), sorted(covered)
+    assert not [each for each in before if re.match(r"\w+(Error|Exception)\(", each)], before
     sys.dont_write_bytecode = True
+    options = {"patch": [folder], "watch": False, "control": False, "group": None}
+    host = hotplug.Host(tempfile.mkdtemp(dir=folder), **options).start()
     while count:
         (name,) = dice.choices(names, [len(covered[each]) for each in names])
         original = (path := Path(name)).read_bytes()
@@ -113,7 +113,7 @@ def main(package, count, seed, folder):
             continue
         if not (child := os.fork()):
             signal.alarm(100)
-            outcome, why = outcome_of(package, folder, path, edit[1], before)
+            outcome, why = outcome_of(package, host, folder, path, edit[1], before)
             report = {"outcome": outcome, "edit": f"{path.name}: {edit[0]}", "why": why}
             print(json.dumps(report), flush=True)
             os._exit(0)
