@@ -115,3 +115,31 @@ def test_a_data_loaders_forked_workers_carry_on_under_record(tmp_path):
     done = run("record", "--using", "torch", "-f", "collapsed", "job.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "780\n"), done.stderr
     assert stacks_with(tmp_path, "job.py:5);aten::sum")
+
+
+def test_the_programs_own_profiler_ends_this_one_and_both_keep_their_results(tmp_path):
+    script = """
+        import torch, hotplug
+        from hotplug.instruments.profile import summary
+        a = torch.ones(8)
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+        with hotplug.Host() as host:
+            attachment = host.attach("torch", duration=600)
+            a.sin()
+            with torch.profiler.profile(schedule=schedule) as own:
+                attachment.wait()
+                try:
+                    host.attach("torch")
+                except hotplug.HotplugError as error:
+                    print(error)
+                own.step()
+                a.cos()
+            print(list(summary.by_name(attachment.result, "operator")), attachment.result.notes)
+            print([event.name for event in own.events() if "aten" in event.name])
+    """
+    done = run(write(tmp_path / "job.py", script), command=[sys.executable], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    refusal, ours, theirs = done.stdout.splitlines()
+    assert "torch's profiler is in use" in refusal
+    assert ours.startswith("['aten::sin'] [\"stopped early: the program started")
+    assert theirs == "['aten::cos']"

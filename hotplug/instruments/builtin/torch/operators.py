@@ -15,12 +15,13 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import dropwhile
 from types import FrameType
 from typing import Any, ClassVar
 
 from hotplug.base.errors import HotplugError
-from hotplug.concurrency import threads
+from hotplug.concurrency import locks, threads
 from hotplug.instruments.builtin.torch import timelines
 from hotplug.instruments.builtin.torch.lines import LineFollower
 from hotplug.instruments.builtin.torch.timelines import TorchEvent
@@ -35,6 +36,8 @@ from hotplug.instruments.stack.snapshot import (
 )
 from hotplug.instruments.stack.symbolize import Symbolizer
 from hotplug.instruments.trimming import roughly_resident
+from hotplug.patching.layers import Layer, add_layer
+from hotplug.patching.running import referrers
 
 MAX_MARKS = 100_000
 MAX_GROWTH = 512 << 20
@@ -43,6 +46,8 @@ _MARK = "hotplug line "
 _EDGE = "hotplug edge"
 _QUIET = 0.05
 """How long threads get to leave torch's callbacks. Stopping under them crashes the process."""
+_LONGEST_HANDOVER = 30.0
+"""How long the program's own profiler waits for this one to stop."""
 
 Stack = tuple[Frame, ...]
 
@@ -78,6 +83,8 @@ class Operators(Instrument):
         """Each thread's stack at the start and at the end. A line under way then has no mark."""
         self._profiler: Any = None
         self._lines: LineFollower | None = None
+        self._layer: Layer | None = None
+        self._stopped = locks.Flag()
 
     def start(self, session: Session) -> None:
         self._session, self._torch = session, _import_torch(self._may_load)
@@ -110,10 +117,15 @@ class Operators(Instrument):
         finally:
             for thread in list(self._threads.values()):
                 thread.frame = None
-            self._stop_profiler()
+            try:
+                self._stop_profiler()
+            finally:
+                self._stopped.set()
+                self._remove_layer()
 
     def after_fork(self) -> None:
         """Pause torch's profiler. Only its own thread could stop it, and that is in the parent."""
+        self._remove_layer()
         if self._lines:
             self._lines.stop()
         if self._profiler is not None:
@@ -147,7 +159,8 @@ class Operators(Instrument):
 
     def _start_profiler(self) -> None:
         torch = self._torch
-        if getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
+        self._layer = add_layer(torch.autograd.profiler.profile._prepare_trace, self._giving_way)
+        if _is_profiling(torch.autograd.profiler):
             raise HotplugError(
                 "torch's profiler is in use: by the program itself, or by the process that this "
                 "one was forked from; try again when it has ended"
@@ -170,6 +183,27 @@ class Operators(Instrument):
         )
         profiler.__enter__()
         self._profiler, self._profile.started = profiler, time.time()
+
+    def _giving_way(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the first step of torch's profiler, so that the program's own ends this one.
+
+        A second profiler would discard what the first has recorded, and then be stopped by it.
+        """
+        own_thread = threads.thread_id()
+
+        def wrapper(*args: object, **kwargs: object) -> Any:
+            if threads.thread_id() != own_thread:
+                self._profile.note("stopped early: the program started torch's profiler itself")
+                self._session.finish()
+                self._stopped.wait(_LONGEST_HANDOVER)
+            return prepare(*args, **kwargs)
+
+        return wrapper
+
+    def _remove_layer(self) -> None:
+        if self._layer:
+            self._layer.remove()
+            self._layer = None
 
     def _stop_profiler(self) -> None:
         if self._profiler is not None:
@@ -251,6 +285,14 @@ class Operators(Instrument):
         thread, stack = self._marked[own[min(index, len(own) - 1)].name]
         frames = stack if index < len(own) else self._last.get(thread.ident, ())
         return self._symbolizer.stack([f for f in frames if not _is_inside_torch(f)])
+
+
+def _is_profiling(module: Any) -> bool:
+    """Whether one of torch's profilers is recording, or is warming up on a schedule."""
+    if getattr(module, "_is_profiler_enabled", False):
+        return True
+    made = (each for each in referrers(module.profile) if type(each) is module.profile)
+    return any(each.entered and not getattr(each, "profiling_start_time_ns", 1) for each in made)
 
 
 def _is_inside_torch(frame: Frame) -> bool:
