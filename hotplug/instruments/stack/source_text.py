@@ -12,11 +12,12 @@ import functools
 import linecache
 import math
 import os
+import stat
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from types import CodeType
 
 from hotplug.base.origin import IMPORTED_AT, source_lines
+from hotplug.base.paths import in_stdlib, is_users
 from hotplug.base.process_age import process_start
 
 CHANGED = "(the file has changed since it was imported)"
@@ -26,12 +27,12 @@ _MAX_SIZE = 2**21
 class SourceFile:
     """A file as it is now, and which of its lines are those that run."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self.version, self._data = path, _version(path), _read(path)
+    def __init__(self, path: str, relinked_at: float) -> None:
+        self._path, status = path, _status(path)
+        self._data, self.changed_at = status and _read(path, status), _changed_at(status)
         # A notebook's cells and the modules in an archive are known only to `linecache`.
-        is_elsewhere = self._data is None and not os.path.exists(path)
-        self.lines = linecache.getlines(path) if is_elsewhere else source_lines(self._data or b"")
-        self.is_unchanged = self._data is not None and _is_older_than_process(path)
+        self.lines = source_lines(self._data or b"") if status else linecache.getlines(path)
+        self.is_unchanged = max(self.changed_at, relinked_at) < _imports_began()
         self.placeholder = "" if self._data is None else CHANGED
         """What to show for a line that cannot be quoted."""
         self._known: dict[CodeType, dict[int, str]] = {}
@@ -71,16 +72,31 @@ class SourceFile:
 
 
 class SourceFiles(dict[str, SourceFile]):
-    """The files that one run of an instrument quotes, by path. Each is read when first needed."""
+    """The files that one run of an instrument quotes, by path. Each is read when first needed.
+
+    Beside busy threads every system call means a wait for the GIL, so none is made twice.
+    """
+
+    def __init__(self) -> None:
+        self._links: dict[str, float] = {}
 
     def __missing__(self, path: str) -> SourceFile:
-        found = self[path] = SourceFile(path)
+        found = self[path] = SourceFile(path, 0.0 if in_stdlib(path) else self._relinked_at(path))
         return found
 
     def drop_outdated(self) -> None:
         """Forget the files that were saved since they were read, as they may have been patched."""
-        for path in [path for path, file in self.items() if file.version != _version(path)]:
-            del self[path]
+        for path, file in list(self.items()):
+            if is_users(path) and file.changed_at != _changed_at(_status(path)):
+                del self[path]
+
+    def _relinked_at(self, path: str) -> float:
+        """Return when a link on the way to a file last changed, as a deployment's may, or 0."""
+        if path not in self._links:
+            status, above = _status(path, follow=False), os.path.dirname(path)
+            own = status.st_ctime if status and stat.S_ISLNK(status.st_mode) else 0.0
+            self._links[path] = max(own, self._relinked_at(above) if above != path else 0.0)
+        return self._links[path]
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -108,26 +124,23 @@ def _outline(code: CodeType) -> object:
     return code.co_code, code.co_linetable, consts, names
 
 
-def _is_older_than_process(path: str) -> bool:
-    """Whether neither a file nor a link that leads to it has changed, as a deployment's may."""
-    began = IMPORTED_AT if math.isinf(start := process_start()) else start
-    try:
-        links = [each for each in (Path(path), *Path(path).parents) if each.is_symlink()]
-        return max(os.stat(path).st_ctime, *(link.lstat().st_ctime for link in links), 0) < began
-    except OSError:
-        return False
+@functools.cache
+def _imports_began() -> float:
+    return IMPORTED_AT if math.isinf(start := process_start()) else start
 
 
-def _version(path: str) -> tuple[int, int] | None:
+def _status(path: str, follow: bool = True) -> os.stat_result | None:
     with contextlib.suppress(OSError, ValueError):
-        status = os.stat(path)
-        return status.st_ctime_ns, status.st_size
+        return os.stat(path, follow_symlinks=follow)
     return None
 
 
-def _read(path: str) -> bytes | None:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SIZE:
-            with open(path, "rb") as stream:
-                return stream.read()
+def _changed_at(status: os.stat_result | None) -> float:
+    return status.st_ctime if status else math.inf
+
+
+def _read(path: str, status: os.stat_result) -> bytes | None:
+    if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_SIZE:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as stream:
+            return stream.read()
     return None

@@ -13,7 +13,7 @@ from hotplug.base.origin import MARK, origin_of, source_lines
 from hotplug.base.paths import COMMAND, in_stdlib, is_machinery, is_users
 from hotplug.instruments.profile.model import ROOT, Frame, Profile, SourceKey
 from hotplug.instruments.stack.snapshot import RawFrame
-from hotplug.instruments.stack.source_text import SourceFile
+from hotplug.instruments.stack.source_text import SourceFiles
 from hotplug.patching.layers import is_trampoline
 
 MAX_DEPTH = 256
@@ -105,8 +105,9 @@ class Symbolizer:
         wanted: dict[SourceKey, set[int]] = defaultdict(set)
         for frame in self.profile.frames:
             wanted[frame.source].update((frame.line, frame.first_line))
+        files = SourceFiles()
         for key, numbers in wanted.items():
-            lines = self._lines_of(key)
+            lines = self._lines_of(key, files)
             near = {n + step for n in numbers for step in range(-_CONTEXT, _CONTEXT + 1)}
             self.profile.sources[key] = {
                 number: text.rstrip()[:_WIDEST]
@@ -114,13 +115,13 @@ class Symbolizer:
                 if len(lines) <= _SHORT_FILE or number in near
             }
 
-    def _lines_of(self, key: SourceKey) -> dict[int, str]:
+    def _lines_of(self, key: SourceKey, files: SourceFiles) -> dict[int, str]:
         """Return a file's lines. Of one that has changed, only those that are known to be true."""
         if key in self._loaded:
             return dict(enumerate(source_lines(self._loaded[key]), 1))
         if key not in self._imported:
             return {}
-        if (file := SourceFile(key[0])).is_unchanged:
+        if (file := files[key[0]]).is_unchanged:
             return dict(enumerate(file.lines, 1))
         around: dict[int, str] = {}
         sampled: dict[int, str] = {}
