@@ -12,7 +12,11 @@ threads in the queue, and a request for less gets that floor.
 
 from __future__ import annotations
 
+import operator
 import sys
+from collections.abc import Iterator
+from itertools import compress
+from typing import NamedTuple
 
 from hotplug.concurrency import locks
 from hotplug.concurrency.thread_activity import ThreadCounter
@@ -27,6 +31,7 @@ _DORMANT_WEIGHT = 1 / 8
 _lock = locks.native_rlock()
 _counter = ThreadCounter()
 _requests: dict[object, float] = {}
+_dips: dict[object, float] = {}
 _program = 0.0  # This is the interval that the program chose.
 _applied = 0.0  # This is the interval that we last set, as the interpreter reports it.
 
@@ -44,12 +49,43 @@ def lower(owner: object, seconds: float) -> float:
         return _applied
 
 
+class Dip(NamedTuple):
+    """Two intervals, and steps that change between them without running any bytecode.
+
+    A step does nothing if the program or another request has changed the interval meanwhile.
+    """
+
+    usual: float
+    short: float
+
+    def down(self) -> Iterator[None]:
+        return _replace(self.usual, self.short)
+
+    def up(self) -> Iterator[None]:
+        return _replace(self.short, self.usual)
+
+
+def lower_with_dips(owner: object, seconds: float, briefly: float) -> Dip:
+    """Do as `lower`, and let `owner` go down towards `briefly` for moments of its own choosing."""
+    with _lock:
+        usual = lower(owner, seconds)
+        # This is the very number that the interpreter will report.
+        _dips[owner] = min(usual, 1e-6 * round(max(briefly, _floor()) * 1e6))
+        return Dip(usual, _dips[owner])
+
+
+def _replace(old: float, new: float) -> Iterator[None]:
+    is_old = map(old.__eq__, map(operator.call, [sys.getswitchinterval]))
+    return map(sys.setswitchinterval, compress([new + 1e-9], is_old))
+
+
 def restore(owner: object) -> None:
     """Withdraw `owner`'s request, if it has one."""
     with _lock:
         if owner in _requests:
             _notice_program()
             del _requests[owner]
+            _dips.pop(owner, None)
             _apply(_floor() if _requests else 0.0)
 
 
@@ -60,6 +96,7 @@ def after_fork() -> None:
     if _requests:
         _notice_program()
         _requests.clear()
+        _dips.clear()
         _apply(0.0)
 
 
@@ -73,7 +110,7 @@ def _floor() -> float:
 def _notice_program() -> None:
     global _program
     current = sys.getswitchinterval()
-    if not _requests or current != _applied:
+    if not _requests or current not in (_applied, *_dips.values()):
         _program = current
 
 

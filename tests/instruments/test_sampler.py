@@ -15,6 +15,7 @@ import time
 import pytest
 
 import hotplug
+from hotplug.concurrency import switch_interval
 from hotplug.instruments.builtin.torch import lines
 from hotplug.instruments.profile import model as profiles
 from hotplug.instruments.profile import summary
@@ -340,3 +341,23 @@ def test_time_in_generated_code_goes_to_the_line_that_called_it(host, greet, nam
     host.write("maker.py", answering("made()", made))
     with running(greet):
         sampled(host, lambda p: [h.text for h in summary.hottest_lines(p)[:1]] == ["return made()"])
+
+
+def test_a_dip_of_the_switch_interval_is_not_taken_for_the_programs_own():
+    before = sys.getswitchinterval()
+    try:
+        dip = switch_interval.lower_with_dips("sampler", 2e-3, 101e-6)
+        list(dip.down())
+        assert sys.getswitchinterval() == dip.short < dip.usual
+        switch_interval.lower("reload", 1e-3)
+        switch_interval.restore("sampler")
+        switch_interval.restore("reload")
+        assert sys.getswitchinterval() == before
+
+        dip = switch_interval.lower_with_dips("sampler", 2e-3, 101e-6)
+        sys.setswitchinterval(0.25)
+        list(dip.down()), list(dip.up())
+        switch_interval.restore("sampler")
+        assert sys.getswitchinterval() == 0.25
+    finally:
+        sys.setswitchinterval(before + 1e-9)

@@ -59,7 +59,6 @@ class TaskSampler(Instrument):
         pacer = self._pacer
         assert pacer is not None
         in_turn([(wait, ()) for wait in pacer.until_samples(0)], [True])
-        pacer.after_snapshot()
         since, self._last = self._last, time.perf_counter()
         chosen, weight = self._choose(self._finder.tasks())
         self._charge("asyncio tasks", self._task_stacks(chosen), weight * (self._last - since))

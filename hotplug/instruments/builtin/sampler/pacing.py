@@ -12,9 +12,9 @@ sample. They also keep the sampler waiting its turn, which lowers the rate. With
 At a short interval the sampler would lose the GIL again within a few lines of Python, and miss the
 end of a long C call. So the wait for a sample's moment is a step of the snapshot itself.
 
-Python code that runs a hundred times a second finds the processor's caches cold each time. So while
-only one thread is awake, a series of snapshots is taken with no bytecode between them, and they are
-then read together.
+Python code that runs a hundred times a second finds the processor's caches cold each time. Beside
+busy threads it also waits for the GIL again. So a series of snapshots is taken with no bytecode
+between them, and they are then read together. A thread that wakes or starts ends the series.
 """
 
 from __future__ import annotations
@@ -25,13 +25,14 @@ import random
 import struct
 import sys
 import time
+from itertools import chain
 
 from hotplug.concurrency import locks, switch_interval
 from hotplug.instruments.cpu_budget import SHARE, CpuBudget
 from hotplug.instruments.stack.stop_the_world import Step, call
 
 MAX_RATE = 2000
-_PROMPT, _SHARED, _RELAXED = 10e-6, 100e-6, 2e-3
+_PROMPT, _SHARED, _RELAXED = 10e-6, 101e-6, 2e-3
 """The switch intervals beside one busy thread, beside several, and between two samples."""
 _COARSE = 500e-6
 """With a longer switch interval than this, a sample is likely to land on a system call."""
@@ -76,22 +77,32 @@ class Pacer:
         """
         rest, now, step = self._budget.rest_needed(), time.perf_counter(), self._step()
         self._moment = max(self._moment + step, now + rest + step / 4)
-        return max(self._moment - now - (0 if self._contended else _LONGEST_WAIT), rest)
+        return max(self._moment - now - _LONGEST_WAIT, rest)
 
     def until_samples(self, within: float) -> list[Step]:
         """Return a wait for the chosen moment, and for later ones in the next `within` seconds."""
         self._later = []
-        granted = switch_interval.lower(self, _SHARED if self._contended else _PROMPT)
-        self._is_coarse = granted > _COARSE
-        if self._contended:
-            return [self.sleep(self._random.uniform(0, _WAKING_TIME))]
+        dip = None
+        if self.is_contended:
+            dip = switch_interval.lower_with_dips(self, _RELAXED, _SHARED)
+        self._is_coarse = (dip.short if dip else switch_interval.lower(self, _PROMPT)) > _COARSE
         moment, waits = self._moment, [self._until(self._moment, least=0)]
         end = time.perf_counter() + min(within, _LONGEST_WAIT) - 1.5 * self._period
         while within > 0 and len(waits) < self._series_length and moment < end:
             moment += (step := self._step())
             self._later.append(moment)
-            waits.append(self._until(moment, least=step / 4))
+            waits.append(self._until(moment, least=0 if dip else step / 4))
+        if dip:
+            return [chain(wait, dip.down(), self._short_sleep(), dip.up()) for wait in waits]
         return waits
+
+    @property
+    def is_contended(self) -> bool:
+        return self._contended > 0
+
+    def _short_sleep(self) -> Step:
+        """Let go of the GIL, which may have come at a system call, and ask for it again."""
+        return self.sleep(self._random.uniform(0, _WAKING_TIME))
 
     def _step(self) -> float:
         return self._period * self._random.uniform(0.5, 1.5)
@@ -116,7 +127,7 @@ class Pacer:
         """Note that `count` were taken, which is fewer than planned if a series was cut short."""
         if count > 1:
             self._moment = self._later[count - 2]
-        self._contended = _CONTENTION_MEMORY if contended else max(self._contended - 1, 0)
+        self._contended = _CONTENTION_MEMORY if contended else max(self._contended - count, 0)
         self._series_length = min(2 * count, _MAX_SERIES)
         self.coarse_samples += count * self._is_coarse
 

@@ -79,7 +79,8 @@ class Sampler(Instrument):
             samples, running = self._catch(pacer)
         else:
             awake = sum(t.used != 0 for t in self._threads.values() if not t.is_skipped)
-            allows_series = awake < 2 and len(self._threads) <= MAX_STACKS_AT_ONCE
+            is_steady = awake < 2 or pacer.is_contended
+            allows_series = is_steady and len(self._threads) <= MAX_STACKS_AT_ONCE
             waits = pacer.until_samples(within if allows_series else 0)
             samples, running = self._take_samples(waits), set()
         pacer.after_snapshot()
