@@ -1,6 +1,7 @@
-"""The sampler beside py-spy: how true its shares are, and what it costs."""
+"""The sampler beside py-spy and Python 3.15's own: how true its shares are, and what it costs."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -18,11 +19,14 @@ import numpy
 
 import hotplug
 
+import pauses
 from harness import report
 
-SECONDS = 15
-"""At 100 Hz, chance alone then moves a share by about 1.3 points."""
-ROUNDS, ROUND = 75, 0.3
+SECONDS, RUNS = 15, 5
+"""At 100 Hz, independent samples would move a share by about 1.3 points in that time."""
+ROUNDS = 9
+STARTING = 0.5
+PID = str(os.getpid())
 NUMBERS = numpy.random.default_rng(1).random(200_000)
 SENDER, RECEIVER = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
 
@@ -86,22 +90,34 @@ def working(target, *arguments, threads=1):
 
 
 @contextlib.contextmanager
-def py_spy(folder):
-    """Yields a list, which afterwards holds its stacks. It stays empty without ptrace."""
-    stacks, file = [], Path(folder, "py-spy.txt")
-    program = shutil.which("py-spy", path=os.path.dirname(sys.executable))
-    arguments = ["record", "--idle", "-f", "raw", "-o", file, "-p", str(os.getpid())]
+def from_outside(command, file):
+    """Yields a list, which afterwards holds a peer's stacks. It stays empty without ptrace."""
+    stacks = []
     file.unlink(missing_ok=True)
-    with subprocess.Popen(
-        [program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        process.stdout.readline()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        time.sleep(STARTING)
         yield stacks
         process.send_signal(signal.SIGINT)
-        process.communicate()
     if file.exists():
         lines = (line.rpartition(" ") for line in file.read_text().splitlines())
         stacks += [(stack, int(count)) for stack, _, count in lines]
+
+
+def py_spy(folder):
+    program = shutil.which("py-spy", path=os.path.dirname(sys.executable))
+    file = Path(folder, "py-spy.txt")
+    return from_outside([program, "record", "--idle", "-f", "raw", "-o", file, "-p", PID], file)
+
+
+def standard_sampler(folder):
+    file = Path(folder, "sampling.txt")
+    options = ["-a", "-r", "100", "--collapsed", "-o", file, PID]
+    return from_outside([sys.executable, "-m", "profiling.sampling", "attach", *options], file)
+
+
+PEERS = {"py-spy": py_spy}
+if sys.version_info >= (3, 15):
+    PEERS["profiling.sampling"] = standard_sampler
 
 
 def error(stacks, times):
@@ -116,49 +132,43 @@ def error(stacks, times):
 
 def accuracy(host, folder):
     for name, parts in CASES.items():
-        times, peer_times = [0.0, 0.0], [0.0, 0.0]
-        with working(by_turns, *parts, times):
-            profile = host.attach("profile", duration=SECONDS).result
-        stacks = [([f.function for f in frames], s) for _, frames, s in profile.stacks()]
-        with py_spy(folder) as peer, working(by_turns, *parts, peer_times):
-            time.sleep(SECONDS / 2)
-        points, ours = error(stacks, times)
-        theirs = f"py-spy {error(peer, peer_times)[1]}"
-        report(f"share: {name}", ours, theirs, f"{points:.1f} points", "5 points", points <= 5)
-
-
-def busy(stop, done):
-    while not stop.is_set():
-        spin(5000)
-        done.append(None)
-
-
-def speed(done):
-    count, began = len(done), time.perf_counter()
-    time.sleep(ROUND)
-    return (len(done) - count) / (time.perf_counter() - began)
+        runs, beside = [], []
+        for _ in range(RUNS):
+            with working(by_turns, *parts, times := [0.0, 0.0]):
+                profile = host.attach("profile", duration=SECONDS).result
+            stacks = [([f.function for f in frames], s) for _, frames, s in profile.stacks()]
+            runs.append(error(stacks, times))
+        for peer_name, peer in PEERS.items():
+            with peer(folder) as stacks, working(by_turns, *parts, times := [0.0, 0.0]):
+                time.sleep(SECONDS)
+            beside.append(f"{peer_name} {error(stacks, times)[1]}")
+        points, ours = max(runs)
+        what = f"share, worst of {RUNS}: {name}"
+        report(what, ours, ", ".join(beside), f"{points:.1f} points", "2 points", points <= 2)
 
 
 def overhead(host, folder, threads, most):
-    """Each round is set against the unsampled rounds on either side of it."""
-    ours, theirs, rates, done = [], [], [], []
-    with working(busy, done, threads=threads):
-        before = speed(done)
-        for number in range(ROUNDS):
-            with host.attach("profile") as attachment:
-                sampled = speed(done)
-            rates.append(attachment.result.samples / attachment.result.duration)
-            ours.append((before + (before := speed(done))) / 2 / sampled)
-            if number % 3 == 0:
-                with py_spy(folder) as stacks:
-                    spied = speed(done)
-                ratio = (before + (before := speed(done))) / 2 / spied
-                theirs += [ratio] if stacks else []
-    cost = statistics.median(ours)
-    peer = f"py-spy {statistics.median(theirs):.3f}x" if theirs else "py-spy could not attach"
-    what = f"run time at 100 Hz, {threads} busy thread{'s' * (threads > 1)}"
-    got = f"{cost:.3f}x, {statistics.median(rates):.0f} samples a second"
-    report(what, got, peer, f"{cost - 1:+.1%}", f"{most:.0%}", cost - 1 <= most)
+    rates, attached = [], set()
+
+    @contextlib.contextmanager
+    def ours():
+        with host.attach("profile") as attachment:
+            yield
+        rates.append(attachment.result.samples / attachment.result.duration)
+
+    @contextlib.contextmanager
+    def theirs(name):
+        with PEERS[name](folder) as stacks:
+            yield
+        attached.update([name] if stacks else [])
+
+    peers = {name: functools.partial(theirs, name) for name in PEERS}
+    found = pauses.costs(threads, {"hotplug": ours} | peers, ROUNDS)
+    cost = found.pop("hotplug")
+    beside = (f"{n} {found[n]:.1%}" if n in attached else f"{n} could not attach" for n in found)
+    what = f"pauses at 100 Hz, {threads} busy thread{'s' * (threads > 1)}"
+    got = f"{cost:.1%}, {statistics.median(rates):.0f} samples a second"
+    report(what, got, ", ".join(beside), f"{cost:.1%}", f"{most:.0%}", cost <= most)
 
 
 def settings():
@@ -190,5 +200,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, hotplug.Host(folder) as host:
         after_detaching(host)
         accuracy(host, folder)
-        overhead(host, folder, 1, 0.03)
-        overhead(host, folder, 4, 0.10)
+        overhead(host, folder, 1, 0.02)
+        overhead(host, folder, 4, 0.05)
