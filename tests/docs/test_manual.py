@@ -54,13 +54,15 @@ def test_the_first_screen(launch, tmp_path):
     write(hello, hello.read_text().replace('"hello', '"bonjour'))
     served.prints("bonjour world")
     write(hello, hello.read_text() + "RATE = 1 / 0\n")
-    served.logs("reload failed")
-    hello.unlink()
-    served.prints("[]")
-    served.logs("unloaded")
+    served.logs("ZeroDivisionError")
+    printed = len(served.out)
+    wait_until(lambda: len(served.out) > printed + 1)
     shown = next(code for _, code in blocks(README) if code.startswith("hotplug:")).splitlines()
     assert served.err == [line for line in shown if line[0] != "["]
     assert set(served.out) == {line for line in shown if line[0] == "["}
+    hello.unlink()
+    served.prints("[]")
+    served.logs("hotplug: hello: unloaded")
 
 
 @pytest.mark.process
@@ -179,6 +181,17 @@ def test_every_command_line_has_real_flags(page):
         for line in re.findall(r"^(?:\$ )?(hotplug [a-z].*?)(?: -- .*|\s+#.*)?$", code, re.M):
             [command] = [each for name, each in known.items() if f"{line} ".startswith(f"{name} ")]
             assert set(re.findall(r" (--?[a-z][a-z-]*)", line)) <= flags(command), line
+
+
+@each_page
+def test_every_command_in_the_text_has_real_flags(page):
+    known = dict(commands()) | {"hotplug cache": cli.get_command(None, "cache")}
+    for line in re.findall(
+        r"`(hotplug [a-z][^`]*?)(?: -- [^`]*)?`", BLOCK.sub("", page.read_text())
+    ):
+        line = " ".join(line.split())
+        command = next(each for name, each in known.items() if f"{line} ".startswith(f"{name} "))
+        assert set(re.findall(r" (--?[a-z][a-z-]*)", line)) <= flags(command) | {"--help"}, line
 
 
 @each_page
