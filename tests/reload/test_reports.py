@@ -76,3 +76,19 @@ def test_a_bad_save_is_reported_after_the_program_configures_logging(tmp_path, w
     write(tmp_path / "app.py", program)
     write(tmp_path / "plugins/p.py", "X = 1")
     assert run(command=WAYS[way], cwd=tmp_path).stderr.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.process
+def test_an_ignored_exception_is_printed_whatever_object_it_came_from(tmp_path):
+    program = """
+        import hotplug, weakref
+        hotplug.start("plugins")
+        class Proxy:
+            def __getattr__(self, name): raise RuntimeError("outside a request")
+            def __call__(self, reference): raise ValueError(42)
+        reference = weakref.ref(set(), Proxy())
+    """
+    write(tmp_path / "app.py", program)
+    write(tmp_path / "plugins/p.py", "X = 1")
+    said = run(command=WAYS["plain"], cwd=tmp_path).stderr
+    assert "ValueError: 42" in said and "outside a request" not in said, said
