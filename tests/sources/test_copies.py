@@ -81,6 +81,25 @@ def test_a_plugin_and_its_helper_are_never_mixed(make_host, tmp_path, tool, plug
 
 
 @linux_only
+@pytest.mark.process
+def test_a_tar_that_waits_for_its_input_is_waited_for(make_host, tmp_path, monkeypatch):
+    monkeypatch.setattr("hotplug.sources.watch.batching._COPIER_TIMEOUT", 60)
+    monkeypatch.setattr("hotplug.sources.watch.batching._BURST_TIMEOUT", 60)
+    write_version(tmp_path / "plugins", "a")
+    write_version(tmp_path / "b", "b")
+    shell("tar cf b.tar -C b _rates.py docs price.py", tmp_path)
+    archive = (tmp_path / "b.tar").read_bytes()
+    greet = declare_greet(make_host(watch=True).start())
+    words = ["tar", "xf", "-", "-C", "plugins"]
+    with subprocess.Popen(words, cwd=tmp_path, stdin=subprocess.PIPE) as tar:
+        tar.stdin.write(archive[:20480])
+        tar.stdin.flush()
+        stays(lambda: greet() == ["aa"], 0.5)
+        tar.stdin.write(archive[20480:])
+    wait_until(lambda: greet() == ["bb"])
+
+
+@linux_only
 def test_a_plugin_that_a_checkout_removes_never_meets_the_new_helper(make_host):
     host = make_host(watch=True)
     write_version(host.folder, "a")

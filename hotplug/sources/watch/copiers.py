@@ -11,6 +11,8 @@ import os
 
 _TOOLS = frozenset(b"cp git tar bsdtar gzip xz zstd unzip rsync install mv".split())
 _BUSY_STATES = (b"R", b"D")
+_PIPED_TOOLS = (b"tar", b"bsdtar")
+"""These are at work even while they sleep: they wait for a decompressor or for a download."""
 _MAX_CANDIDATES = 32
 
 
@@ -23,9 +25,9 @@ class Copiers:
 
     def are_at_work(self) -> bool:
         """This is false where /proc does not show the tool, as from inside a container."""
-        states = {pid: _state_of_copier(pid) for pid in (*self._pids, *self._new_pids())}
-        self._pids = [pid for pid, state in states.items() if state]
-        return any(state in _BUSY_STATES for state in states.values())
+        at_work = {pid: _is_at_work(pid) for pid in (*self._pids, *self._new_pids())}
+        self._pids = [pid for pid, answer in at_work.items() if answer is not None]
+        return any(at_work.values())
 
     def forget(self) -> None:
         """Ignore the tools found so far, so that an unrelated backup delays at most one save."""
@@ -39,9 +41,12 @@ class Copiers:
         return range(max(before, self._newest - _MAX_CANDIDATES) + 1, self._newest + 1)
 
 
-def _state_of_copier(pid: int) -> bytes | None:
+def _is_at_work(pid: int) -> bool | None:
+    """Return `None` if the process is no copier at all."""
     name, _, rest = _read(f"/proc/{pid}/stat").partition(b"(")[2].rpartition(b") ")
-    return rest[:1] if name in _TOOLS else None
+    if name not in _TOOLS:
+        return None
+    return rest[:1] in _BUSY_STATES or (rest[:1] == b"S" and name in _PIPED_TOOLS)
 
 
 def _read(path: str) -> bytes:
