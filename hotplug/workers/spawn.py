@@ -30,8 +30,9 @@ _SPAWNERS = (
     "multiprocess.spawn",
     "loky.backend.spawn",
     "joblib.externals.loky.backend.spawn",
+    "hupper.ipc",
 )
-"""These are multiprocessing's module, and its copies in Celery, pathos, loky and joblib."""
+"""These are multiprocessing's module, and its copies in Celery, pathos, loky, joblib and hupper."""
 _BOOT = """
 import sys
 sys.path[:] = path
@@ -159,6 +160,8 @@ class _BootOnUnpickling:
 
         main = sys.modules["__main__"]
         names = [n for n, module in list(sys.modules.items()) if module is main and n[:2] != "__"]
+        if self._spawner == "hupper.ipc":
+            names = []  # Its worker imports the script by such a name, and never as `__main__`.
         callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
         is_uvicorns = any(str(c.get("__name__")).startswith("uvicorn.supervisors") for c in callers)
         data = pickle.dumps(WorkerBootstrap(self._bootstraps, log._owned, names, is_uvicorns))

@@ -86,9 +86,9 @@ def test_a_deployment_may_change_a_signature_together_with_a_required_plugin(ser
 def test_no_plugin_is_live_while_every_worker_dies(serve, tmp_path, line, plugin, code):
     server, port = serve(line, saying("one", plugin))
     server.logs("its workers keep dying", 60)
-    first = hosts()[0]
-    assert f"exit code {code}" in first["problems"][0]["message"]
-    assert first["plugins"][0]["state"] == "failed"
+    # On a busy machine, uvicorn itself kills a worker that is slow to start.
+    wait_until(lambda: f"exit code {code}" in str(hosts()[0]["problems"]), 60, hosts)
+    assert hosts()[0]["plugins"][0]["state"] == "failed"
     health = command("health")
     assert health.exit_code == 1 and "keep dying" in health.stdout
     ready = command("health", "--ready")

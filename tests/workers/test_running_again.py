@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.common import run, saying, wait_until, write
+from support.common import needs, run, saying, wait_until, write
 from support.operating import HOOKS, command, hosts, processes, runtime_files
 from support.workers import NOTE, notes
 
@@ -59,6 +59,12 @@ def go_on(program):
         (EXEC, "", 1),
         ("os.execl(sys.executable, 'python', '-u', '-m', 'app', *sys.argv[1:])", "-m app", 1),
         ("os.execv(sys.executable, sys.orig_argv)", "app.py", 1),
+        pytest.param(
+            "os.execv('/proc/self/exe', [sys.executable, *sys.argv])",
+            "app.py",
+            1,
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc"),
+        ),
         ("os.chdir('/'); os.execv(sys.executable, ['py', __file__, *sys.argv[1:]])", "app.py", 1),
         ("os.execve(sys.executable, ['py', '-u', *sys.argv], dict(RUN='2'))", "app.py", 1),
         (RUN, "app.py", 2),
@@ -130,6 +136,22 @@ def test_a_shell_is_reported(start):
     program = start("subprocess.run(f'{sys.executable} app.py', shell=True)", "app.py")
     go_on(program)
     program.logs("runs itself through a shell, and has no plugins there")
+
+
+@pytest.mark.parametrize(
+    "words", ["'env', 'A=1', sys.executable, *sys.argv", "sys.executable, '-m', 'app'"]
+)
+def test_a_run_by_another_command_is_reported(start, words):
+    program = start(f"subprocess.run([{words}])", "app.py")
+    go_on(program)
+    program.logs("runs itself by another command, and has no plugins there")
+
+
+def test_huppers_worker_has_the_plugins(start):
+    needs("hupper")
+    program = start("import hupper; hupper.start_reloader('app.main')", "app.py")
+    go_on(program)
+    program.prints("run 2 ['one']")
 
 
 def test_the_wrapped_functions_can_still_be_sent_to_a_pool(script):

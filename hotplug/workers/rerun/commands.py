@@ -45,6 +45,8 @@ class Program:
         self._script = os.path.realpath(script) if script and os.path.isfile(script) else None
 
     def match(self, command: Command) -> Match | None:
+        if command.executable == "/proc/self/exe":
+            command = command._replace(executable=sys.executable)
         executable, words = command.executable, command.words[1:]
         if not _is_python(executable):
             script = _on_path(command)
@@ -59,6 +61,21 @@ class Program:
         if rest and self._is_script(rest[0], command.cwd):
             return Match(python, options, rest[0], rest[1:])
         return None
+
+    def is_run_indirectly(self, command: Command) -> bool:
+        """Whether a command that does not match runs the program all the same.
+
+        It may go through a tool such as `env` or `taskset`, or name a script as a module.
+        """
+        words = command.words
+        for start, word in enumerate(words):
+            if _is_python(word):
+                match = self.match(command._replace(executable=word, words=words[start:]))
+                rest = _split_options(words[start + 1 :])[1]
+                if not match and rest[:1] == ["-m"] and rest[1:]:
+                    return self._is_script(rest[1].replace(".", os.sep) + ".py", command.cwd)
+                return bool(match and not match.is_verbatim)
+        return False
 
     def _is_here(self, rest: list[str], command: Command) -> bool:
         """Whether this process's own line means the same program in the command's folder."""

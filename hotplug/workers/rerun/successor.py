@@ -103,7 +103,14 @@ def _received() -> dict[str, Any]:
 
 
 def _replace(command: Command, in_place: bool) -> Command | None:
-    if _VARIABLE in command.environment or not (match := _program and _program.match(command)):
+    if _VARIABLE in command.environment or _program is None:
+        return None
+    if (match := _program.match(command)) is None:
+        if _serving and _program.is_run_indirectly(command):
+            log.warning(
+                "the program runs itself by another command, and has no plugins there; run "
+                "[sys.executable, *sys.argv], or call hotplug.start() in the program"
+            )
         return None
     if _engine and _engine.is_loading_here():
         return None  # The new run would load that plugin too, and so on without end.
