@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from hotplug.base import log, reports
@@ -103,12 +103,14 @@ class Watchdog:
 
     def _past_timeout(self, calls: list[Call]) -> Counter[_Where]:
         found: Counter[_Where] = Counter()
-        for call in calls:
-            from hotplug.instruments.stack.plugin_calls import place_of
+        if not calls:
+            return found
+        from hotplug.instruments.stack.plugin_calls import places_of
 
+        for call, place in zip(calls, places_of(calls), strict=True):
             impl, limit = call.impl, f"{call.impl.timeout:g} s, the hook point's timeout"
             owner = impl.provider
-            found[_Where(owner.label, owner.number, impl.hook, place_of(call), limit)] += 1
+            found[_Where(owner.label, owner.number, impl.hook, place, limit)] += 1
         return found
 
     # Drains.
@@ -119,7 +121,8 @@ class Watchdog:
 
     def _has_undrained(self, generation: Generation) -> bool:
         owner = (generation.label, generation.number)
-        return any(c.place() for c in self._undrained.copy() if (c.plugin, c.generation) == owner)
+        calls = [call for call in self._undrained.copy() if (call.plugin, call.generation) == owner]
+        return bool(self._past_drain(calls))
 
     def _report_undrained(self, generation: Generation) -> bool:
         from hotplug.instruments.stack import plugin_calls
@@ -138,16 +141,16 @@ class Watchdog:
             log.warning(f"{reports.render(f'{stuck.plugin}: stuck', stuck.problem)}\n  {outlook}")
         return bool(groups)
 
-    def _past_drain(self, calls: Iterable[FoundCall]) -> Counter[_Where]:
-        found: Counter[_Where] = Counter()
-        for call in calls:
-            if place := call.place():
-                found[
-                    _Where(call.plugin, call.generation, call.hook, place, self._drain_limit)
-                ] += 1
-            else:
-                self._undrained.discard(call)
-        return found
+    def _past_drain(self, calls: Collection[FoundCall]) -> Counter[_Where]:
+        if not calls:
+            return Counter()
+        from hotplug.instruments.stack.plugin_calls import still_running
+
+        running, limit = still_running(calls), self._drain_limit
+        self._undrained.difference_update([call for call in calls if call not in running])
+        return Counter(
+            _Where(c.plugin, c.generation, c.hook, at, limit) for c, at in running.items()
+        )
 
 
 def _grouped(found: Counter[_Where]) -> list[StuckCalls]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -53,6 +55,32 @@ def test_a_call_past_its_timeout_is_stuck_until_it_returns(host, pool, probe, lo
     probe.gate.set()
     assert [call.result() for call in calls] == [[], []]
     assert host.health().ok and plugin(host, "a").errors == 0
+
+
+@pytest.mark.parametrize("timeout", [None, 0.05])
+def test_health_does_not_list_all_threads_for_each_stuck_call(host, probe, timeout):
+    probe.gate = threading.Event()
+    greet = declare_greet(host, timeout=timeout)
+    host.write("a.py", WAITS)
+    listings = []
+
+    def note(frame, event, function):
+        if event == "call" and frame.f_code.co_name == "atomically":
+            listings.append(event)
+
+    with ThreadPoolExecutor(100) as pool:
+        try:
+            hang(pool, probe, greet, 100)
+            if timeout is None:
+                host.write("a.py", saying("mended"))
+            wait_until(lambda: stuck(host) == [("a", 1, 100, 6)])
+            sys.setprofile(note)
+            health = host.health()
+        finally:
+            sys.setprofile(None)
+            probe.gate.set()
+    assert kinds(health) == [("stuck", "a")]
+    assert 1 <= len(listings) <= 5
 
 
 def test_a_slow_call_is_not_stuck_without_a_limit(host, greet, pool, probe):

@@ -132,7 +132,7 @@ class Top(Instrument):
         """Return a row for each implementation that is live, was called, or is still running."""
         assert self._session is not None
         live = {(p.label, p.number) for p in self._session.engine.registry.current.providers}
-        self._earlier = [call for call in self._earlier if call.place()]
+        self._earlier = list(plugin_calls.still_running(self._earlier))
         unmetered = Counter((call.hook, call.plugin) for call in self._earlier)
         for earlier in self._earlier:
             row = self._rows.setdefault((earlier.hook, earlier.plugin), _Row())

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -32,7 +32,8 @@ from hotplug.metrics.under_way import Call
 
 Stack = list[RawFrame]
 """The innermost frame comes first."""
-_Reader = Callable[[], Stack]
+_Source = Callable[[], Stack] | int
+"""This reads the stack of a task or greenlet, or is the id of a thread."""
 _FunctionKey = tuple[int, int, int]
 """The ids of a function's code and globals, and its generation's number: ids are used again."""
 _MAX_DECORATORS = 32
@@ -45,16 +46,9 @@ class FoundCall(NamedTuple):
     plugin: str
     generation: int
     hook: str
-    read_stack: _Reader
+    source: _Source
     path: tuple[_FunctionKey, ...]
     """These are the frames from the bottom of the stack up to the implementation's."""
-
-    def place(self) -> Place | None:
-        """Return the line that the call is at now, or `None` if it has ended."""
-        stack = self.read_stack()
-        if _path(stack)[: len(self.path)] != self.path:
-            return None
-        return _place(stack, self.plugin)
 
 
 def find(impls: Iterable[Impl]) -> list[FoundCall]:
@@ -63,7 +57,7 @@ def find(impls: Iterable[Impl]) -> list[FoundCall]:
     if not by_function:
         return []
     found = []
-    for stack, reader in _all_stacks():
+    for stack, source in _all_stacks():
         path = _path(stack)
         inside: dict[object, tuple[int, Impl]] = {}
         for depth, key in enumerate(path, 1):
@@ -72,20 +66,40 @@ def find(impls: Iterable[Impl]) -> list[FoundCall]:
                 inside[impl.provider] = (inside.get(impl.provider, (depth,))[0], impl)
         for depth, impl in inside.values():
             owner = impl.provider
-            found.append(FoundCall(owner.label, owner.number, impl.hook, reader, path[:depth]))
+            found.append(FoundCall(owner.label, owner.number, impl.hook, source, path[:depth]))
     return found
 
 
+def still_running(calls: Collection[FoundCall]) -> dict[FoundCall, Place]:
+    """Return the calls that have not ended, each with the line that it is at now."""
+    on_threads = _thread_stacks(call.source for call in calls if isinstance(call.source, int))
+    found = {}
+    for call in calls:
+        stack = on_threads[call.source] if isinstance(call.source, int) else call.source()
+        if _path(stack)[: len(call.path)] == call.path and (place := _place(stack, call.plugin)):
+            found[call] = place
+    return found
+
+
+def places_of(calls: Collection[Call]) -> list[Place]:
+    """Return the line that each metered call is at now."""
+    on_threads = _thread_stacks(call.thread for call in calls)
+    return [
+        _place(_runner_stack(call.runner) or on_threads[call.thread], call.impl.provider.label)
+        or call.impl.place
+        for call in calls
+    ]
+
+
 def place_of(call: Call) -> Place:
-    """Return the line that a metered call is at now."""
-    if hasattr(call.runner, "gr_frame"):
-        stack = read_running_stack(call.runner.gr_frame)
-    elif not getattr(call.runner, "cr_running", True):
-        stack = _coroutine_stack(call.runner)
-    else:
-        stack = []
-    impl: Impl = call.impl
-    return _place(stack or _thread_stack(call.thread), impl.provider.label) or impl.place
+    return places_of([call])[0]
+
+
+def _runner_stack(runner: Any) -> Stack:
+    """Return the stack of a greenlet or coroutine that is suspended."""
+    if hasattr(runner, "gr_frame"):
+        return read_running_stack(runner.gr_frame)
+    return [] if getattr(runner, "cr_running", True) else _coroutine_stack(runner)
 
 
 def _functions(function: Any) -> Iterator[_FunctionKey]:
@@ -121,8 +135,8 @@ def _place(stack: Stack, plugin: str) -> Place | None:
     return None
 
 
-def _all_stacks() -> Iterator[tuple[Stack, _Reader]]:
-    """Yield each stack, with a function that reads it again. A running task is on its thread's."""
+def _all_stacks() -> Iterator[tuple[Stack, _Source]]:
+    """Yield each stack, with the way to read it again. A running task is on its thread's."""
     budget, running = CpuBudget(), set[int]()
     listed = tasks.unfinished_tasks()
     for start in range(0, len(listed), _TASKS_AT_ONCE):
@@ -134,17 +148,20 @@ def _all_stacks() -> Iterator[tuple[Stack, _Reader]]:
         budget.pause()
     for ident, stack in read_stacks(list(Snapshot.now().positions)):
         below_tasks = [frame for frame in stack if frame[0] not in running]
-        yield below_tasks, functools.partial(_thread_stack, ident)
+        yield below_tasks, ident
         budget.pause()
     for greenlet in greenlets.all_greenlets() if "gevent" in sys.modules else ():
         reader = functools.partial(_greenlet_stack, weakref.ref(greenlet))
         yield reader(), reader
 
 
-def _thread_stack(ident: int) -> Stack:
-    if ident == threads.thread_id():
-        return read_own_stack(sys._getframe())
-    return dict(read_stacks([ident])).get(ident, [])
+def _thread_stacks(idents: Iterable[int]) -> dict[int, Stack]:
+    """Read these together, because each snapshot takes time in proportion to all the threads."""
+    stacks: dict[int, Stack] = {ident: [] for ident in idents}
+    stacks.update(read_stacks(list(stacks)))
+    if (own := threads.thread_id()) in stacks:
+        stacks[own] = read_own_stack(sys._getframe())
+    return stacks
 
 
 def _task_stack(reference: weakref.ref[Any]) -> Stack:
