@@ -11,11 +11,11 @@ groups:
           summary: The program, or `hotplug metrics --listen`, does not answer.
 
       - alert: HotplugNotServing
-        expr: hotplug_problems{kind="required"} > 0
+        expr: hotplug_problems{kind=~"required|not-running"} > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: A required plugin or hook point has no answer. Run `hotplug health`.
+          summary: The program is not serving what it needs. Run `hotplug health`.
 
       - alert: HotplugCallsStuck
         expr: hotplug_problems{kind="stuck"} > 0

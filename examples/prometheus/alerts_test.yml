@@ -27,7 +27,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, kind: required}
             exp_annotations:
-              summary: A required plugin or hook point has no answer. Run `hotplug health`.
+              summary: The program is not serving what it needs. Run `hotplug health`.
+
+  - name: the program answers commands, and has crashed or has no workers
+    interval: 1m
+    input_series:
+      - series: 'hotplug_problems{kind="not-running"}'
+        values: 0 0 1 1
+    alert_rule_test:
+      - alertname: HotplugNotServing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, kind: not-running}
+            exp_annotations:
+              summary: The program is not serving what it needs. Run `hotplug health`.
 
   - name: one slow call passes, and calls that stay stuck do not
     interval: 1m

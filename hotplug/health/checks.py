@@ -31,6 +31,8 @@ def check(engine: Engine | None, max_errors: float, ready: bool = False) -> Heal
     found = list(_required(engine, plugins))
     if engine.all_workers_dying():
         found.append(("not-running", None, "no worker survives, so the program serves nothing"))
+    if engine.crash:
+        found.append(("not-running", None, _line("the program has crashed", engine.crash)))
     if not ready:
         found += [
             *_states(plugins),

@@ -107,8 +107,10 @@ class Engine:
         """A higher layer, which knows of this process's workers, replaces this."""
         self.all_workers_dying: Callable[[], Problem | None] = lambda: None
         """It returns the problem if no worker survives, and this process serves nothing itself."""
+        self.crash: Problem | None = None
+        """This is the uncaught exception of a program whose process has been kept."""
         self.amend_status: Callable[[status.HostStatus], status.HostStatus] = lambda own: own
-        """With this, that layer shows no plugin as live while no worker survives."""
+        """With this, the workers' layer shows no plugin as live while no worker survives."""
         self.catalog = Catalog(settings.group, trust)
         self.state = HostState(
             settings, registry, self.catalog.resources, self._on_late_helper, self._wake_loader

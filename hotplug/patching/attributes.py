@@ -9,11 +9,15 @@ from __future__ import annotations
 import functools
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from hotplug.patching import layers
 
 ABSENT: Any = object()
 """Stands for the value of a name that does not exist."""
+
+STAY_OUTSIDE: WeakSet[Any] = WeakSet()
+"""These wrappers are hotplug's own. An `around` wrapper goes on the function beneath them."""
 
 _DESCRIPTORS: dict[type, str] = {
     staticmethod: "__func__",
@@ -81,6 +85,8 @@ def outer_function(value: object) -> FunctionType | None:
     """Return the function that a call enters first: inside descriptors, but outside decorators."""
     while value is not None and type(value) is not FunctionType:
         value = _described_by(value)
+    if value is not None and value in STAY_OUTSIDE:
+        return outer_function(layers.decorated(value)) or value
     return value
 
 

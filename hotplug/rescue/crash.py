@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from types import TracebackType
 
-from hotplug.base import exceptions, log
+from hotplug.base import exceptions, log, reports
 from hotplug.concurrency import threads
 from hotplug.hooks.model.spec import describe
 from hotplug.host.engine import Engine
@@ -68,6 +68,7 @@ class CrashService:
     def _hold(self, error: BaseException) -> None:
         from hotplug.instruments.stack import crashed
 
+        self._engine.crash = reports.from_error(error)
         with crashed.showing(exceptions.traceback_of(error)), _ending_signals() as received:
             log.error(
                 f"the program has crashed, and process {os.getpid()} is held until Ctrl-C or "

@@ -16,6 +16,7 @@ from hotplug.hooks.dispatch import pinning
 from hotplug.hooks.model.provider import owner_of
 from hotplug.host.engine import Engine, HostPhase
 from hotplug.host.events import Event
+from hotplug.patching.attributes import STAY_OUTSIDE
 from hotplug.workers import hosts
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,6 +63,7 @@ def retry_on_save(function: F) -> F:
                     await asyncio.sleep(_POLL_EVERY)
 
     wrapper = awaited if inspect.iscoroutinefunction(function) else plain
+    STAY_OUTSIDE.add(wrapper)
     return cast(F, functools.update_wrapper(wrapper, function))
 
 

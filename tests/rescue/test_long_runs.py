@@ -48,6 +48,18 @@ def test_a_call_runs_again_after_each_change_that_goes_live(host, greet, logged)
     assert "a.py:4 in greet" in next(line for line in logged if WAITING in line)
 
 
+def test_an_around_wrapper_runs_inside_the_retry(tmp_path, launch):
+    source = "import hotplug\n@hotplug.retry_on_save\ndef step(n): return 1 / n\n"
+    write(tmp_path / "train.py", source + "def main(): print(step(0))")
+    wrapper = "import hotplug\n@hotplug.around('train:step')\ndef mend(call, n): return {}(n + 2)"
+    write(tmp_path / "plugins/mend.py", wrapper.format("cal"))
+    program = launch("serve", "train:main")
+    program.logs("name 'cal' is not defined")
+    write(tmp_path / "plugins/mend.py", wrapper.format("call"))
+    program.has_printed("0.5")
+    assert WAITING in program.stderr
+
+
 def test_an_async_call_waits_without_blocking_its_loop(host, greet, logged):
     @hotplug.retry_on_save
     async def step():
@@ -126,6 +138,8 @@ def test_the_manuals_plugin_saves_a_crashed_programs_work(tmp_path, launch, way,
     program.logs("is held until Ctrl-C")
     [host] = json.loads(run("stacks", "--json", cwd=tmp_path).stdout)["hosts"]
     assert host["threads"][0]["frames"][-1]["text"] == 'model["loss"]'
+    health = run("health", "--ready", cwd=tmp_path)
+    assert health.returncode == 1 and "has crashed: KeyError: 'loss'" in health.stdout
     write(tmp_path / "plugins/rescue.py", block_with("rescue.md", "def hotplug_crashed"))
     assert run("reload", cwd=tmp_path).returncode == 0
     assert pickle.loads((tmp_path / "rescued.pickle").read_bytes()) == {"epoch": 41}
