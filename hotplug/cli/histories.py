@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from hotplug.base.errors import HotplugError
 from hotplug.cli import remote
+from hotplug.control import identity
+from hotplug.control.answers import Answers
 
 Row = dict[str, Any]
 
@@ -15,7 +17,7 @@ class ProgramHistory(NamedTuple):
 
     rows: list[Row]
     """These are the sources that have served in any process, newest first."""
-    lacking: dict[str, list[int]]
+    lacking: dict[str, list[Row]]
     """This has, by digest, the processes whose own history lacks a source."""
     fullest: remote.ProcessInfo
     """This process has the longest history."""
@@ -24,9 +26,13 @@ class ProgramHistory(NamedTuple):
 
 
 def ask(program: remote.Program, name: str) -> ProgramHistory:
+    return of_answers(remote.ask(program, "history", {"name": name}), name)
+
+
+def of_answers(exchange: Answers, name: str) -> ProgramHistory:
     """Raises `HotplugError` if no process answers, or if one is too old to keep a history."""
-    exchange = remote.ask(program, "history", {"name": name})
-    if any(str(error).startswith("unknown operation") for error in exchange.faults.values()):
+    faults = (str(error) for worker, error in exchange.faults.items() if not worker.machine)
+    if any(error.startswith("unknown operation") for error in faults):
         raise HotplugError(
             "the program runs an older hotplug, which keeps no history; restart it with this one, "
             f"or go back one source with `hotplug rollback {name}`"
@@ -35,13 +41,13 @@ def ask(program: remote.Program, name: str) -> ProgramHistory:
         exchange.check()
     fullest = max(answers, key=lambda worker: len(answers[worker]))
     rows = _merged([answers[fullest], *answers.values()])
-    known = {worker.pid: {row["sha256"] for row in own} for worker, own in answers.items()}
+    known = {worker: {row["sha256"] for row in own} for worker, own in answers.items()}
     lacking = {
-        row["sha256"]: pids
+        row["sha256"]: some
         for row in rows
-        if (pids := [pid for pid in known if row["sha256"] not in known[pid]])
+        if (some := [each.identity for each in known if row["sha256"] not in known[each]])
     }
-    errors = [f"pid {worker.pid}: {error}" for worker, error in exchange.faults.items()]
+    errors = [f"{identity.label(w.identity)}: {error}" for w, error in exchange.faults.items()]
     return ProgramHistory(rows, lacking, fullest, errors)
 
 

@@ -12,6 +12,7 @@ import click
 import hotplug
 from hotplug.base import log
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
+from hotplug.cli.local_only import refusing_on
 
 GROUPS = {
     "Run a program, and write plugins": {
@@ -51,6 +52,7 @@ GROUPS = {
         "tune": "tune",
         "cache": "tune",
         "sign": "sign",
+        "relay": "relay",
     },
 }
 """Under each heading of `--help`: its commands, and the module in `commands` that defines each."""
@@ -77,7 +79,7 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module = importlib.import_module(f"hotplug.cli.commands.{COMMANDS[cmd_name]}")
-        return _completing_paths(getattr(module, cmd_name))
+        return refusing_on(_completing_paths(getattr(module, cmd_name)))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

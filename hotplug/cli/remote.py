@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Iterable
@@ -61,6 +62,8 @@ def complete_hook(context: click.Context, parameter: click.Parameter, begun: str
 
 
 def _ask_briefly(context: click.Context, op: str) -> list[Any]:
+    if context.params.get("on") or os.environ.get("HOTPLUG_ON"):
+        return []  # This machine's names would mislead, and a key press must not reach a fleet.
     try:
         return list(ask(choose(context.params.get("host")), op, silence=2.0).results.values())
     except HotplugError:

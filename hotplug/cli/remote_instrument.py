@@ -1,6 +1,6 @@
 """A command's end of an instrument that is attached to every process of a program.
 
-with Attached(remote.choose(host), "trace", {"count": 5}) as attached:
+with Attached(scope.stream(), "trace", {"count": 5}) as attached:
     for worker, item in attached:      # or `attached.items(0.1)` until `attached.is_over`
         ...                            # `attached.end()` or Ctrl-C: detach, and finish reading
 attached.outcomes                      # {worker: Outcome}
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from hotplug.cli import remote
 from hotplug.cli.remote import ProcessInfo, Program
+from hotplug.instruments.profile.model import Profile
 from hotplug.instruments.wire import from_wire
 
 
@@ -53,6 +54,14 @@ class Attached(remote.InterruptibleExchange):
     @property
     def outcomes(self) -> dict[ProcessInfo, Outcome]:
         return {
-            worker: Outcome(from_wire(done["result"]), done["ending"], done["dropped"])
+            worker: Outcome(_result(worker, done["result"]), done["ending"], done["dropped"])
             for worker, done in self.results.items()
         }
+
+
+def _result(worker: ProcessInfo, data: Any) -> Any:
+    result = from_wire(data)
+    if isinstance(result, Profile) and worker.machine:
+        for track in result.tracks:
+            track.machine = worker.machine
+    return result

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple, Self
 
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.concurrency import threads
-from hotplug.control import discovery, protocol, sockets
+from hotplug.control import protocol, sockets
+from hotplug.control.answers import Answers
 from hotplug.control.discovery import ProcessInfo
+from hotplug.control.reach import THIS_MACHINE, Reach
 
 ACCEPT_TIMEOUT = 5.0
 """Seconds after which a host that has not taken up a request counts as frozen."""
 SILENCE_TIMEOUT = 30.0
 """The same limit for a host that has. It is longer, as a C call may hold up the heartbeat."""
+_MAX_ERROR_LENGTH = 20_000
 
 
 class Program(NamedTuple):
@@ -26,6 +29,7 @@ class Program(NamedTuple):
 
     workers: list[ProcessInfo]
     """All its processes, oldest first."""
+    reach: Reach = THIS_MACHINE
 
     @property
     def name(self) -> str:
@@ -39,29 +43,42 @@ class Program(NamedTuple):
     def cwd(self) -> str:
         return self.workers[0].cwd
 
+    def only(self, workers: list[ProcessInfo]) -> Program:
+        return Program(workers, self.reach)
 
-def programs() -> list[Program]:
-    found: dict[str, Program] = {}
-    for worker in discovery.running():
-        found.setdefault(worker.program, Program([])).workers.append(worker)
+
+def programs(reach: Reach = THIS_MACHINE) -> list[Program]:
+    return grouped(reach.running(), reach)
+
+
+def grouped(workers: list[ProcessInfo], reach: Reach) -> list[Program]:
+    found: dict[object, Program] = {}
+    for worker in workers:
+        found.setdefault((worker.machine, worker.program), Program([], reach)).workers.append(
+            worker
+        )
     return list(found.values())
 
 
 def new_processes(program: Program, known: Container[ProcessInfo]) -> list[ProcessInfo]:
     """The program's processes that are running now and are not in `known`."""
-    identity = program.workers[0].program
-    return [each for each in discovery.running() if each.program == identity and each not in known]
+    own = {(each.machine, each.program) for each in program.workers}
+    running = program.reach.running()
+    return [each for each in running if (each.machine, each.program) in own and each not in known]
 
 
 def choose(wanted: str | None) -> Program:
     """The program with this name or process, or the only one, or the one started from here."""
-    running = programs()
+    return choose_among(programs(), wanted)
+
+
+def choose_among(running: list[Program], wanted: str | None) -> Program:
     if not running:
         raise HotplugError(
             "no program is running; start one with `hotplug serve`, "
             "or give this command the same user and HOTPLUG_RUNTIME_DIR as the program"
         )
-    fitting = [each for each in running if wanted is None or _is_called(each, wanted)]
+    fitting = [each for each in running if wanted is None or is_called(each, wanted)]
     if not fitting:
         advice = did_you_mean(wanted or "", (program.name for program in running))
         raise HotplugError(
@@ -75,13 +92,13 @@ def choose(wanted: str | None) -> Program:
     return chosen[0]
 
 
-def _is_called(program: Program, wanted: str) -> bool:
+def is_called(program: Program, wanted: str) -> bool:
     return wanted == program.name or any(wanted == str(each.pid) for each in program.workers)
 
 
 def _began_here(program: Program) -> bool:
     try:
-        return os.path.samefile(program.cwd, ".")
+        return not program.workers[0].machine and os.path.samefile(program.cwd, ".")
     except OSError:
         return False
 
@@ -93,11 +110,12 @@ def _listing(found: list[Program]) -> str:
 class _Channel:
     """The connection to one process, with what is still to be sent or parsed."""
 
-    def __init__(self, worker: ProcessInfo, request: bytes, timeout: float) -> None:
+    def __init__(self, worker: ProcessInfo, reach: Reach, request: bytes, timeout: float) -> None:
         self.worker, self.unsent = worker, request
-        self.connection = sockets.connect(worker.socket)
+        self.connection = reach.connect(worker)
         self.deadline = time.monotonic() + timeout
         self._pieces: list[bytes] = []
+        self._size, self._max_size = 0, reach.max_message_bytes
 
     def write(self) -> None:
         try:
@@ -109,22 +127,25 @@ class _Channel:
             self.unsent = b""
 
     def read(self) -> list[dict[str, Any]]:
-        """Return the messages that are now whole. Raises `OSError` or `ValueError`."""
+        """Return the whole messages so far. Raises `OSError`, `ValueError` or `HotplugError`."""
         data = self.connection.recv(1 << 18)
         if not data:
             raise ConnectionResetError
         self._pieces.append(data)
+        self._size += len(data)
+        if self._max_size and self._size > self._max_size:
+            raise HotplugError(f"its answer is over {self._max_size >> 20} MiB, so it is not read")
         if b"\n" not in data:
             return []
         *lines, rest = b"".join(self._pieces).split(b"\n")
-        self._pieces = [rest]
+        self._pieces, self._size = [rest], len(rest)
         messages = [json.loads(line) for line in lines if line]
         if not all(isinstance(message, dict) for message in messages):
             raise ValueError
         return messages
 
 
-class Exchange:
+class Exchange(Answers):
     """One request to every process of a program. Iterate to get `(worker, data)` as it streams."""
 
     def __init__(
@@ -135,11 +156,8 @@ class Exchange:
         *,
         silence: float = SILENCE_TIMEOUT,
     ) -> None:
-        self.program = program
-        self.results: dict[ProcessInfo, Any] = {}
-        self.failures: dict[ProcessInfo, HotplugError] = {}
-        self.ended: set[ProcessInfo] = set()
-        """The processes among `failures` that are no longer running."""
+        super().__init__()
+        self.program, self._op = program, op
         self.is_ending = False
         self._request = protocol.encode({"version": protocol.VERSION, "op": op, "args": args or {}})
         if len(self._request) > protocol.MAX_BYTES:
@@ -147,10 +165,13 @@ class Exchange:
         self._silence = silence
         self._channels: dict[int, _Channel] = {}
         self._asked_to_end: set[ProcessInfo] = set()
+        self._added: set[ProcessInfo] = set()
+        self._may_grow = True
 
     def __enter__(self) -> Self:
         for worker in self.program.workers:
             self.add(worker)
+        self._add_arrivals()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -160,34 +181,32 @@ class Exchange:
         self.results = dict(sorted(self.results.items(), key=lambda r: order.get(r[0], len(order))))
 
     def __iter__(self) -> Iterator[tuple[ProcessInfo, Any]]:
-        while self._channels:
+        while not self.is_over:
             yield from self.read(0.1)
 
     @property
     def is_over(self) -> bool:
-        return not self._channels
-
-    @property
-    def faults(self) -> dict[ProcessInfo, HotplugError]:
-        """The failures of processes that are still running."""
-        return {w: error for w, error in self.failures.items() if w not in self.ended}
+        return not self._channels and not self._may_grow
 
     def add(self, worker: ProcessInfo) -> None:
-        """Send the request to one more process."""
+        """Send the request to one more process, unless it has had it."""
+        if worker in self._added:
+            return
+        self._added.add(worker)
+        timeout = min(ACCEPT_TIMEOUT, self._silence)
         try:
-            channel = _Channel(worker, self._request, min(ACCEPT_TIMEOUT, self._silence))
+            channel = _Channel(worker, self.program.reach, self._request, timeout)
+        except HotplugError as error:
+            self.failures[worker] = error
         except BlockingIOError:
-            self.failures[worker] = _frozen()
+            self.failures[worker] = _frozen(worker)
         except (ConnectionError, FileNotFoundError):
             self._lose(worker)
         except OSError as error:
             self.failures[worker] = HotplugError(f"cannot reach {worker.socket} ({error.strerror})")
         else:
             self._channels[channel.connection.fileno()] = channel
-            if sockets.peer_user(channel.connection) != os.geteuid():
-                self._fail(channel, HotplugError(f"{worker.socket} belongs to another user"))
-            else:
-                channel.write()
+            channel.write()
 
     def end(self) -> None:
         """Ask every process to finish now and send what it has. Safe in a signal handler."""
@@ -195,6 +214,7 @@ class Exchange:
 
     def read(self, timeout: float) -> list[tuple[ProcessInfo, Any]]:
         """Wait once, for no longer than `timeout`, and return the data that has come."""
+        self._add_arrivals()
         waiting = threads.native_poll()
         for descriptor, channel in self._channels.items():
             if self.is_ending and channel.worker not in self._asked_to_end:
@@ -210,29 +230,27 @@ class Exchange:
                 channel.deadline = now + self._silence
                 found += [(channel.worker, data) for data in self._take(channel)]
             elif now > channel.deadline:
-                self._fail(channel, _frozen())
+                self._fail(channel, _frozen(channel.worker))
         return found
 
-    def check(self) -> None:
-        """Raise an error for the failures. Ended processes count only if no other is left."""
-        failures = self.faults if self.faults or self.results else self.failures
-        if not failures:
-            return
-        pids: dict[str, list[str]] = {}
-        for worker, error in failures.items():
-            pids.setdefault(str(error), []).append(str(worker.pid))
-        is_usage = not self.results and all(isinstance(e, UsageError) for e in failures.values())
-        if len(pids) == 1 and not self.results:
-            text = next(iter(pids))
-        else:
-            text = "\n".join(f"pid {', '.join(some)}: {why}" for why, some in pids.items())
-        raise (UsageError if is_usage else HotplugError)(text)
+    def _add_arrivals(self) -> None:
+        """Add the processes of the machines that have answered since the request began."""
+        arrivals = self.program.reach.arrivals()
+        self._may_grow = arrivals is not None
+        for worker in arrivals or ():
+            self.program.workers.append(worker)
+            self.add(worker)
 
     def _take(self, channel: _Channel) -> list[Any]:
         messages = []
         try:
             with contextlib.suppress(BlockingIOError):
                 messages = channel.read()
+            for result in (message["done"] for message in messages if "done" in message):
+                self.program.reach.check_result(self._op, result)
+        except HotplugError as error:
+            self._fail(channel, error)
+            return []
         except OSError:
             self._close(channel)
             self._lose(channel.worker)
@@ -244,10 +262,13 @@ class Exchange:
                 self._close(channel)
             elif "error" in message:
                 kind = UsageError if message.get("usage") else HotplugError
-                self._fail(channel, kind(str(message["error"])))
+                self._fail(channel, kind(str(message["error"])[:_MAX_ERROR_LENGTH]))
         return [message["data"] for message in messages if "data" in message]
 
     def _lose(self, worker: ProcessInfo) -> None:
+        if loss := self.program.reach.loss(worker):
+            self.failures[worker] = loss
+            return
         self.ended.add(worker)
         self.failures[worker] = HotplugError("the process ended before it had answered")
 
@@ -274,8 +295,9 @@ def ask(
     return exchange
 
 
-def _frozen() -> HotplugError:
+def _frozen(worker: ProcessInfo) -> HotplugError:
+    stall = "its connection has stalled, or " if worker.machine else ""
     return HotplugError(
-        "the process does not answer: it is stopped, or in a C call that holds the GIL; "
+        f"the process does not answer: {stall}it is stopped, or in a C call that holds the GIL; "
         "try again, or look at it from outside with `py-spy dump`"
     )

@@ -14,7 +14,7 @@ import re
 import stat
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hotplug.base import files
 from hotplug.base.errors import HotplugError
@@ -37,6 +37,13 @@ class ProcessInfo(NamedTuple):
     cwd: str
     started: float
     socket: str
+    machine: str | None = None
+    """It is set under `--on`. With a pid of 0, this entry stands for the whole machine."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The fields that name this process in JSON."""
+        return {"pid": self.pid or None} | ({"machine": self.machine} if self.machine else {})
 
 
 def new_id() -> str:

@@ -45,6 +45,7 @@ In a command
 Inside the `with`, the first Ctrl-C calls `end()` and reading goes on; a second one aborts.
 `remote.ask(program, op, args)` is the same for an operation that streams nothing, and returns the
 finished exchange. A worker that is silent for too long, or that dies, is put in `failures`.
+A command that is to work with `--on` takes a `Scope` instead: see `hotplug.cli.scope`.
 `hotplug.cli.output` has `echo`, `note`, `print_json`, `console`, `text` and `table`.
 """
 
@@ -81,6 +82,9 @@ OPERATIONS = {
     "promote": "hotplug.control.server.trial_ops:promote",
     "reject": "hotplug.control.server.trial_ops:reject",
     "await-verdicts": "hotplug.control.server.trial_ops:await_verdicts",
+    "serving": "hotplug.control.server.release_ops:serving",
+    "release": "hotplug.control.server.release_ops:release",
+    "take-back": "hotplug.control.server.release_ops:take_back",
     "verdict": "hotplug.control.server.verdict_ops:verdict",
     "opinion": "hotplug.control.server.verdict_ops:opinion",
     "signatures": "hotplug.control.server.signature_ops:learn",

@@ -31,6 +31,16 @@ class HealthProblem(NamedTuple):
     plugin: str | None
     pid: int | None
     message: str
+    machine: str | None = None
+    """It is set only by a command with `--on`."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: it for name, it in self._asdict().items() if it or name != "machine"}
+
+    @property
+    def is_not_serving(self) -> bool:
+        is_silent_machine = self.kind == "unanswered" and self.pid is None and bool(self.machine)
+        return self.kind in _NOT_SERVING or is_silent_machine
 
 
 class Health:
@@ -48,10 +58,10 @@ class Health:
 
     def readiness(self) -> Health:
         """Keep only the problems which mean that the program is not serving what it needs."""
-        return Health(each for each in self.problems if each.kind in _NOT_SERVING)
+        return Health(each for each in self.problems if each.is_not_serving)
 
     def as_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "problems": [each._asdict() for each in self.problems]}
+        return {"ok": self.ok, "problems": [each.as_json() for each in self.problems]}
 
 
 def error_share(value: float | str) -> float:

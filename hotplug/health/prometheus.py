@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from hotplug.control.client import Exchange, Program
+from hotplug.control.answers import Answers
+from hotplug.control.client import Program
 from hotplug.health import program, series
 from hotplug.health.model import Kind
 from hotplug.health.series import BOUNDS, Series
@@ -23,7 +25,14 @@ _BY_HOOK = ("plugin", "hook")
 
 def scrape(running: Program, max_errors: float) -> Any:
     """Return a registry with a program's metrics. Raises `HotplugError` if no process answers."""
-    exchange = program.ask_settled(running, "metrics", max_errors, timeout=0)
+    return registry_of(ask(running, max_errors))
+
+
+def ask(running: Program, max_errors: float) -> Answers:
+    return program.ask_settled(running, "metrics", max_errors, timeout=0)
+
+
+def registry_of(exchange: Answers) -> Any:
     if not exchange.results:
         exchange.check()
     registry = CollectorRegistry()
@@ -34,9 +43,9 @@ def scrape(running: Program, max_errors: float) -> Any:
 class _Collector:
     """The metrics of one moment. Counters begin at 0, so that an alert sees their first step."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Answers) -> None:
         self._answers = list(exchange.results.values())
-        self._counts = _total(self._answers)
+        self._counts = _sum_of_machines(exchange)
         self._problems = program.of_answers(exchange).problems
 
     def collect(self) -> Iterator[Metric]:
@@ -111,6 +120,13 @@ class _Collector:
 
     def _keys(self, what: str) -> list[tuple[str, str]]:
         return sorted(key[1:] for key in self._counts if key[0] == what)
+
+
+def _sum_of_machines(exchange: Answers) -> Series:
+    machines: dict[str | None, list[Any]] = {}
+    for worker, answer in exchange.results.items():
+        machines.setdefault(worker.machine, []).append(answer)
+    return functools.reduce(series.add, map(_total, machines.values()))
 
 
 def _total(answers: list[Any]) -> Series:

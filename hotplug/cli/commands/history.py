@@ -13,6 +13,8 @@ from hotplug.base import log
 from hotplug.base.text import some
 from hotplug.cli import histories, output, remote
 from hotplug.cli.histories import ProgramHistory, Row
+from hotplug.cli.scope import Scope, scope_options
+from hotplug.control import identity
 from hotplug.host.state.history import SHOWN_DIGITS
 
 _STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -21,9 +23,9 @@ _STYLES = {"+": "green", "-": "red", "@": "cyan"}
 @click.command()
 @click.argument("name", shell_complete=remote.complete_plugin)
 @click.option("--diff", is_flag=True, help="Show what each source changed.")
-@remote.host_option
+@scope_options
 @remote.json_option
-def history(name: str, diff: bool, host: str | None, as_json: bool) -> None:
+def history(name: str, diff: bool, scope: Scope, as_json: bool) -> None:
     """List the last 10 sources of a plugin that served.
 
     The newest comes first. `hotplug rollback NAME --to SHA256` goes back to any of them.
@@ -33,9 +35,9 @@ def history(name: str, diff: bool, host: str | None, as_json: bool) -> None:
       hotplug history hello
       hotplug history hello --diff
     """
-    found = histories.ask(remote.choose(host), name)
+    found = histories.of_answers(scope.ask("history", {"name": name}), name)
     if diff:
-        _add_diffs(found, name)
+        _add_diffs(scope, found, name)
     if as_json:
         output.print_json({"history": found.rows})
     elif not found.rows:
@@ -44,8 +46,8 @@ def history(name: str, diff: bool, host: str | None, as_json: bool) -> None:
         output.print_lines(line for row in found.rows for line in _with_diff(row))
     else:
         _print_table(found.rows)
-    for digest, pids in found.lacking.items():
-        output.note(f"{digest[:SHOWN_DIGITS]} is not in the history of pid {some(pids)}")
+    for digest, lacking in found.lacking.items():
+        output.note(f"{digest[:SHOWN_DIGITS]} is not in the history of {identity.listed(lacking)}")
     for error in found.errors:
         output.note(error)
     if found.errors:
@@ -77,9 +79,9 @@ def _time(row: Row) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
 
 
-def _add_diffs(found: ProgramHistory, name: str) -> None:
+def _add_diffs(scope: Scope, found: ProgramHistory, name: str) -> None:
     """Give each row a "diff" against the source before it, or `None` if there is none."""
-    exchange = remote.ask(remote.Program([found.fullest]), "history", {"name": name, "texts": True})
+    exchange = scope.ask_one(found.fullest, "history", {"name": name, "texts": True})
     exchange.check()
     texts = {row["sha256"]: row for row in exchange.results[found.fullest]}
     for row in found.rows:

@@ -10,11 +10,13 @@ from typing import Any
 import click
 
 from hotplug.base.text import counted
-from hotplug.cli import output, remote
+from hotplug.cli import output
 from hotplug.cli.options import F
-from hotplug.cli.remote import ProcessInfo, host_option, json_option
+from hotplug.cli.remote import ProcessInfo, json_option
 from hotplug.cli.remote_instrument import Attached
+from hotplug.cli.scope import Scope, scope_options
 from hotplug.cli.views import instruments
+from hotplug.control import identity
 from hotplug.instruments.builtin.top import merge
 
 _SECONDS = click.FloatRange(0, min_open=True)
@@ -55,9 +57,9 @@ def _duration_option(default: str) -> Callable[[F], F]:
     help="Levels of the tree.  [default: 8]",
 )
 @click.option("--libraries", is_flag=True, help="Show the calls inside installed packages too.")
-@host_option
+@scope_options
 @json_option
-def trace(host: str | None, as_json: bool, count: int | None, **options: Any) -> None:
+def trace(scope: Scope, as_json: bool, count: int | None, **options: Any) -> None:
     """Show each call of a function or hook point, and its tree.
 
     TARGET is module:qualname or the name of a hook point. Both may have globs, and a plugin's
@@ -73,7 +75,7 @@ def trace(host: str | None, as_json: bool, count: int | None, **options: Any) ->
     if not options["errors"]:
         del options["errors"]  # An older host does not know the option.
     limit = count or (math.inf if options["duration"] else _TRACED_CALLS)
-    program, shown, has_begun = remote.choose(host), 0, False
+    program, shown, has_begun = scope.stream(), 0, False
     with Attached(program, "trace", options | {"count": limit}) as attached:
         while not attached.is_over:
             items = attached.items(0.1)
@@ -97,9 +99,10 @@ def _until(seconds: float | None, calls: float) -> str:
 
 def _show_call(worker: ProcessInfo, call: dict[str, Any], as_json: bool, with_pid: bool) -> None:
     if as_json:
-        output.print_json({"pid": worker.pid} | call, one_line=True)
+        output.print_json(identity.named(worker.identity, call), one_line=True)
     else:
-        output.echo("\n".join([*instruments.call(call, worker.pid if with_pid else None), ""]))
+        process = identity.label(worker.identity) if with_pid or worker.machine else ""
+        output.echo("\n".join([*instruments.call(call, process), ""]))
 
 
 def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
@@ -107,7 +110,9 @@ def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
     if attached.results:
         # The target need not exist in every process: a manager seldom imports what workers do.
         for worker in set(attached.failures) - attached.started:
-            output.note(f"pid {worker.pid} was not traced: {attached.failures.pop(worker)}")
+            if worker.machine in {each.machine for each in attached.results}:
+                why = attached.failures.pop(worker)
+                output.note(f"{identity.label(worker.identity)} was not traced: {why}")
     outcomes = attached.outcomes.values()
     seen = sum(outcome.result["seen"] for outcome in outcomes)
     if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
@@ -134,9 +139,9 @@ def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
     default="cpu",
     help="Whether lines are ranked by CPU or elapsed time.  [default: cpu]",
 )
-@host_option
+@scope_options
 @json_option
-def top(host: str | None, as_json: bool, duration: float | None, **options: Any) -> None:
+def top(scope: Scope, as_json: bool, duration: float | None, **options: Any) -> None:
     """Watch each plugin's calls, times and errors, and hot lines.
 
     \b
@@ -146,7 +151,7 @@ def top(host: str | None, as_json: bool, duration: float | None, **options: Any)
     """
     is_live = sys.stdout.isatty() and not as_json
     duration = duration or (_TOP_ON_TERMINAL if is_live else max(_TOP_IN_PIPE, options["every"]))
-    program, console = remote.choose(host), output.console()
+    program, console = scope.stream(), output.console()
     with Attached(program, "top", options | {"duration": duration}) as attached:
         if is_live:
             from rich.live import Live
@@ -176,15 +181,18 @@ def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
         running = set(attached.program.workers) - {*attached.results, *attached.failures}
         if waiting and (running <= waiting.keys() or max(map(len, waiting.values())) > 1):
             pids = sorted(worker.pid for worker in waiting)
-            yield merge([items.pop(0) for items in waiting.values()]) | {"pids": pids}
+            far = (
+                {"processes": [w.identity for w in waiting]} if next(iter(waiting)).machine else {}
+            )
+            yield merge([items.pop(0) for items in waiting.values()]) | {"pids": pids} | far
             waiting = {worker: items for worker, items in waiting.items() if items}
 
 
 @click.command()
 @click.option("--locals", "with_locals", is_flag=True, help="Show each frame's variables.")
-@host_option
+@scope_options
 @json_option
-def stacks(host: str | None, as_json: bool, with_locals: bool) -> None:
+def stacks(scope: Scope, as_json: bool, with_locals: bool) -> None:
     """Show where every thread, asyncio task and greenlet is, now.
 
     \b
@@ -194,7 +202,7 @@ def stacks(host: str | None, as_json: bool, with_locals: bool) -> None:
       hotplug stacks --host 4242 --json
     """
     options = {"locals": True} if with_locals else {}  # An older host does not know the option.
-    _report(host, "stacks", options, None if as_json else instruments.stacks)
+    _report(scope, "stacks", options, None if as_json else instruments.stacks)
 
 
 @click.command()
@@ -211,9 +219,9 @@ def stacks(host: str | None, as_json: bool, with_locals: bool) -> None:
     metavar="N",
     help="How many callers to search for your own line; fewer is faster.  [default: 10]",
 )
-@host_option
+@scope_options
 @json_option
-def memory(host: str | None, as_json: bool, **options: Any) -> None:
+def memory(scope: Scope, as_json: bool, **options: Any) -> None:
     """Show which lines make memory grow, or give free memory back.
 
     Code that allocates much runs many times slower while it is watched, so keep -d short.
@@ -224,24 +232,25 @@ def memory(host: str | None, as_json: bool, **options: Any) -> None:
       hotplug memory --trim
     """
     options["growth"] = bool(options["duration"]) or not options["trim"]
-    _report(host, "memory", options, None if as_json else instruments.memory)
+    _report(scope, "memory", options, None if as_json else instruments.memory)
 
 
-def _report(host: str | None, name: str, options: dict[str, Any], view: Any) -> None:
+def _report(scope: Scope, name: str, options: dict[str, Any], view: Any) -> None:
     """Run an instrument that has one result, and print that of each process."""
-    with Attached(remote.choose(host), name, options) as attached:
+    with Attached(scope.stream(), name, options) as attached:
         while not attached.is_over and not attached.started:
             attached.items(0.1)
         if attached.duration:
             output.note(f"watching for {attached.duration:g} s; the program is slower meanwhile")
         list(attached)
     hosts = [
-        {"pid": worker.pid, "name": worker.name} | outcome.result
+        identity.named(worker.identity, {"name": worker.name} | outcome.result)
         for worker, outcome in attached.outcomes.items()
     ]
     if view is not None:
         for index, each in enumerate(hosts):
-            output.echo("\n" * bool(index) + f"{each['name']} (pid {each['pid']})")
+            machine = f" on {each['machine']}" if "machine" in each else ""
+            output.echo("\n" * bool(index) + f"{each['name']}{machine} (pid {each['pid']})")
             instruments.show(view(each))
     elif hosts:
         output.print_json({"hosts": hosts})

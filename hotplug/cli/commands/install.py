@@ -10,10 +10,9 @@ import click
 
 from hotplug.base.errors import HotplugError
 from hotplug.cli import output, remote
-from hotplug.cli.commands import operate
-from hotplug.cli.views import plugin_table
+from hotplug.cli.views import outcome, plugin_table
 from hotplug.cli.views.plugin_table import Json
-from hotplug.control import client
+from hotplug.control import changes, client
 
 
 @click.command()
@@ -40,7 +39,7 @@ def install(name: str, dry_run: bool, host: str | None, as_json: bool) -> None:
         if needs["has_pip"] and _direct_references(arguments):
             _replace_what_pip_kept(program, name)
         # Unlike `reload`, `enable` waits for the load without forcing a second one.
-        operate.apply(program, "enable", name, as_json)
+        outcome.conclude(changes.send(program, "enable", {"name": name}), name, as_json)
     elif as_json:
         output.print_json({"ok": True, "command": command})
     else:

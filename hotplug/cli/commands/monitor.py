@@ -9,9 +9,9 @@ from collections.abc import Callable
 import click
 
 from hotplug.base.errors import HotplugError, UsageError
-from hotplug.base.text import some
 from hotplug.cli import output, remote
-from hotplug.control import client
+from hotplug.cli.scope import Scope, scope_options
+from hotplug.control import client, identity
 from hotplug.health import program
 from hotplug.health.model import MAX_ERRORS, Health, error_share
 
@@ -29,9 +29,9 @@ _max_errors_option = click.option(
     "--ready", is_flag=True, help="Fail only if the program is not serving what it needs."
 )
 @_max_errors_option
-@remote.host_option
+@scope_options
 @remote.json_option
-def health(ready: bool, max_errors: float, host: str | None, as_json: bool) -> None:
+def health(ready: bool, max_errors: float, scope: Scope, as_json: bool) -> None:
     """List what is wrong, and exit with 1 if anything is.
 
     \b
@@ -40,7 +40,7 @@ def health(ready: bool, max_errors: float, host: str | None, as_json: bool) -> N
       hotplug health --ready --json
     """
     try:
-        found = program.check(remote.choose(host), max_errors, ready)
+        found = program.check_all(scope.gather, max_errors, ready)
     except UsageError:
         raise
     except HotplugError as error:
@@ -57,12 +57,13 @@ def health(ready: bool, max_errors: float, host: str | None, as_json: bool) -> N
 
 def _print_problems(found: Health) -> None:
     """Print a line for each problem, however many processes have it."""
-    pids: dict[str, list[int]] = {}
+    places: dict[str, list[identity.Identity]] = {}
     for each in found.problems:
         text = f"{each.plugin}: {each.message}" if each.plugin else each.message
-        pids.setdefault(text.replace("\n", "\\n"), []).extend(filter(None, [each.pid]))
-    for text, having in pids.items():
-        output.echo(f"{text}  [pid {some(having)}]" if having else text)
+        having = places.setdefault(text.replace("\n", "\\n"), [])
+        having += [each.as_json()] if each.pid or each.machine else []
+    for text, having in places.items():
+        output.echo(f"{text}  [{identity.listed(having)}]" if having else text)
 
 
 @click.command()
@@ -70,8 +71,8 @@ def _print_problems(found: Health) -> None:
     "--listen", metavar="HOST:PORT", help="Serve /metrics and /health there, until Ctrl-C."
 )
 @_max_errors_option
-@remote.host_option
-def metrics(listen: str | None, max_errors: float, host: str | None) -> None:
+@scope_options
+def metrics(listen: str | None, max_errors: float, scope: Scope) -> None:
     """Print or serve the program's metrics for Prometheus.
 
     Calls are counted and timed only if the program runs with --metrics.
@@ -87,9 +88,17 @@ def metrics(listen: str | None, max_errors: float, host: str | None) -> None:
     from hotplug.health import exporter, prometheus
 
     if listen is None:
-        click.echo(generate_latest(prometheus.scrape(remote.choose(host), max_errors)), nl=False)
+        answers = scope.gather(lambda running: prometheus.ask(running, max_errors))
+        click.echo(generate_latest(prometheus.registry_of(answers)), nl=False)
+        if {w.machine for w in answers.faults} - {w.machine for w in answers.results}:
+            answers.check()  # The sums lack a whole machine.
         return
-    server = exporter.Exporter(listen, _follower(host), max_errors)
+    if scope.fleet:
+        raise UsageError(
+            "--listen serves one machine, and so takes neither --on nor HOTPLUG_ON; "
+            "run it on each, and let Prometheus add them up"
+        )
+    server = exporter.Exporter(listen, _follower(scope.host), max_errors)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Process 1 would ignore it.
     with server, contextlib.suppress(KeyboardInterrupt):
         output.note(f"serving {server.url}/metrics and {server.url}/health")

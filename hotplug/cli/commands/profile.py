@@ -16,8 +16,10 @@ from hotplug.base.text import counted
 from hotplug.cli import options, output, remote
 from hotplug.cli.options import F
 from hotplug.cli.remote_instrument import Attached
+from hotplug.cli.scope import Scope, scope_options
 from hotplug.cli.views import profile_report
 from hotplug.cli.views.profile_report import OutputOptions
+from hotplug.control import identity
 from hotplug.instruments.profile import formats
 
 _OUTPUT_OPTIONS = [
@@ -94,8 +96,8 @@ def _setting(pair: str) -> tuple[str, Any]:
 @click.command()
 @click.option("-d", "--duration", type=float, metavar="S", help="Seconds.  [default: 10]")
 @_output_options
-@remote.host_option
-def profile(host: str | None, **flags: Any) -> None:
+@scope_options
+def profile(scope: Scope, **flags: Any) -> None:
     """Show where a running program's time goes.
 
     Samples all threads of all its processes, prints the time by plugin, generation and line, and
@@ -108,18 +110,19 @@ def profile(host: str | None, **flags: Any) -> None:
       hotplug profile --mode tasks
       hotplug profile --using torch
     """
-    wanted, program = _take_output_options(flags), remote.choose(host)
+    wanted, program = _take_output_options(flags), scope.stream()
     formats.prepare(wanted.folder)
     with Attached(program, wanted.instrument, wanted.options) as attached:
         _follow(attached, wanted)
     if outcomes := attached.outcomes:
         if dropped := sum(outcome.dropped for outcome in outcomes.values()):
             output.note(f"{dropped:,} items came too fast to be shown")
-        profile_report.deliver(
-            wanted, {worker.pid: each.result for worker, each in outcomes.items()}
-        )
+        results = {identity.key(w.identity): each.result for w, each in outcomes.items()}
+        profile_report.deliver(wanted, results)
         for worker, error in attached.failures.items():
-            output.note(f"pid {worker.pid} is left out: {error}")
+            output.note(f"{identity.label(worker.identity)} is left out: {error}")
+        if {worker.machine for worker in attached.faults} - {each.machine for each in outcomes}:
+            raise SystemExit(1)
     else:
         attached.check()
 
@@ -139,7 +142,8 @@ def _follow(attached: Attached, wanted: OutputOptions) -> None:
         task = bar.add_task("attaching", total=None)
         while not attached.is_over:
             for worker, item in attached.items(0.1):
-                profile_report.show_value(items, item, worker.pid if has_workers else None)
+                is_named = has_workers or worker.machine
+                profile_report.show_value(items, item, worker.identity if is_named else None)
             if attached.started and began is None:
                 began = time.monotonic()
                 limit = f" for {attached.duration:g} s" if attached.duration else ""

@@ -11,40 +11,48 @@ import click
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.text import counted, some
 from hotplug.cli import output, remote
+from hotplug.cli.scope import Scope, fleet_options, scope_options
 from hotplug.cli.views import plugin_table
 from hotplug.cli.views.plugin_table import Json
-from hotplug.control import client
+from hotplug.control import client, identity
+from hotplug.control.answers import Answers
+from hotplug.control.reach import THIS_MACHINE
 
 _WORKER_POLL_INTERVAL = 1.0
 _MAX_DIFFERENCES = 10
 
 
 @click.command()
+@fleet_options
 @remote.json_option
-def ps(as_json: bool) -> None:
+def ps(scope: Scope, as_json: bool) -> None:
     """List the running programs.
 
     \b
     Example:
       hotplug ps
     """
-    programs = client.programs()
+    found = scope.fleet.processes() if scope.fleet else Answers()
+    programs = (
+        client.grouped(list(found.results), THIS_MACHINE) if scope.fleet else client.programs()
+    )
     if as_json:
         output.print_json({"programs": list(map(_describe, programs))})
     elif programs:
-        table = output.table("pid", "name", "processes", "up", "folder", right=("pid", "processes"))
+        headings = ["machine"] * bool(scope.fleet) + ["pid", "name", "processes", "up", "folder"]
+        table = output.table(*headings, right=("pid", "processes"))
         for each in programs:
             age = _age(time.time() - each.workers[0].started)
-            cells = (each.pid, each.name, len(each.workers), age, each.cwd)
-            table.add_row(*map(output.text, cells))
+            cells = (each.workers[0].machine, each.pid, each.name, len(each.workers), age, each.cwd)
+            table.add_row(*map(output.text, cells[-len(headings) :]))
         output.console().print(table)
+    found.check()
     if not programs:
         raise HotplugError("no program is running; start one with `hotplug serve`")
 
 
 def _describe(program: client.Program) -> Json:
-    return {
-        "pid": program.pid,
+    return program.workers[0].identity | {
         "name": program.name,
         "cwd": program.cwd,
         "started": program.workers[0].started,
@@ -67,9 +75,9 @@ def _age(seconds: float) -> str:
     is_flag=True,
     help="Show the first calls, with their arguments, that NAME's shadow trial found to differ.",
 )
-@remote.host_option
+@scope_options
 @remote.json_option
-def status(name: str | None, with_args: bool, host: str | None, as_json: bool) -> None:
+def status(name: str | None, with_args: bool, scope: Scope, as_json: bool) -> None:
     """Show plugins and their problems, in every worker.
 
     \b
@@ -79,15 +87,15 @@ def status(name: str | None, with_args: bool, host: str | None, as_json: bool) -
     """
     if with_args and name is None:
         raise UsageError("--args needs a plugin: hotplug status NAME --args")
-    exchange = remote.ask(remote.choose(host), "status", {"name": name} if name else {})
-    hosts = list(exchange.results.values())
+    exchange = scope.ask("status", {"name": name} if name else {})
+    hosts = [identity.named(worker.identity, it) for worker, it in exchange.results.items()]
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)
         more: Json = {}
         if with_args:
-            more["differences"] = _differences(exchange.program, name)
-        if silent := [worker.pid for worker in exchange.faults]:
-            more["unanswered"] = silent
+            more["differences"] = _differences(scope, name)
+        if exchange.faults:
+            more["unanswered"] = _unanswered(exchange)
         if as_json:
             output.print_json({"hosts": hosts} | more)
         else:
@@ -95,12 +103,19 @@ def status(name: str | None, with_args: bool, host: str | None, as_json: bool) -
             plugin_table.show(hosts, in_detail=name is not None)
             if with_args:
                 _show_differences(more["differences"])
+    elif as_json and scope.fleet:
+        output.print_json({"hosts": [], "unanswered": _unanswered(exchange)})
     exchange.check()
 
 
-def _differences(program: client.Program, name: str | None) -> list[Json]:
-    results = remote.ask(program, "trials", {"name": name}).results
-    return [it | {"pid": each.pid} for each in results for it in results[each]["differences"]]
+def _unanswered(answers: Answers) -> list[object]:
+    faults = answers.faults.items()
+    return [w.identity | {"error": str(error)} if w.machine else w.pid for w, error in faults]
+
+
+def _differences(scope: Scope, name: str | None) -> list[Json]:
+    results = scope.ask("trials", {"name": name}).results
+    return [it | each.identity for each in results for it in results[each]["differences"]]
 
 
 def _show_differences(differences: list[Json]) -> None:
@@ -125,6 +140,13 @@ def _only(name: str, hosts: list[Json]) -> list[Json]:
 
 
 def _heading(hosts: list[Json]) -> str:
+    lines = _fleet_heading(hosts) if "machine" in hosts[0] else _program_heading(hosts)
+    if instruments := _each(name for host in hosts for name in host["instruments"]):
+        lines.append(f"instruments: {instruments}")
+    return "\n".join(lines)
+
+
+def _program_heading(hosts: list[Json]) -> list[str]:
     first = hosts[0]
     facts = [
         f"pid {first['pid']}",
@@ -136,9 +158,19 @@ def _heading(hosts: list[Json]) -> str:
     lines = [f"{first['name']}  ({', '.join(facts)})"]
     if len(hosts) > 1:
         lines.append(f"{len(hosts)} processes: {some(h['pid'] for h in hosts)}")
-    if instruments := _each(name for host in hosts for name in host["instruments"]):
-        lines.append(f"instruments: {instruments}")
-    return "\n".join(lines)
+    return lines
+
+
+def _fleet_heading(hosts: list[Json]) -> list[str]:
+    name, python, watcher = (
+        _each(h[field] for h in hosts) for field in ("name", "python", "watcher")
+    )
+    machines = dict.fromkeys(host["machine"] for host in hosts)
+    processes = f", {len(hosts):,} processes" if len(hosts) > len(machines) else ""
+    return [
+        f"{name}  (Python {python}, watcher: {watcher})",
+        f"{counted(len(machines), 'machine')}{processes}: {some(machines)}",
+    ]
 
 
 def _each(words: Iterable[str]) -> str:
@@ -147,9 +179,9 @@ def _each(words: Iterable[str]) -> str:
 
 @click.command()
 @click.option("-f", "--follow", is_flag=True, help="Go on printing events until Ctrl-C.")
-@remote.host_option
+@scope_options
 @remote.json_option
-def events(follow: bool, host: str | None, as_json: bool) -> None:
+def events(follow: bool, scope: Scope, as_json: bool) -> None:
     """Show the history of loads.
 
     With --follow, --json prints one object a line.
@@ -158,16 +190,25 @@ def events(follow: bool, host: str | None, as_json: bool) -> None:
     Example:
       hotplug events -f
     """
-    program = remote.choose(host)
-    with remote.InterruptibleExchange(program, "events", {"follow": follow}) as exchange:
-        if follow:
+    if follow:
+        with remote.InterruptibleExchange(scope.stream(), "events", {"follow": True}) as exchange:
             _follow(exchange, as_json)
-        elif as_json:
-            output.print_json({"events": _in_order(exchange)})
-        else:
-            _print_events(_in_order(exchange), as_json)
-    if not follow or exchange.faults:
-        exchange.check()
+        if exchange.faults:
+            exchange.check()
+        return
+    batches: list[tuple[remote.ProcessInfo, Any]] = []
+
+    def read(program: remote.Program) -> Answers:
+        with remote.InterruptibleExchange(program, "events", {"follow": False}) as exchange:
+            batches.extend(list(exchange))
+        return exchange
+
+    answers = scope.gather(read)
+    if as_json:
+        output.print_json({"events": _in_order(batches)})
+    else:
+        _print_events(_in_order(batches), as_json)
+    answers.check()
 
 
 def _follow(exchange: remote.InterruptibleExchange, as_json: bool) -> None:
@@ -185,7 +226,7 @@ def _follow(exchange: remote.InterruptibleExchange, as_json: bool) -> None:
 
 
 def _in_order(batches: Iterable[tuple[remote.ProcessInfo, Any]]) -> list[Json]:
-    found = [event | {"pid": worker.pid} for worker, batch in batches for event in batch]
+    found = [event | worker.identity for worker, batch in batches for event in batch]
     return sorted(found, key=lambda event: event["time"])
 
 
@@ -201,4 +242,4 @@ def _print_events(history: list[Json], as_json: bool) -> None:
             line = f" at line {problem['line']}" if problem["line"] else ""
             first_line = problem["message"].partition("\n")[0]
             detail = f" ({problem['reason']}{line}): {first_line}"
-        output.echo(f"{when}  pid {event['pid']}  {event['plugin']}: {event['kind']}{detail}")
+        output.echo(f"{when}  {identity.label(event)}  {event['plugin']}: {event['kind']}{detail}")

@@ -67,7 +67,7 @@ class Recording:
             return
         self._ending.set()
         try:
-            results = {self._pid: self._attachment.detach()}
+            results = {("", self._pid): self._attachment.detach()}
             console = output.console(stderr=True)
             for item in self._attachment.take():
                 profile_report.show_value(console, item, None)
@@ -96,11 +96,11 @@ class Recording:
                     return program.workers
         return []
 
-    def _results_of_workers(self) -> dict[int, Any]:
+    def _results_of_workers(self) -> dict[tuple[str, int], Any]:
         if self._follower:
             self._follower.join(_WRITE_TIMEOUT / 2)
         if self._workers is None:
             return {}
         for worker, error in list(self._workers.failures.items()):
             output.note(f"pid {worker.pid} is not in the record: {error}")
-        return {worker.pid: each.result for worker, each in self._workers.outcomes.items()}
+        return {("", w.pid): each.result for w, each in self._workers.outcomes.items()}

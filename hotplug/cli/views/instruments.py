@@ -31,11 +31,11 @@ def show(view: RenderableType) -> None:
     output.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def call(traced: Json, pid: int | None) -> Iterator[str]:
+def call(traced: Json, process: str) -> Iterator[str]:
     """One traced call: its heading, caller, values, tree and lines."""
     clock = f"{_clock(traced['time'])}.{int(traced['time'] % 1 * 1000):03}"
     task = traced["task"] and f"task {traced['task']}"
-    who = _one_line(", ".join(filter(None, [traced["thread"], task, f"pid {pid}" if pid else ""])))
+    who = _one_line(", ".join(filter(None, [traced["thread"], task, process])))
     ending = {"unfinished": " and not finished", "closed": " until it was closed"}
     took = _time(traced["ms"]) + ending.get(traced["outcome"], "")
     yield _joined(clock, traced["target"], took, _place(traced), _owner(traced), f"({who})")

@@ -9,6 +9,7 @@ from hotplug.base import log
 from hotplug.base.text import counted, some
 from hotplug.cli import output
 from hotplug.cli.views.config_text import config_text
+from hotplug.control import identity
 
 Json = dict[str, Any]
 STYLES = {
@@ -24,12 +25,12 @@ STYLES = {
 
 def versions(hosts: Iterable[Json]) -> dict[str, list[list[Json]]]:
     """For each plugin, its entries in all processes, grouped by those that agree."""
-    by_pid = {host["pid"]: {p["name"]: p for p in host["plugins"]} for host in hosts}
+    processes = [(identity.of(host), {p["name"]: p for p in host["plugins"]}) for host in hosts]
     found: dict[str, list[list[Json]]] = {}
-    for name in sorted({name for plugins in by_pid.values() for name in plugins}):
+    for name in sorted({name for _, plugins in processes for name in plugins}):
         groups: dict[object, list[Json]] = {}
-        for pid, plugins in by_pid.items():
-            entry = plugins.get(name, {"name": name, "state": "absent"}) | {"pid": pid}
+        for process, plugins in processes:
+            entry = plugins.get(name, {"name": name, "state": "absent"}) | process
             reason = (entry.get("problem") or {}).get("reason")
             groups.setdefault((state_of(entry), entry.get("sha256"), reason), []).append(entry)
         found[name] = list(groups.values())
@@ -43,10 +44,11 @@ def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) ->
     rows = []
     for groups in plugins.values():
         for group in groups:
-            pids = some(entry["pid"] for entry in group) if len(groups) > 1 else "all"
+            pids = identity.listed(group, hosts).removeprefix("pid ") if len(groups) > 1 else "all"
             rows.append(_cells(group) + [(pids, "")] * is_disputed)
     if rows:
-        output.print_table(headings + ["pids"] * is_disputed, rows, right=("generation", "errors"))
+        headings += ["machines" if "machine" in hosts[0] else "pids"] * is_disputed
+        output.print_table(headings, rows, right=("generation", "errors"))
     else:
         output.echo("no plugins")
     if lines := list(_remarks(hosts, plugins, in_detail, running)):
@@ -72,7 +74,7 @@ def problem_text(headline: str, problem: Json) -> str:
 
 def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str]]:
     """A report and its style for each problem, however many plugins and processes have it."""
-    folders = [(problem, host["pid"]) for host in hosts for problem in host["problems"]]
+    folders = [(problem, host) for host in hosts for problem in host["problems"]]
     unsaid = {_cause(problem): problem for problem, _ in folders}
     shared: dict[tuple[object, str], list[list[Json]]] = {}
     for group in (group for groups in versions(hosts).values() for group in groups):
@@ -80,7 +82,7 @@ def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str
             unsaid.pop(_cause(problem), None)
             shared.setdefault((_cause(problem), where(group, hosts)), []).append(group)
     for problem in unsaid.values():
-        having = [{"pid": pid} for each, pid in folders if each == problem]
+        having = [host for each, host in folders if each == problem]
         what = "a folder" if problem["file"] else "the program"
         yield problem_text(f"{what} has a problem{where(having, hosts)}", problem), "red"
     for (_, place), (first, *others) in shared.items():
@@ -113,7 +115,13 @@ def _stale_files(hosts: list[Json]) -> Iterator[tuple[str, str]]:
 
 def where(group: list[Json], hosts: list[Json]) -> str:
     """Name the processes of a group, unless it has all of them."""
-    return f" in pid {some(entry['pid'] for entry in group)}" if len(group) < len(hosts) else ""
+    return f" {identity.place(group, hosts)}" if len(group) < len(hosts) else ""
+
+
+def sides(groups: list[list[Json]]) -> str:
+    """Say what it is that disagrees."""
+    machines = {entry.get("machine") for group in groups for entry in group}
+    return "machines" if len(machines) > 1 else "workers"
 
 
 def state_of(entry: Json) -> str:
@@ -168,7 +176,7 @@ def _remarks(
     yield from troubles(hosts, running)
     for name, groups in plugins.items():
         if len(groups) > 1:
-            yield f"{name}: the workers disagree; {_remedy(groups)}", "bold red"
+            yield f"{name}: the {sides(groups)} disagree; {_remedy(groups)}", "bold red"
         if trials := [each["trial"] for group in groups for each in group if each.get("trial")]:
             yield _trial_text(name, trials), STYLES["trial"]
         for note in _unmatched([each for group in groups for each in group if "hooks" in each]):

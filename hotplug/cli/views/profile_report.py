@@ -12,6 +12,7 @@ from rich.text import Text
 
 from hotplug.base.text import counted
 from hotplug.cli import output
+from hotplug.control import identity
 from hotplug.instruments.profile import formats, summary
 from hotplug.instruments.profile.formats.naming import shown_path
 from hotplug.instruments.profile.model import Profile, merged
@@ -31,17 +32,26 @@ class OutputOptions(NamedTuple):
     as_json: bool
 
 
-def deliver(wanted: OutputOptions, results: dict[int, Any], *, stderr: bool = False) -> None:
-    """Write the files and print the summary. `results` has each process's result by pid."""
+def deliver(
+    wanted: OutputOptions, results: dict[tuple[str, int], Any], *, stderr: bool = False
+) -> None:
+    """Write the files and print the summary. `results` is keyed by machine, or "", and pid."""
     if wanted.clean:
         formats.clean(wanted.folder)
     profiles = [result for result in results.values() if isinstance(result, Profile)]
     if profiles:
         profile = merged(profiles)
         facts = _facts(profile) | {"processes": len(profiles)}
+        if machines := sorted({machine for machine, _ in results if machine}):
+            facts["machines"] = machines
         files = profile.write(wanted.folder, wanted.formats)
     else:
-        facts = {"results": [{"pid": pid, "result": each} for pid, each in results.items()]}
+        facts = {
+            "results": [
+                identity.of({"pid": pid, "machine": machine}) | {"result": each}
+                for (machine, pid), each in results.items()
+            ]
+        }
         name = re.sub(r"[^\w-]", "_", wanted.instrument) + ".json"
         document = json.dumps({"version": 1, "instrument": wanted.instrument} | facts, indent=2)
         files = formats.store(wanted.folder, {name: f"{document}\n".encode()})
@@ -94,6 +104,7 @@ def _show_profile(console: Console, facts: dict[str, Any]) -> None:
         f"{task_seconds:,.1f} task-seconds" if is_of_tasks else counted(facts["threads"], "thread")
     ]
     counts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
+    counts += [counted(len(facts["machines"]), "machine")] if "machines" in facts else []
     mode = "task" if is_of_tasks else facts["mode"]
     heading = f"{mode} time over {facts['duration']:.1f} s: {', '.join(counts)}"
     console.print(output.text(heading))
@@ -132,13 +143,14 @@ def _line_cells(row: dict[str, Any]) -> list[str]:
 def _show_results(console: Console, facts: dict[str, Any]) -> None:
     for each in facts["results"]:
         if each["result"] is not None:
-            show_value(console, each["result"], each["pid"] if len(facts["results"]) > 1 else None)
+            show_value(console, each["result"], each if len(facts["results"]) > 1 else None)
 
 
-def show_value(console: Console, value: Any, pid: int | None) -> None:
+def show_value(console: Console, value: Any, process: identity.Identity | None) -> None:
     """An item or result of an instrument that gives no profile."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    console.print(output.text(f"pid {pid}: {text}" if pid else text), soft_wrap=True)
+    text = f"{identity.label(process)}: {text}" if process else text
+    console.print(output.text(text), soft_wrap=True)
 
 
 def _owner(row: dict[str, Any]) -> str:

@@ -60,6 +60,12 @@ class Track:
     """Seconds by stack."""
     slices: list[tuple[float, float, int]] = field(default_factory=list)
     """In order of time: seconds since the profile began, length, and stack."""
+    machine: str = ""
+    """A command with `--on` sets this, as it receives the profile."""
+
+    @property
+    def process(self) -> str:
+        return f"pid {self.pid} on {self.machine}" if self.machine else f"pid {self.pid}"
 
 
 class Profile:
@@ -187,7 +193,9 @@ class Profile:
         for track in other.tracks:
             totals = {stacks[stack]: seconds for stack, seconds in track.totals.items()}
             slices = [(start + shift, length, stacks[s]) for start, length, s in track.slices]
-            self.tracks.append(Track(track.pid, track.id, track.name, totals, slices))
+            self.tracks.append(
+                Track(track.pid, track.id, track.name, totals, slices, track.machine)
+            )
         for key, lines in other.sources.items():
             self.sources.setdefault(key, {}).update(lines)
         for text in other.notes:

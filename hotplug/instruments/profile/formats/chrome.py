@@ -18,12 +18,13 @@ TraceEvent = dict[str, Any]
 
 def render(profile: Profile) -> bytes:
     name = function_names(profile)
+    pids = _own_pids(profile)
     events = [
-        {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": f"pid {pid}"}}
-        for pid in sorted({track.pid for track in profile.tracks})
+        {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": process}}
+        for process, pid in pids.items()
     ]
     for track in profile.tracks:
-        where = {"pid": track.pid, "tid": track.id}
+        where = {"pid": pids[track.process], "tid": track.id}
         events.append({"ph": "M", "name": "thread_name", **where, "args": {"name": track.name}})
         bars = sorted(_bars(profile, track), key=lambda bar: (bar[0], -bar[1], bar[2]))
         events += [_event(frame, name, begin, end) | where for begin, end, _, frame in bars]
@@ -34,6 +35,15 @@ def render(profile: Profile) -> bytes:
         "otherData": {"exporter": "hotplug", "version": 1, "mode": profile.mode},
     }
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _own_pids(profile: Profile) -> dict[str, int]:
+    """Give each process a number of its own. Those of different machines may have the same pid."""
+    pids: dict[str, int] = {}
+    last = 0
+    for pid, process in sorted({(track.pid, track.process) for track in profile.tracks}):
+        last = pids[process] = max(pid, last + 1)
+    return pids
 
 
 def _bars(profile: Profile, track: Track) -> Iterator[tuple[int, int, int, Frame]]:

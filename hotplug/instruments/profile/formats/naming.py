@@ -42,5 +42,5 @@ def function_names(profile: Profile) -> Callable[[Frame], str]:
 
 def track_names(profile: Profile) -> Callable[[Track], str]:
     """Return a namer of threads. It adds the process if the profile has several."""
-    has_workers = len({track.pid for track in profile.tracks}) > 1
-    return lambda track: f"{track.name} (pid {track.pid})" if has_workers else track.name
+    has_workers = len({track.process for track in profile.tracks}) > 1
+    return lambda track: f"{track.name} ({track.process})" if has_workers else track.name

@@ -1,0 +1,1 @@
+"""The ways to list machines and to run `hotplug relay` on each."""
