@@ -56,7 +56,7 @@ class Connection(FarReach):
 
     def wait(self) -> None:
         """Wait for the first listing. Raises `HotplugError` if the machine does not give one."""
-        self._await_listing(CONNECT_TIMEOUT)
+        self._await_listing(CONNECT_TIMEOUT + self.machine.start_seconds)
         if self.error:
             raise self.error
 
@@ -199,6 +199,10 @@ def _why_ended(code: int | None, said: str, has_greeted: bool, command: str) -> 
         return f"the connection was lost ({said})"
     if "'relay'" in said:
         return "its hotplug is too old to have `hotplug relay`; upgrade it there"
-    if code in (126, 127) or "executable file not found" in said:
+    if (
+        code in (126, 127)
+        or "unable to start container process" in said
+        or "executable file not found" in said
+    ):
         return f"cannot run {command} there ({said}); install it, or give --remote-command its path"
     return f"cannot be reached ({said})"

@@ -44,6 +44,7 @@ def answering_with(machine, first, reply=b"", times=1):
     machine.has_hotplug(f"exec {sys.executable} -S {write(machine.folder / 'relay.py', source)}")
 
 
+@pytest.mark.slow
 def test_each_kind_of_failure_has_its_line(fleet):
     [web1] = fleet.serving(1)
     web1.has_hotplug(f"printf 'Welcome\\033[2J'; {web1.real} relay")
@@ -76,6 +77,7 @@ def test_each_kind_of_failure_has_its_line(fleet):
     assert "\x1b" not in result.output
 
 
+@pytest.mark.slow
 def test_every_command_fails_for_a_machine_that_is_down(fleet, tmp_path):
     fleet.serving(1)
     (fleet.add("down").folder / "sshd_config").unlink()
@@ -97,6 +99,7 @@ def test_every_command_fails_for_a_machine_that_is_down(fleet, tmp_path):
     assert (entry["machine"], entry["pid"]) == ("down", None)
 
 
+@pytest.mark.slow
 def test_a_silent_machine_delays_no_other(fleet, launch):
     fleet.add("slow").has_hotplug(f"cat > /dev/null; touch {fleet.folder}/ended")
     [web] = fleet.serving(1)
@@ -118,6 +121,7 @@ def test_a_silent_machine_is_given_up(fleet, monkeypatch):
     assert result.exit_code == 1 and "slow: no answer within 0.5 s" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_lost_connection_is_not_taken_for_a_process_that_ended(fleet, launch):
     _, web2 = fleet.serving(2)
     web2.has_hotplug(f"echo $$ >> {web2.folder}/pid; {web2.real} relay")

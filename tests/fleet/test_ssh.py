@@ -28,6 +28,7 @@ def test_status_groups_the_machines_that_agree(fleet, monkeypatch):
     assert [each["machine"] for each in as_json("ps")["programs"]] == ["web1", "web2", "web3"]
 
 
+@pytest.mark.slow
 def test_changes_reach_every_process_of_every_machine(fleet):
     fleet.serving(2, "--no-watch", FORKS="1")
     fleet.save(saying("two"))
@@ -47,6 +48,7 @@ def test_changes_reach_every_process_of_every_machine(fleet):
     assert {each["machine"] for each in as_json("events", fleet.on)["events"]} == {"web1", "web2"}
 
 
+@pytest.mark.slow
 def test_a_failed_load_names_its_machine(fleet):
     _, web2 = fleet.serving(2, "--no-watch", "--metrics")
     web2.save("def broken(:")
@@ -62,6 +64,7 @@ def test_a_failed_load_names_its_machine(fleet):
     assert values["hotplug_plugin_state", "hello", "stale"] == 1
 
 
+@pytest.mark.slow
 def test_promote_passes_over_a_machine_that_has_promoted_already(fleet):
     fleet.serving(2, "--no-watch", "--canary", "10%", "--no-auto-promote")
     fleet.save(saying("two"))
@@ -72,6 +75,7 @@ def test_promote_passes_over_a_machine_that_has_promoted_already(fleet):
     assert again.exit_code == 1 and "is not on trial" in again.stderr
 
 
+@pytest.mark.slow
 def test_two_names_for_one_machine_do_not_undo_a_rollback(fleet):
     [web1] = fleet.serving(1)
     (fleet.folder / "alias").symlink_to("web1")
@@ -82,6 +86,7 @@ def test_two_names_for_one_machine_do_not_undo_a_rollback(fleet):
     assert as_json("status", fleet.on)["hosts"][0]["plugins"][0]["generation"] == 3
 
 
+@pytest.mark.slow
 def test_instruments_are_merged(fleet, tmp_path):
     fleet.serving(2)
     options = ("-d", "0.5", "--set", "idle=true", "-f", "chrome", "-o", tmp_path)
@@ -99,6 +104,7 @@ def test_instruments_are_merged(fleet, tmp_path):
     assert {each["machine"] for each in processes} == {"web1", "web2"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_results_and_a_kill_detaches(fleet, launch, tmp_path):
     fleet.serving(2)
 
@@ -115,6 +121,7 @@ def test_ctrl_c_keeps_the_results_and_a_kill_detaches(fleet, launch, tmp_path):
     assert (tmp_path / "profile.html").exists()
 
 
+@pytest.mark.slow
 def test_events_are_followed_on_every_machine(fleet, launch):
     fleet.serving(2)
     following = launch("events", "-f", fleet.on)

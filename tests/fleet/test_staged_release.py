@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from support.common import answering, saying, stays, wait_until
 from support.fleet import as_json
 from support.operating import command
@@ -16,6 +18,7 @@ def on_trial(fleet):
     return [host["machine"] for host in hosts if host["plugins"][0]["trial"]]
 
 
+@pytest.mark.slow
 def test_a_batch_waits_for_the_one_before_and_a_second_run_finishes_the_job(fleet, launch):
     _web1, _, web3 = fleet.serving(3, *BY_HAND)
     fleet.save(saying("two"))
@@ -49,6 +52,7 @@ def test_a_rejection_takes_back_the_machines_before_it(fleet):
     fleet.say("three")
 
 
+@pytest.mark.slow
 def test_plugins_and_their_helper_go_back_together_and_come_forward_again(fleet):
     for machine in (fleet.add("web1"), fleet.add("web2")):
         machine.save("OLD = 'one'", "_words")
@@ -71,6 +75,7 @@ def test_plugins_and_their_helper_go_back_together_and_come_forward_again(fleet)
     fleet.say("added", "two", "two")
 
 
+@pytest.mark.slow
 def test_a_failure_ends_the_trials_of_its_batch(fleet):
     web1, web2 = fleet.serving(2, *BY_HAND)
     web1.save(saying("two"))
@@ -81,6 +86,7 @@ def test_a_failure_ends_the_trials_of_its_batch(fleet):
     fleet.say("one")
 
 
+@pytest.mark.slow
 def test_a_failure_to_go_back_is_said_first(fleet, launch):
     web1, _ = fleet.serving(2, *BY_HAND)
     fleet.save(saying("two"))
@@ -97,6 +103,7 @@ def test_a_failure_to_go_back_is_said_first(fleet, launch):
     assert release.out == ["back at their earlier source: web2"]
 
 
+@pytest.mark.slow
 def test_a_deleted_plugin_is_reported_as_not_taken_back(fleet):
     web1, web2 = fleet.serving(2, "--no-watch")
     (web1.folder / "plugins/hello.py").unlink()
@@ -106,6 +113,7 @@ def test_a_deleted_plugin_is_reported_as_not_taken_back(fleet):
     assert lost["machine"] == "web1" and "has removed hello" in lost["error"]
 
 
+@pytest.mark.slow
 def test_it_does_not_begin_unless_every_machine_can_take_part(fleet):
     [web1] = fleet.serving(1, "--no-watch")
     fleet.serving(1)
@@ -117,6 +125,7 @@ def test_it_does_not_begin_unless_every_machine_can_take_part(fleet):
     assert as_json("status", "--on=ssh:web1")["hosts"][0]["plugins"][0]["generation"] == 1
 
 
+@pytest.mark.slow
 def test_a_machine_without_the_new_files_and_an_operators_rollback_are_reported(fleet):
     web1, _ = fleet.serving(2, "--no-watch")
     web1.save(saying("two"))

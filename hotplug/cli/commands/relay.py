@@ -19,7 +19,7 @@ def relay() -> None:
 
     \b
     Example:
-      hotplug status --on ssh:web1,web2
+      hotplug status --on ssh:web1   (which runs `ssh web1 hotplug relay`)
     """
     if os.isatty(0):
         raise UsageError("relay needs no terminal, and `--on` runs it for you; see `relay --help`")

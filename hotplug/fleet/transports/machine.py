@@ -14,7 +14,7 @@ from hotplug.concurrency import threads
 
 _END_TIMEOUT = 1.0
 _KEPT_ERROR_BYTES = 2000
-_MAX_LAST_WORDS = 300
+_MAX_LAST_WORDS = 160
 
 
 class Options(NamedTuple):
@@ -56,13 +56,20 @@ class Machine(NamedTuple):
     open: Callable[[], Link]
     may_be_idle: bool = False
     """If this is true, it is no failure that the program has no process there."""
+    start_seconds: float = 0.0
+    """The transport may take this much longer than a login does to start the relay."""
 
 
 def last_line(errors: bytes) -> str:
     """Pick the line of an error output that says why. kubectl follows it with the exit code."""
     lines = [line.strip() for line in errors.decode(errors="replace").splitlines()]
     telling = [line for line in lines if line and not line.startswith("command terminated with")]
-    return telling[-1][:_MAX_LAST_WORDS] if telling else ""
+    return _end_of(telling[-1]) if telling else ""
+
+
+def _end_of(line: str) -> str:
+    """Programs put their own words before an error that they pass on, so the cause comes last."""
+    return line if len(line) <= _MAX_LAST_WORDS else f"...{line[-_MAX_LAST_WORDS:]}"
 
 
 class ProcessLink:

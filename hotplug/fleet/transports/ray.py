@@ -15,18 +15,20 @@ from hotplug.concurrency import threads
 from hotplug.fleet.transports.machine import Machine, Options, last_line
 
 _CHUNK_SIZE = 1 << 16
+_START_SECONDS = 45.0
+"""An actor needs a new worker process, which is slow to start on a busy node."""
 
 
 def machines(address: str, options: Options) -> list[Machine]:
     ray = _connect(address)
     nodes = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     sharing, actor = Counter(nodes.values()), ray.remote(_actor_class())
-    found = []
+    command, found = options.remote_command or "hotplug", []
     for node, ip in nodes.items():
         name = ip if sharing[ip] == 1 else f"{ip}/{node[:8]}"
         link = functools.partial(_ActorLink, ray, actor, node, options.remote_command)
         # Ray starts workers only where there is work, so the head often has none.
-        found.append(Machine(name, options.remote_command or "hotplug", link, may_be_idle=True))
+        found.append(Machine(name, command, link, may_be_idle=True, start_seconds=_START_SECONDS))
     return sorted(found, key=lambda machine: machine.name)
 
 
