@@ -81,8 +81,9 @@ def accuracy(host, library, handler):
     with host.attach("profile", mode="tasks", duration=2 * SECONDS) as attachment:
         library.run(handle_for(SECONDS, handler, times))
     stacks = [({f.function for f in frames}, s) for _, frames, s in attachment.result.stacks()]
-    found = sum(s for names, s in stacks if {"first_part", handler.__name__} <= names)
-    share, truth = found / attachment.result.seconds, times[0] / sum(times)
+    found = sum(s for names, s in stacks if {"first_part", "timed", handler.__name__} <= names)
+    # Both sides leave out the time between the parts, which grows when the machine is busy.
+    share, truth = found / sum(s for names, s in stacks if "timed" in names), times[0] / sum(times)
     points = abs(share - truth) * 100
     what = f"await share {handler.__name__.replace('_', ' ', 1)}, {library.__name__}"
     peer = f"pyinstrument {library.run(with_pyinstrument(handler)):.0%}"

@@ -6,6 +6,8 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -24,10 +26,11 @@ from hotplug.instruments.stack.snapshot import (
     read_frames,
     read_stacks,
 )
-from hotplug.instruments.stack.stop_the_world import atomically, call, find_tops
+from hotplug.instruments.stack.stop_the_world import Step, atomically, call, find_tops
 from hotplug.instruments.stack.symbolize import MAX_DEPTH
 
 _LINKS = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
+_frame_of, _awaited_by = attrgetter("cr_frame"), attrgetter("cr_await")
 _RESUMABLE = (CoroutineType, GeneratorType, AsyncGeneratorType)
 _IN_C = (GetSetDescriptorType, MemberDescriptorType)
 _LOOP_HOLDERS = ("BaseEventLoop.run_forever", "Runner.run")
@@ -124,7 +127,7 @@ def _loop_threads(tasks: list[Any]) -> list[int]:
 def awaited_frames(coroutines: list[object]) -> list[list[FrameType]]:
     """Return each coroutine's frame, followed by those of all that it awaits."""
     chains: list[list[FrameType]] = [[] for _ in coroutines]
-    pending = list(zip(chains, coroutines, strict=True))
+    pending = list(zip(chains, _follow_plain_coroutines(chains, coroutines), strict=True))
     for _ in range(MAX_DEPTH):
         rows = [(chain, *found) for chain, step in pending if (found := _resumable(step))]
         if not rows:
@@ -136,6 +139,25 @@ def awaited_frames(coroutines: list[object]) -> list[list[FrameType]]:
     return chains
 
 
+def _follow_plain_coroutines(
+    chains: list[list[FrameType]], coroutines: list[object]
+) -> list[object]:
+    """Add the frames of `async def` functions to the chains, and return what each then awaits.
+
+    Most chains have nothing else, and this reads them all in one step.
+    """
+    steps: list[Step] = []
+    links = [[coroutine] for coroutine in coroutines]
+    for chain, link in zip(chains, links, strict=True):
+        # The list is extended by what its own items await, up to the first of another type.
+        plain = compress(link, map(is_, map(type, link), repeat(CoroutineType)))
+        steps.append(call(link.extend, map(_awaited_by, plain)))
+        plain = compress(link, map(is_, map(type, link), repeat(CoroutineType)))
+        steps.append(call(chain.extend, filter(None, map(_frame_of, plain))))
+    atomically(*steps)
+    return [link[-1] for link in links]
+
+
 def _resumable(step: object) -> tuple[object, str, str] | None:
     """Return the coroutine or generator in `step`, and the names of two of its attributes.
 
@@ -143,8 +165,6 @@ def _resumable(step: object) -> tuple[object, str, str] | None:
     `__await__` is.
     """
     kind = type(step)
-    if kind is CoroutineType:
-        return step, *_LINKS[0]
     if step is None or kind.__name__ == "FutureIter":
         return None
     for link in _LINKS:

@@ -44,13 +44,13 @@ _value = attrgetter("value")
 
 def described(frame: FrameType) -> dict[str, str]:
     """Return short text for each of a frame's variables. The key "..." counts any left out."""
-    found = values_of(frame)
+    found = _values_of(frame)
     shown = {name: describe(value) for name, value in found[:MAX_VARIABLES]}
     more = len(found) - len(shown)
     return shown | {"...": f"{more:,} more"} if more else shown
 
 
-def values_of(frame: FrameType) -> list[tuple[str, Any]]:
+def _values_of(frame: FrameType) -> list[tuple[str, Any]]:
     """Return a function's variables, or a module's without its imports and definitions."""
     code = frame.f_code
     if code.co_flags & inspect.CO_OPTIMIZED:
@@ -62,6 +62,12 @@ def values_of(frame: FrameType) -> list[tuple[str, Any]]:
         for name, value in names
         if type(name) is str and name[:2] != "__" and not issubclass(type(value), _DEFINITIONS)
     ]
+
+
+def value_of(frame: FrameType, name: str) -> Any:
+    """Return one variable of a function, or `None` if it has no value."""
+    found = _from_proxy(frame) if sys.version_info >= (3, 13) else _from_slots(frame, only=name)
+    return dict(found).get(name)
 
 
 def describe(value: object) -> str:
@@ -115,11 +121,13 @@ def _from_proxy(frame: FrameType) -> list[tuple[str, Any]]:
     return found
 
 
-def _from_slots(frame: FrameType) -> list[tuple[str, Any]]:
+def _from_slots(frame: FrameType, only: str | None = None) -> list[tuple[str, Any]]:
     code, found = frame.f_code, []
     cells = code.co_cellvars + code.co_freevars
     names = [*code.co_varnames, *(name for name in cells if name not in code.co_varnames)]
     for index, name in enumerate(names):
+        if only not in (None, name):
+            continue
         with contextlib.suppress(ValueError):  # The variable has no value.
             value = _read_slot(frame, _first_slot() + index * _WORD)
             is_cell = name in cells and type(value) is CellType

@@ -41,7 +41,7 @@ def waits_for_tasks(task: Any, innermost: FrameType) -> bool:
         return True
     awaited = [getattr(task, "_fut_waiter", None)]
     if module == "asyncio.tasks" and function in _WAITING_FOR:
-        given = dict(variables.values_of(innermost)).get(_WAITING_FOR[function])
+        given = variables.value_of(innermost, _WAITING_FOR[function])
         awaited += list(given) if type(given) is set else [given]
     return any(not each.done() for each in _tasks_among(awaited))
 

@@ -24,7 +24,7 @@ from hotplug.instruments.stack.snapshot import RawFrame, read_frames
 from hotplug.instruments.stack.stop_the_world import in_turn
 from hotplug.instruments.stack.symbolize import Symbolizer
 
-_CPU_SHARE = 0.03
+_CPU_SHARE = 0.04
 _MAX_READ = 32
 """How many tasks, and how many greenlets, one sample reads."""
 _MAX_ANCESTORS = 32
