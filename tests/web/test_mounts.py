@@ -6,6 +6,7 @@ import re
 import sys
 import types
 
+import fastapi
 import httpx
 import pytest
 
@@ -169,6 +170,22 @@ def test_a_mount_s_requests_are_counted_in_the_metrics(make_host, kind):
     host.write("a.py", mounting("a", "/a", kind=kind))
     assert {get("/a") for _ in range(3)} == {"a /a "}
     assert re.search(r'hotplug_calls_total\{.*"/a".*\} 3', command("metrics").stdout)
+
+
+def test_links_have_the_prefix_where_the_program_is_itself_mounted(host):
+    source = """
+        import fastapi, hotplug
+        hotplug.mount("/a", api := fastapi.FastAPI())
+
+        @api.get("/link")
+        def link(request: fastapi.Request):
+            return request.url_for("link").path
+    """
+    host.write("a.py", source)
+    site = fastapi.FastAPI()
+    site.mount("/v1", hotplug.asgi.Middleware(fastapi.FastAPI()))
+    browser = httpx.AsyncClient(transport=httpx.ASGITransport(site))
+    assert asyncio.run(browser.get("http://test/v1/a/link")).json() == "/v1/a/link"
 
 
 def test_a_flask_application_finds_the_templates_of_its_package(host):

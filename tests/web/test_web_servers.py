@@ -1,6 +1,8 @@
 """FastAPI, Flask and Django under uvicorn and gunicorn, on loopback."""
 
 import contextlib
+import socket
+import sys
 
 import httpx
 import pytest
@@ -92,9 +94,49 @@ async def socket(connection: fastapi.WebSocket):
     async for _ in connection.iter_text():
         await connection.send_text(TEXT)
 
+@fast.post("/size")
+async def size(request: fastapi.Request):
+    return len(await request.body())
+
+@fast.get("/broken")
+def broken():
+    raise LookupError("from a mount")
+
+@slow.post("/size")
+def length():
+    print("reading", flush=True)
+    try:
+        size = len(flask.request.get_data())
+    except Exception:
+        size = "no body"
+    print("got", size, flush=True)
+    return str(size)
+
 @slow.post("/echo")
 def repeat():
     return [flask.request.json, flask.url_for("repeat"), TEXT]
+"""
+DJANGO_WITH_MODELS = """
+import hotplug
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse
+from django.urls import path
+from hooks import greet
+
+settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["127.0.0.1"], SECRET_KEY="test",
+    INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"])
+urlpatterns = [path("", lambda request: HttpResponse(greet()))]
+app = hotplug.wsgi.Middleware(get_wsgi_application())
+hotplug.start()
+"""
+FLASK_SOCKET = """
+import flask_sock
+
+@flask_sock.Sock(app).route("/socket")
+def socket(connection):
+    while connection.receive():
+        connection.send(greet())
 """
 UVICORN = "uvicorn web:app --port {port} --no-access-log"
 GUNICORN = "gunicorn web:app --bind 127.0.0.1:{port} --no-control-socket"
@@ -103,13 +145,14 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def serve(launch, tmp_path):
-    def start(program, line):
+    def start(program, line, runner=("-m", "hotplug", "serve")):
         write(tmp_path / "hooks.py", HOOKS)
         write(tmp_path / "web.py", program)
         save("one")
         port = free_port()
         module, *arguments = line.format(port=port).split()
-        server = launch("serve", "-m", module, "--", *arguments)
+        arguments = ["--", *arguments] if runner else arguments
+        server = launch(*runner, "-m", module, *arguments, command=[sys.executable])
         client.base_url = f"http://127.0.0.1:{port}"
 
         def is_up():
@@ -164,22 +207,75 @@ def test_streams_keep_their_commit_and_mounts_reload(serve, tmp_path, program, l
     assert "Traceback" not in server.stderr and "internal error" not in server.stderr
 
 
+def websocket(client, path):
+    return connect(str(client.base_url.copy_with(scheme="ws", path=path)), proxy=None)
+
+
+def ask(connection):
+    connection.send("?")
+    return connection.recv(30)
+
+
 def test_lifespan_and_websockets_are_not_pinned(serve):
     server, client, save = serve(FASTAPI, UVICORN)
     assert client.get("/fast/state").json() == "shared"
-
-    def socket(path):
-        return connect(str(client.base_url.copy_with(scheme="ws", path=path)), proxy=None)
-
-    def ask(connection):
-        connection.send("?")
-        return connection.recv(30)
-
-    with socket("/socket") as own, socket("/fast/socket") as mounted:
+    with websocket(client, "/socket") as own, websocket(client, "/fast/socket") as mounted:
         assert ask(own) == ask(mounted) == "one"
         save("two")
         wait_until(lambda: ask(own) == "two")
-        with socket("/fast/socket") as later:
+        with websocket(client, "/fast/socket") as later:
             assert (ask(mounted), ask(later)) == ("one", "two")
     server.end()
     assert server.out == ["up with one", "down with two"]
+
+
+@slow
+def test_django_refuses_lifespan_and_a_mount_has_websockets(serve):
+    server, client, save = serve(DJANGO.format("asgi"), UVICORN)
+    assert "'lifespan' protocol appears unsupported" in server.stderr
+    with websocket(client, "/fast/socket") as mounted:
+        save("two")
+        wait_until(lambda: client.get("/").text == "two")
+        with websocket(client, "/fast/socket") as later:
+            assert (ask(mounted), ask(later)) == ("one", "two")
+    assert "Traceback" not in server.stderr
+
+
+@slow
+def test_a_websocket_of_flask_is_not_pinned(serve):
+    needs("flask_sock")
+    _, client, save = serve(FLASK + FLASK_SOCKET, GUNICORN + " --threads 4")
+    with websocket(client, "/socket") as own:
+        assert ask(own) == "one"
+        save("two")
+        wait_until(lambda: client.get("/").text == "two")
+        assert ask(own) == "two"
+
+
+@slow
+def test_a_plugin_imports_models_once_django_is_set_up(serve, tmp_path):
+    write(tmp_path / "plugins/users.py", "from django.contrib.auth.models import User")
+    _, client, save = serve(DJANGO_WITH_MODELS, GUNICORN, runner=())
+    save("two")
+    wait_until(lambda: client.get("/").text == "two")
+    assert [each["state"] for each in hosts()[-1]["plugins"]] == ["live", "live"]
+
+
+def test_flask_under_asgi_gets_a_chunked_body_whole_or_not_at_all(serve):
+    server, client, _ = serve(FASTAPI, UVICORN)
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as broken:
+        head = b"POST /flask/size HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n"
+        broken.sendall(head + b"2\r\nab\r\n")
+        server.prints("reading")
+    server.prints("got no body")
+    assert client.post("/flask/size", content=iter([b"ab", b"cde"])).text == "5"
+    assert client.post("/flask/size").text == "0"
+
+
+def test_fastapi_under_wsgi_loses_no_body_and_no_error(serve):
+    server, client, _ = serve(FLASK, GUNICORN)
+    assert client.post("/fast/size", content=b"abcde").text == "5"
+    assert client.post("/fast/size", content=iter([b"ab", b"cde"])).status_code == 411
+    assert client.get("/fast/broken").status_code == 500
+    server.logs("LookupError: from a mount")
+    assert hosts()[-1]["plugins"][0]["errors"] == 1

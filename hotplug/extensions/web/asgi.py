@@ -85,7 +85,8 @@ def _own_path(scope: dict[str, Any]) -> str:
 async def _serve(mount: Mount, app: Any, scope: dict[str, Any], receive: Any, send: Any) -> None:
     root = scope.get("root_path", "").rstrip("/")
     scope = scope | {"root_path": root + mount.hook, "path": root + _own_path(scope)}
-    scope.pop("router", None)  # Starlette would look the names of routes up in the program's.
+    for key in ("router", "app_root_path"):
+        scope.pop(key, None)  # Starlette would make links as if the routes were the program's.
     try:
         if mount.interface == "asgi":
             await app(scope, receive, send)

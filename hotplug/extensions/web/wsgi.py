@@ -38,6 +38,8 @@ class Middleware:
         path = _decoded(environ.get("PATH_INFO", ""))
         key = self._key.of(environ) if self._key else None
         request = _Request(*routes.begin(path, key, current_pin()))
+        if "HTTP_SEC_WEBSOCKET_KEY" in environ and environ.get("REQUEST_METHOD") == "GET":
+            request.become_websocket()
         try:
             if request.route:
                 body = request.step(_mounted(request.route, environ), start_response)
@@ -70,6 +72,12 @@ class _Request:
             raise
         finally:
             set_pin(outer)
+
+    def become_websocket(self) -> None:
+        """A connection lasts as long as its client likes, so it is neither pinned nor measured."""
+        lapsing.end(self.pin)
+        if self.route:
+            self.route = self.route._replace(call=self.route.mount.app)
 
     def end(self) -> None:
         self.route = None
