@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from hotplug.base.errors import HotplugError
 from hotplug.cli import remote
 from hotplug.cli.remote import ProcessInfo, Program
 from hotplug.instruments.profile.model import Profile
@@ -53,14 +54,21 @@ class Attached(remote.InterruptibleExchange):
 
     @property
     def outcomes(self) -> dict[ProcessInfo, Outcome]:
-        return {
-            worker: Outcome(_result(worker, done["result"]), done["ending"], done["dropped"])
-            for worker, done in self.results.items()
-        }
+        """A machine whose result cannot be read becomes a failure, so the others still count."""
+        found = {}
+        for worker, done in list(self.results.items()):
+            try:
+                found[worker] = Outcome(_result(worker, done), done["ending"], done["dropped"])
+            except (HotplugError, LookupError, TypeError, ValueError) as error:
+                if not worker.machine:
+                    raise
+                del self.results[worker]
+                self.failures[worker] = HotplugError(f"its result is unreadable: {error!s:.300}")
+        return found
 
 
-def _result(worker: ProcessInfo, data: Any) -> Any:
-    result = from_wire(data)
+def _result(worker: ProcessInfo, done: dict[str, Any]) -> Any:
+    result = from_wire(done["result"])
     if isinstance(result, Profile) and worker.machine:
         for track in result.tracks:
             track.machine = worker.machine

@@ -102,5 +102,3 @@ def _fleet(on: tuple[str, ...], host: str | None, far: dict[str, Any]) -> Iterat
         fleet.close()
         for text, machines in fleet.notes.copy().items():
             output.note(f"{some(sorted(machines))}: {text}")
-    if fleet.has_failed:
-        raise SystemExit(1)

@@ -38,8 +38,6 @@ class Fleet:
         self.machines, self._wanted = list(machines), wanted
         self.notes: dict[str, dict[str, None]] = {}
         """For each remark to the user, this has the names of the machines that it is about."""
-        self.has_failed = False
-        """Whether some machine could not be reached, or its connection was lost."""
         self._owners: dict[str, str] = {}
         """This has the machine through which each program was first reached, by its socket."""
         self._open: set[Connection] = set()
@@ -99,7 +97,6 @@ class Fleet:
     def close(self) -> None:
         with self._lock:
             self._is_closed, left = True, list(self._open)
-        self.has_failed |= any(connection.error for connection in left)
         for thread in self._in_parallel(left, self._disconnect):
             thread.join()
 
@@ -151,7 +148,7 @@ class Fleet:
         except _SkipError as skip:
             self._note(str(skip), machine)
         except HotplugError as error:
-            self.has_failed, workers = True, [_whole(machine)]
+            workers = [_whole(machine)]
             reach.failures[workers[0]] = error
         finally:
             reach.arrived.put(workers)

@@ -149,6 +149,16 @@ def test_an_endless_answer_is_cut_off(fleet, monkeypatch, piece, message):
     assert result.exit_code == 1 and message in result.stderr
 
 
+@pytest.mark.slow
+def test_a_profile_of_another_version_is_left_out(fleet, tmp_path):
+    fleet.serving(1)
+    result = {"result": {"format": "hotplug-profile", "version": 2}, "ending": "time", "dropped": 0}
+    answering_with(fleet.add("newer"), listing(), protocol.encode({"done": result}))
+    done = command("profile", "-d", "0.1", "-o", tmp_path, fleet.on)
+    assert done.exit_code == 1 and (tmp_path / "profile.html").exists()
+    assert "newer (pid 7) is left out: its result is unreadable" in done.stderr
+
+
 def test_connections_are_bounded(tmp_path, monkeypatch, launch):
     log = tmp_path / "log"
     script(tmp_path / "ssh", f"echo 1 >> {log}; sleep 0.1; echo -1 >> {log}; exit 255")

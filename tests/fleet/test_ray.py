@@ -108,6 +108,7 @@ def test_actors_keep_their_state_through_a_staged_release(launch, tmp_path):
     env |= {"SHORT": short, "BIN": os.path.dirname(sys.executable), "PYTHONPATH": str(tmp_path)}
     env |= {"RAY_ADDRESS": f"{NODES[0]}:6379", "RAY_TMPDIR": short}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    env |= {"RAY_raylet_start_wait_time_s": "150"}  # Three nodes share a few cores.
     driver = launch(CLUSTER, command=[*ISOLATED, "sh", "-c"], env=env)
     assert ask()[3] == [[1, ["one"]]] * 3
 
@@ -124,6 +125,10 @@ def test_actors_keep_their_state_through_a_staged_release(launch, tmp_path):
     code, out, errors, _ = ask("profile", "-d", "1", "--set", "idle=true", "--json")
     assert code == 0, errors
     assert json.loads(out)["machines"] == NODES and (tmp_path / "profile.html").exists()
+
+    code, _, errors, _ = ask("status", "--host", "another")
+    assert code == 1 and "left out, as the program has no process there" in errors
+    assert "running on none of these machines" in errors
 
     code, _, errors, _ = ask("status", "--remote-command", "/absent/hotplug")
     assert code == 1 and f"{', '.join(NODES)}: cannot run /absent/hotplug there" in errors

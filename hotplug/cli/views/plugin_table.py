@@ -227,6 +227,8 @@ def _remedy(groups: list[list[Json]]) -> str:
     name = groups[0][0]["name"]
     if any(group[0]["state"] == "disabled" for group in groups):
         return f"`hotplug enable {name}` or `hotplug disable {name}` settles it"
+    if sides(groups) == "machines":
+        return f"with --on, `rollback {name} --to SHA256` or `reload {name} --batch N` settles it"
     return f"`hotplug reload {name}` has all load it again"
 
 

@@ -48,7 +48,8 @@ def events(engine: Engine, request: Request) -> None:
 
 
 def reload(engine: Engine, request: Request) -> object:
-    return run_command(engine, request, operations.reload, request.get("name", str, None))
+    name = request.get("name", str, None)
+    return run_command(engine, request, operations.reload, name, is_reload=True)
 
 
 def rollback(engine: Engine, request: Request) -> object:
@@ -102,7 +103,11 @@ def catch_up(engine: Engine, request: Request) -> None:
 
 
 def run_command(
-    engine: Engine, request: Request, operation: Callable[[Engine, Any], bool | None], name: object
+    engine: Engine,
+    request: Request,
+    operation: Callable[[Engine, Any], bool | None],
+    name: object,
+    is_reload: bool = False,
 ) -> object:
     with operations.exclusive(engine):
         if request.gone:  # The client gave up while an earlier command was running.
@@ -112,7 +117,7 @@ def run_command(
     finally:
         engine.service(Endpoint).on_command()
         unstored = engine.flush()
-    succeeded &= engine.service(Endpoint).has_reached_workers(operation is operations.reload)
+    succeeded &= engine.service(Endpoint).has_reached_workers(is_reload)
     now = engine.status().as_json()
     reply = {"ok": succeeded} | {field: now[field] for field in ("plugins", "problems", "patches")}
     return reply | {"unstored": unstored} if unstored else reply

@@ -60,7 +60,9 @@ def release(engine: Engine, request: Request) -> object:
         engine.service(TakenBack).standing = {}
         return operations.reload(engine, name)
 
-    return run_command(engine, request, release_here, request.get("name", str, None))
+    return run_command(
+        engine, request, release_here, request.get("name", str, None), is_reload=True
+    )
 
 
 def take_back(engine: Engine, request: Request) -> object:

@@ -43,7 +43,7 @@ def _connect(address: str) -> Any:
         ray.init(
             address, logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True
         )
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         why = str(error).strip().partition("\n")[0]
         raise HotplugError(f"cannot connect to the Ray cluster at {address!r} ({why})") from None
     return ray
