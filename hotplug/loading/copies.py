@@ -6,9 +6,10 @@ reaches its files by a route that hotplug does not serve. No reload changes such
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 from hotplug.base import log
@@ -59,8 +60,10 @@ def note_strays(generation: Generation) -> None:
         return
     home = os.path.dirname(top.path)
     folder = os.path.join(os.path.realpath(os.path.dirname(home) if top.is_package else home), "")
+    real = functools.cache(os.path.realpath)
     for name, module in sys.modules.copy().items():
-        if (path := _ordinary_source(module, folder)) and _is_stray(generation, name, folder, path):
+        path = _ordinary_source(module, folder, real)
+        if path and _is_stray(generation, name, folder, path):
             warning = (
                 f"{log.short_path(path)} is imported as the ordinary module {name!r}, which a save "
                 "will not change; keep it in a helper folder such as `_lib` or in the plugin's "
@@ -71,21 +74,23 @@ def note_strays(generation: Generation) -> None:
             return
 
 
-def _ordinary_source(module: object, folder: str) -> str | None:
+def _ordinary_source(module: object, folder: str, real: Callable[[str], str]) -> str | None:
     """Return the real path of a module's source, if Python has loaded it from below `folder`."""
     if type(module) is not ModuleType or MARK in vars(module):
         return None
     file = vars(module).get("__file__")
     if type(file) is not str or not file.endswith(".py") or is_library(file):
         return None
-    return path if (path := os.path.realpath(file)).startswith(folder) else None
+    path = os.path.join(real(os.path.dirname(file)), os.path.basename(file))
+    return path if path.startswith(folder) else None
 
 
 def _is_stray(generation: Generation, name: str, folder: str, path: str) -> bool:
     unit = generation.scope.units.get(
         path.removeprefix(folder).split(os.sep)[0].removesuffix(".py")
     )
-    if unit and any(os.path.realpath(file.path) == path for file in unit.files.values()):
+    real = os.path.realpath(path)
+    if unit and any(os.path.realpath(file.path) == real for file in unit.files.values()):
         return False  # `note` reports a copy of a unit's file.
     return name != "__main__" and generation.mentions(name.partition(".")[0])
 

@@ -72,3 +72,14 @@ def test_a_module_in_the_folder_that_no_plugin_holds_gets_a_warning(host, logged
     assert "toolbox.py is imported as the ordinary module 'toolbox', which a save will" in warning
     assert f"hotplug: a: {warning}" in logged
     assert plugin(host, "b").warnings == []
+
+
+@pytest.mark.usefixtures("forgetting_toolbox")
+def test_such_a_module_gets_the_warning_when_a_call_imports_it(host, greet):
+    above = f"import sys\nsys.path.append({str(host.folder / 'lib')!r})"
+    host.write("lib/toolbox.py", "X = 1", sync=False)
+    host.write(
+        "a.py", answering("late()", f"{above}\ndef late():\n    import toolbox\n    return 1")
+    )
+    assert greet() == [1]
+    assert "ordinary module 'toolbox'" in plugin(host, "a").warnings[0]

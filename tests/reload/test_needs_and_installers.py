@@ -8,6 +8,8 @@ import sysconfig
 
 import pytest
 
+from hotplug.testing import TemporaryHost
+
 from support.common import answering, plugin, run, write
 from support.installs import Scratch
 
@@ -199,3 +201,12 @@ def test_the_project_s_sources_count_too(host):
     assert list(problem_with(host).install) == [expected]
     write(project, "[tool.uv.sources]\nin-house.workspace = true")
     assert not problem_with(host, "").install
+
+
+def test_a_workspace_s_sources_count_for_its_members(tmp_path):
+    root = '[tool.uv.workspace]\nmembers = ["shop"]\n[tool.uv.sources]\nin-house.path = "lib"'
+    write(tmp_path / "pyproject.toml", root)
+    write(tmp_path / "shop/pyproject.toml", '[project]\nname = "shop"')
+    with TemporaryHost(tmp_path / "shop/plugins") as host:
+        expected = f"In_House[fast] @ {(tmp_path / 'lib').as_uri()}"
+        assert list(problem_with(host).install) == [expected]

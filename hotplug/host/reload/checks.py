@@ -14,6 +14,8 @@ from hotplug.loading.requirements import needs
 from hotplug.loading.requirements.metadata import NO_NEEDS
 from hotplug.sources.unit import Unit
 
+_MAX_GUESSED = 200
+
 
 def as_loadable(state: HostState, unit: Unit) -> Unit:
     """Mark an installed package as fixed if the program has imported it: it is not ours then."""
@@ -87,7 +89,9 @@ def missing_plugins(state: HostState, generation: Generation, absent: list[str])
             return f"needs the plugin {name!r}, which is disabled; enable it"
         if name in state.disk and state.disk[name].is_plugin:
             return f"needs the plugin {name!r}, which is not live; mend that first"
-        plugins = {unit.name for unit in list(state.disk.values()) if unit.is_plugin}
+        # Thousands of plugins may need the same absent one, and each guess reads every name.
+        units = list(state.disk.values()) if len(state.disk) <= _MAX_GUESSED else []
+        plugins = {unit.name for unit in units if unit.is_plugin}
         guess = did_you_mean(name, plugins - {generation.name})
         return f"needs the plugin {name!r}, which is absent{guess or '; add it'}"
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from hotplug.hooks.model.provider import GenerationState
-from hotplug.loading import caches
+from hotplug.loading import caches, copies
 from hotplug.loading.compiler import Import
 from hotplug.loading.generation import Generation
 from hotplug.loading.imports import sys_path
@@ -39,9 +39,12 @@ def run_import(
     ours = [child for child in statement.names if unit_of(importer, f"{name}.{child}") is not None]
     if name != importer.scope.prefix:
         others = tuple(child for child in statement.names if child not in ours)
+        is_late = name not in sys.modules and importer.state is GenerationState.LIVE
         with _noting_absence(importer, name):
             module = ordinary(others or (("__name__",) if ours else None))
         caches.adapt_disk_caches()
+        if is_late and not importer.warnings:
+            copies.note_strays(importer)
         if not ours:
             return module
     children = {child: import_module(importer, f"{name}.{child}") for child in ours}

@@ -62,10 +62,11 @@ def arguments(needs: Needs, missing: list[Requirement], declared: list[Requireme
     depend on it, and the installer would otherwise look for a suitable version by name.
     """
     block = _Table(needs.uv if isinstance(needs.uv, dict) else {}, needs.file or "")
-    project = _project_table(block.file)
+    tables = [block, *_project_tables(block.file)]
     found = []
     for requirement in missing:
-        table = block if canonicalize_name(requirement.name) in block.sources else project
+        name: str = canonicalize_name(requirement.name)
+        table = next((each for each in tables if name in each.sources), block)
         direct = None if requirement.url else _direct(requirement, table)
         if not (direct or requirement.url) and block.has_own_index():
             raise block.refusal("names an index of its own in [tool.uv]")
@@ -84,17 +85,21 @@ def _named(name: str, table: _Table) -> Requirement:
         raise table.refusal(f"has a source for {name!r}, which is no package's name") from None
 
 
-def _project_table(plugin: str) -> _Table:
-    """That of the nearest `pyproject.toml` above the plugin."""
+def _project_tables(plugin: str) -> list[_Table]:
+    """That of the nearest `pyproject.toml` above the plugin, and that of its workspace's root."""
+    tables: list[_Table] = []
     for folder in pathlib.Path(plugin).absolute().parents:
         path = str(folder / "pyproject.toml")
         if data := read_file(path):
             try:
                 tool = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
-                return _Table(dict(tool.get("uv", {})), path)
+                table = _Table(dict(tool.get("uv", {})), path)
             except (ValueError, TypeError, AttributeError):
                 raise NeedsUv(path, "is not valid, and may name a source") from None
-    return _Table({}, plugin)
+            if "workspace" in table.values:
+                return [*tables, table]
+            tables = tables or [table]
+    return tables
 
 
 def _direct(requirement: Requirement, table: _Table) -> str | None:
