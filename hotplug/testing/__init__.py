@@ -42,3 +42,4 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
             error.add_note(f"hotplug: {report}")
         raise
     host._check(is_final=True)
+    host._warn_of_unused()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
@@ -15,7 +17,8 @@ from hotplug.base.errors import Problem, UsageError
 from hotplug.configuration.secret import Secret
 from hotplug.hooks.declare import hookpoint
 from hotplug.hooks.dispatch import failures, lapsing
-from hotplug.testing import toml_text
+from hotplug.sources.files import listing
+from hotplug.testing import toml_text, unused
 from hotplug.testing.problems import ProblemLog
 from hotplug.testing.temporary_host import TemporaryHost
 
@@ -29,6 +32,18 @@ class AppHost(TemporaryHost):
         super().__init__(folder)
         self.hookpoint = hookpoint
         self._problems = ProblemLog(self)
+        self._configured: set[str] = set()
+
+    def add(self, path: str | os.PathLike[str], *, sync: bool = True) -> Path:
+        """Copy in a plugin, a helper, a data file or a folder, or all of a plugins folder."""
+        __tracebackhide__ = True
+        if not _is_plugins_folder(Path(path)):
+            return super().add(path, sync=sync)
+        for entry in Path(path).iterdir():
+            if not listing.is_left_over(entry.name):
+                super().add(entry, sync=False)
+        self._apply(sync)
+        return self.folder
 
     def configure(self, name: str, /, **values: object) -> Path:
         """Replace a plugin's `NAME.toml` with these values, and apply it.
@@ -38,6 +53,7 @@ class AppHost(TemporaryHost):
         __tracebackhide__ = True
         if "/" in name or name.endswith((".py", ".toml")):
             raise UsageError(f"configure takes a plugin's name, as in {Path(name).stem!r}")
+        self._configured.add(name)
         return self.write(f"{name}.toml", toml_text.document(values, self._save_secret))
 
     @contextlib.contextmanager
@@ -63,12 +79,23 @@ class AppHost(TemporaryHost):
             reports = "".join(f"hotplug: {report}\n" for report in found)
             pytest.fail(reports + _ADVICE, pytrace=False)
 
+    def _warn_of_unused(self) -> None:
+        __tracebackhide__ = True
+        for text in unused.warnings_of(self, self._configured):
+            warnings.warn(pytest.PytestWarning(f"hotplug: {text}"), stacklevel=1)
+
     def _save_secret(self, secret: Secret) -> object:
         data = f"{secret.reveal()}\n".encode()
         path = self.folder / ".secrets" / hashlib.sha256(data).hexdigest()[:16]
         path.parent.mkdir(0o700, exist_ok=True)
         path.write_bytes(data)
         return {"file": path}
+
+
+def _is_plugins_folder(path: Path) -> bool:
+    """It has source, and is neither a package nor a helper, so as a subfolder it does nothing."""
+    has_source = any(path.glob("*.py")) or any(path.glob("*/__init__.py"))
+    return has_source and not (path.name.startswith("_") or (path / "__init__.py").exists())
 
 
 @contextlib.contextmanager

@@ -147,3 +147,34 @@ def test_configure_takes_secrets_and_a_bad_value_fails_the_test(hotplug_app, pro
     assert probe.seen == ["first-key", "second-key"] and "second-key" not in path.read_text()
     with pytest.raises(pytest.fail.Exception, match=r"(?s)a\.toml.*most"):
         hotplug_app.configure("a", key=hotplug.Secret("second-key"), most="many")
+
+
+def test_add_takes_a_whole_plugins_folder(hotplug_app, tmp_path, probe):
+    write(tmp_path / "plugins/a.py", "import probe, hotplug\nprobe.note(hotplug.read_text('z/b'))")
+    write(tmp_path / "plugins/z/b", "data")
+    write(tmp_path / "package/__init__.py", "x = 1")
+    hotplug_app.add(tmp_path / "plugins")
+    hotplug_app.add(tmp_path / "package")
+    assert probe.seen == ["data"]
+    assert [each.name for each in hotplug_app.status().plugins] == ["a", "package"]
+
+
+def test_what_has_no_effect_gets_a_warning(tmp_path):
+    suite = """
+        import app
+
+        def test_passes(hotplug_app):
+            marked = "import hotplug\\nclass A:\\n @hotplug.hookimpl\\n def greet(self): return 1"
+            hotplug_app.write("method.py", marked)
+            for name in ("gret", "other"):
+                source = f"import hotplug\\n@hotplug.hookimpl\\ndef {name}(): 1"
+                hotplug_app.write(f"{name}.py", source)
+            hotplug_app.configure("methdo", limit=1)
+            assert app.greet() == []
+    """
+    write(tmp_path / "app.py", APP.format(start=""))
+    write(tmp_path / "test_app.py", suite)
+    done = run("-m", "pytest", cwd=tmp_path, command=[sys.executable])
+    assert "1 passed, 3 warnings" in done.stdout, done.stdout
+    for text in ("hotplug.register(A())", "did you mean 'greet'?", "did you mean 'method'?"):
+        assert text in done.stdout
