@@ -139,7 +139,24 @@ class Watchdog:
         groups = _grouped(self._past_drain(found))
         for stuck in groups:
             log.warning(f"{reports.render(f'{stuck.plugin}: stuck', stuck.problem)}\n  {outlook}")
-        return bool(groups)
+        return self._log_other_code(generation, found) or bool(groups)
+
+    def _log_other_code(self, generation: Generation, stuck: list[FoundCall]) -> bool:
+        """A mount's stream or WebSocket may rightly last this long, so it is not called stuck."""
+        if not generation.extensions:
+            return False
+        from hotplug.health import running_code
+
+        outlook = "; running its clean-ups now" * generation.lifetime.has_clean_ups
+        others = running_code.places(generation, apart_from=stuck)
+        for place, calls in others.most_common():
+            subject = f"{counted(calls, 'call')} on generation {generation.number}"
+            verb = "has" if calls == 1 else "have"
+            problem = place.problem(
+                "timeout", f"{subject} {verb} not returned after {self._drain_limit}{outlook}"
+            )
+            log.warning(reports.render(f"{generation.label}: old code is still running", problem))
+        return bool(others)
 
     def _past_drain(self, calls: Collection[FoundCall]) -> Counter[_Where]:
         if not calls:

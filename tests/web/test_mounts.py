@@ -4,7 +4,9 @@ import asyncio
 import gc
 import re
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import fastapi
 import httpx
@@ -330,3 +332,34 @@ def test_the_middleware_checks_its_arguments(kind):
         client(kind, key="user")
     with pytest.raises(hotplug.UsageError, match=f"{kind.upper()} application"):
         getattr(hotplug, kind).Middleware("shop:api")
+
+
+@pytest.mark.parametrize("route", ["def", "async def"])
+def test_a_request_that_outlasts_the_drain_is_logged_with_its_line(
+    make_host, probe, logged, kind, route
+):
+    probe.gate, wait = threading.Event(), "probe.gate.wait(30)"
+    wait = wait if route == "def" else "await asyncio.to_thread(probe.gate.wait, 30)"
+    source = f"""
+        import asyncio, fastapi, hotplug, probe
+        def make():
+            api = fastapi.FastAPI()
+            @api.get("/wait")
+            {route} wait():
+                probe.note(1)
+                {wait}
+                return 1
+            return api
+        hotplug.mount("/a", make())
+    """
+    host = make_host(drain_timeout=0.2).start()
+    host.write("a.py", source)
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(client(kind), "/a/wait") for _ in range(2)]
+        wait_until(lambda: len(probe.seen) == 2)
+        host.reload("a")
+        (report,) = wait_until(lambda: [each for each in logged if "still running" in each])
+        assert host.health().ok
+        probe.gate.set()
+    assert "a.py:7 in wait" in report and "2 calls on generation 1 have not returned" in report
+    assert [reply.result() for reply in replies] == ["1", "1"]
