@@ -32,8 +32,8 @@ class Comparison:
     none, it measures the whole call, as it runs without the candidate.
     """
 
-    def __init__(self, hook: str, candidate: CandidateMeter) -> None:
-        self.hook, self.candidate, self.serving = hook, candidate, ServingMeter()
+    def __init__(self, hook: str, candidate: CandidateMeter, serving: ServingMeter) -> None:
+        self.hook, self.candidate, self.serving = hook, candidate, serving
         self.place: Place | None = None
         """This is the candidate's `def`."""
         self.timeout: float | None = None
@@ -88,10 +88,14 @@ def too_many_errors(evidence: Sequence[Evidence], name_hook: bool) -> Problem:
     theirs = verdict.total(each.serving for each in evidence)
     worst = max(evidence, key=lambda each: each.candidate.errors)
     meter = worst.comparison.candidate
-    if (error := meter.commonest_error) and meter.raised >= meter.late + len(worst.overdue):
+    if not meter.raised or meter.raised < meter.late + len(worst.overdue):
+        what, problem = f"did not return within {duration(worst.late_after)}", _where(worst)
+    elif error := meter.commonest_error:
         what, problem = "raised", error._replace(message=f"\n{error.message}")
     else:
-        what, problem = f"did not return within {duration(worst.late_after)}", _where(worst)
+        remark = "\nthe application has caught the error, so look for it in the application's log"
+        what, problem = "had the status 500", _where(worst._replace(overdue=[]))
+        problem = problem._replace(message=remark)
     raised = sum(each.comparison.candidate.raised for each in evidence)
     if 0 < raised < ours.errors:
         what = f"raised or did not return within {duration(worst.late_after)}"
@@ -114,6 +118,16 @@ def too_slow(evidence: Evidence) -> Problem:
     ours, theirs = map(verdict.median, (evidence.candidate_times, evidence.serving_times))
     calls = f"{evidence.candidate.calls:,} and {evidence.serving.calls:,} calls"
     message = f"a call takes {duration(ours)}, against {duration(theirs)} (medians of {calls})"
+    return _where(evidence._replace(overdue=[]))._replace(message=message)
+
+
+def too_slow_at_best(evidence: Evidence) -> Problem:
+    sides = map(verdict.without_hits, (evidence.candidate_times, evidence.serving_times))
+    ours, theirs = (duration(verdict.quantile(side, verdict.BEST)) for side in sides)
+    calls = (
+        f"{verdict.BEST:.0%} of {evidence.candidate.calls:,} and {evidence.serving.calls:,} calls"
+    )
+    message = f"a call takes {ours} at best, against {theirs} (the quickest {calls})"
     return _where(evidence._replace(overdue=[]))._replace(message=message)
 
 

@@ -33,10 +33,13 @@ faults: ContextVar[list[object] | None] = ContextVar("hotplug_faults", default=N
 class SideMeter(Meter):
     """What one side has done for one hook."""
 
-    def __init__(self) -> None:
+    def __init__(self, trial: int) -> None:
         super().__init__()
         self.calls = self.raised = self.late = 0
+        self._trial = trial
+        """All the meters of one trial have this number."""
         self._repeats: Counter[str] = Counter()
+        self._overlaps: Counter[str] = Counter()
 
     def count_error(self) -> None:
         self.raised += 1
@@ -48,24 +51,27 @@ class SideMeter(Meter):
 
     def tally(self, overdue: int) -> Tally:
         """A call may both raise and be late, so only the more frequent kind counts."""
-        kinds = [(self.raised, self._repeats["raised"]), (self.late, self._repeats["late"])]
-        errors, repeats = max(kinds)
-        return Tally(self.calls + overdue, errors + overdue, repeats)
+        errors, kind = max((self.raised, "raised"), (self.late, "late"))
+        repeats, overlaps = self._repeats[kind], self._overlaps[kind]
+        return Tally(self.calls + overdue, errors + overdue, repeats, overlaps)
 
     def times(self, since: Reading | None = None) -> Times:
         reading = self.read().since(since) if since else self.read()
         return {seconds_of(bucket): count for bucket, count in reading.histogram.items()}
 
     def _count_repeat(self, kind: str) -> None:
-        if (pin := current_pin()) and not pin.mark((id(self), kind)):
-            self._repeats[kind] += 1
+        if pin := current_pin():
+            if not pin.mark((id(self), kind)):
+                self._repeats[kind] += 1
+            elif not pin.mark((self._trial, kind)):
+                self._overlaps[kind] += 1
 
 
 class ServingMeter(SideMeter):
     """The serving code's meter. It counts every call, but keeps the times of few quick ones."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, trial: int) -> None:
+        super().__init__(trial)
         self.numbers = itertools.count()
         """It numbers the calls through the light proxies."""
         self.under_way: dict[int, float] = {}
@@ -97,8 +103,10 @@ class ServingMeter(SideMeter):
 class CandidateMeter(SideMeter):
     """The candidate's meter. It keeps the evidence, and calls `judge` when a verdict may be due."""
 
-    def __init__(self, on_answer: Callable[[], None], judge: Callable[[], None]) -> None:
-        super().__init__()
+    def __init__(
+        self, trial: int, on_answer: Callable[[], None], judge: Callable[[], None]
+    ) -> None:
+        super().__init__(trial)
         self.late_after = math.inf
         """A call that takes more seconds than this counts as an error."""
         self.slow_after = 0.001
@@ -127,11 +135,11 @@ class CandidateMeter(SideMeter):
 
     def count_error(self) -> None:
         """The proxy calls this while it handles the error."""
+        if (error := sys.exception()) is not None:
+            self._keep_evidence(error)  # First, as another thread may judge as soon as it counts.
         super().count_error()
         if (found := faults.get()) is not None:
             found.append(self)
-        if (error := sys.exception()) is not None:
-            self._keep_evidence(error)
         self._judge()
 
     def count_overrun(self) -> None:

@@ -10,8 +10,10 @@ from time import perf_counter
 from typing import Any
 
 from hotplug.base import exceptions
+from hotplug.extensions.web.mounts import Mount
 from hotplug.hooks.model.provider import Impl
 from hotplug.metrics.proxies import Measurable, proxy
+from hotplug.rollout import replies
 from hotplug.rollout.meters import QUICK, ServingMeter, SideMeter
 
 Function = Callable[..., Any]
@@ -26,8 +28,10 @@ class _WholeCall:
 
 
 def metered_impl(impl: Impl, meter: SideMeter) -> Impl:
-    measured = copy.copy(impl)
-    measured.function = functools.wraps(impl.function)(_metered(impl, impl.flags, meter))
+    measured, function = copy.copy(impl), _metered(impl, impl.flags, meter)
+    if isinstance(impl, Mount):
+        function = replies.WATCHERS[impl.interface](function, meter)
+    measured.function = functools.wraps(impl.function)(function)
     return measured
 
 

@@ -6,7 +6,6 @@ fails while the loader wakes up. The loader also judges now and then, to notice 
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from hotplug.host.state.settings import Settings
 from hotplug.metrics import under_way
 from hotplug.rollout import comparison, verdict
 from hotplug.rollout.comparison import Comparison, Evidence
-from hotplug.rollout.meters import CandidateMeter
+from hotplug.rollout.meters import CandidateMeter, ServingMeter
 from hotplug.rollout.shadow import Differences
 from hotplug.rollout.verdict import Tally
 
@@ -55,7 +54,8 @@ class Trial:
 
     def comparison(self, plugin: Provider, hook: str) -> Comparison:
         if (plugin, hook) not in self.comparisons:
-            new = Comparison(hook, CandidateMeter(self._on_answer, self.judge))
+            ours = CandidateMeter(id(self), self._on_answer, self.judge)
+            new = Comparison(hook, ours, ServingMeter(id(self)))
             self.comparisons = {(plugin, hook): new} | self.comparisons
         return self.comparisons[plugin, hook]
 
@@ -144,6 +144,9 @@ class Trial:
         parts = [[each] for each in called] + [evidence] * (len(called) > 1)
         for part in parts:
             ours, theirs = _totals(part)
+            if len(part) > 1:
+                ours = verdict.pooled((each.comparison.hook, each.candidate) for each in part)
+                theirs = verdict.pooled((each.comparison.hook, each.serving) for each in part)
             if verdict.fails_more(ours, theirs, self._share(ours, theirs)):
                 name_hook = len(part) < len(called)
                 yield _with_advice(comparison.too_many_errors(part, name_hook), again)
@@ -154,6 +157,8 @@ class Trial:
                 yield _with_advice(comparison.hung(each), again)
             elif verdict.is_slower(*times, share, self._settings.trial_slowdown):
                 yield _with_advice(comparison.too_slow(each), force)
+            elif verdict.is_slower_at_best(*times, self._settings.trial_slowdown):
+                yield _with_advice(comparison.too_slow_at_best(each), force)
 
     def _share(self, ours: Tally, theirs: Tally) -> float:
         """Return the probability with which a call is counted on the candidate's side."""
@@ -167,16 +172,16 @@ class Trial:
         return share
 
     def _has_doubt(self, evidence: list[Evidence]) -> bool:
-        may_be_slower = functools.partial(
-            verdict.may_be_slower, slowdown=self._settings.trial_slowdown
-        )
-        return any(age > _HELD_UP_AFTER_IF_KEYED for age in self._running()) or any(
-            verdict.may_fail_more(each.candidate, each.serving)
-            or (
-                each.candidate.calls >= _MIN_FOR_DOUBT
-                and may_be_slower(each.comparison.candidate.times(), each.serving_times)
-            )
-            for each in evidence
+        is_held_up = any(age > _HELD_UP_AFTER_IF_KEYED for age in self._running())
+        return is_held_up or any(map(self._looks_worse, evidence))
+
+    def _looks_worse(self, hook: Evidence) -> bool:
+        ours, theirs = hook.comparison.candidate.times(), hook.serving_times
+        slowdown, has_enough = self._settings.trial_slowdown, hook.candidate.calls >= _MIN_FOR_DOUBT
+        return (
+            verdict.may_fail_more(hook.candidate, hook.serving)
+            or (has_enough and verdict.may_be_slower(ours, theirs, slowdown))
+            or verdict.may_be_slower_at_best(hook.candidate_times, theirs, slowdown)
         )
 
     def _running(self) -> list[float]:

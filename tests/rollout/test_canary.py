@@ -1,6 +1,7 @@
 """A canary from its save to its verdict, in one process."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import random
@@ -8,10 +9,12 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 
 import pytest
 
 import hotplug
+from hotplug.rollout import split
 
 from support.common import answering, declare_greet, hammering, plugin, saying, stays, wait_until
 from support.trials import RAISING, answers, call_until, key_for, kinds, trial
@@ -94,12 +97,44 @@ def test_an_outage_counts_once_in_a_pinned_block(start):
     assert trial(host)["errors"] == trial(host)["calls"] > 0
 
 
+@pytest.mark.parametrize("shape", ["many hooks in a block", "many plugins in a call"])
+def test_an_outage_counts_once_however_much_fails_together(start, probe, shape):
+    probe.is_down = False
+    source = "import hotplug, _db\n@hotplug.hookimpl\ndef {}(): return _db.query()\n"
+    hooks = [f"step{n if shape == 'many hooks in a block' else 0}" for n in range(6)]
+    database = "import probe\ndef query(): return 1 / 0 if probe.is_down else {!r}\n"
+    files = {f"p{n}.py": source.format(hook) for n, hook in enumerate(hooks)}
+    host = start(files | {"_db.py": database.format("old")}, auto_promote=False)
+    steps = [host.hookpoint(FunctionType((lambda: 0).__code__, globals(), n)) for n in set(hooks)]
+    host.write("_db.py", database.format("new"))
+    probe.is_down = True
+    split.chance.seed(31)  # The outage's first request goes to the candidate.
+    with hotplug.pinned() if len(steps) > 1 else contextlib.nullcontext():
+        assert all(step() == [] for step in steps)
+    host.sync()
+    assert trial(host, "p0")["errors"] == 6
+
+
 def test_a_slow_one_is_rejected_within_fifty_of_its_calls(start, probe):
     greet = declare_greet(host := start())
     host.write("a.py", answering("probe.note(time.sleep(0.003))", "import probe, time"))
     problem = call_until(host, greet, "rejected").problem
     assert len(probe.seen) <= 50 and problem.line == 4
     assert re.match(r"a call takes \S+ ms, against .*\n.*promote a --force", problem.message)
+
+
+def test_a_slow_one_is_rejected_although_both_sides_wait_long(start):
+    greet = declare_greet(host := start({"a.py": waiting(0.0005)}, canary=0.5))
+    host.write("a.py", waiting(0.005))
+    with hammering(greet, threads=3):
+        wait_until(lambda: kinds(host)[-1] != "trial", 30)
+    assert re.match(r"a call takes .*\n.*promote a --force", plugin(host, "a").problem.message)
+
+
+def waiting(seconds):
+    """Three calls in four also wait for 10 ms, as they might for a core."""
+    pause = f"time.sleep({seconds} + random.choice([0, 0.01, 0.01, 0.01]))"
+    return answering(pause, "import random, time")
 
 
 def test_slow_first_calls_are_forgiven(start):

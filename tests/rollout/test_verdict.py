@@ -53,6 +53,38 @@ def test_calls_that_are_either_quick_or_slow_do_not_reject_it():
     assert not any(verdict.is_slower(times(it, 15), times(it, 135), 0.1, 3) for it in chances)
 
 
+def is_ever_slower_at_best(seed, ours, theirs):
+    chance, times = random.Random(seed), [Counter(), Counter()]
+    while times[True].total() < 200:
+        side = chance.random() < 0.1
+        times[side][float(f"{(ours if side else theirs)(chance):.2g}")] += 1
+        is_due = side and times[True].total() % 10 == 0
+        if is_due and verdict.is_slower_at_best(times[True], times[False], slowdown=3):
+            return True
+    return False
+
+
+def delayed(seconds):
+    return lambda chance: seconds + chance.expovariate(1 / 0.02)
+
+
+def spread(seconds, hits=0):
+    return lambda it: 2e-6 if it.random() < hits else seconds * it.lognormvariate(0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_slower"),
+    [
+        pytest.param(delayed(0.02), delayed(0.002), True, id="ten times, on a busy machine"),
+        pytest.param(delayed(0.004), delayed(0.002), False, id="twice, on a busy machine"),
+        pytest.param(spread(0.02), spread(0.01), False, id="twice"),
+        pytest.param(spread(0.05), spread(0.05, hits=0.3), False, id="a cold cache"),
+    ],
+)
+def test_the_quickest_calls_show_what_the_medians_hide(ours, theirs, is_slower):
+    assert {is_ever_slower_at_best(seed, ours, theirs) for seed in range(40)} == {is_slower}
+
+
 def test_the_level_is_that_of_the_exact_binomial_distribution():
     for count in (4, 20, 300):
         for ours in range(count + 1):
