@@ -161,7 +161,9 @@ def test_tuning_the_matrix_example(terminal, tmp_path):
 def test_signing(hello, tmp_path):
     recipe = block_with("security.md", "hotplug sign").replace("ed25519", "ed25519 -q -N ''")
     assert shell(recipe, tmp_path).endswith("['hello world']\n")
-    write(hello, hello.read_text().replace('"hello', '"bonjour'))
+    source = hello.read_text().replace('"hello', '"{WORD}')
+    write(hello, f"{source}\nimport hotplug\nWORD = hotplug.config()['word']")
+    write(hello.with_suffix(".toml"), "word = 'bonjour'")
     shell(block_with("security.md", "sha256sum"), tmp_path)
     assert shell(recipe.splitlines()[-1], tmp_path) == "['bonjour world']\n"
 
