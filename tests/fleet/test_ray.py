@@ -28,6 +28,9 @@ ip link add name cluster type bridge
 ip address add 10.77.0.1/24 dev cluster
 ip link set cluster up
 start="$BIN/ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
+# Without fixed ports, a raylet gives up on agents that are slow to start on a busy machine.
+start="$start --metrics-export-port 7001 --dashboard-agent-grpc-port 7002"
+start="$start --dashboard-agent-listen-port 7003 --runtime-env-agent-port 7004"
 (cd node1; HOTPLUG_RUNTIME_DIR=$SHORT/1 $start --head --node-ip-address 10.77.0.1 \\
     --include-dashboard false --temp-dir $SHORT/ray) >&2
 for n in 2 3; do
