@@ -72,7 +72,7 @@ class Sharing:
         if rejections := [it for it in rejections if it.time > retried_at.get(it.plugin, 0)]:
             self._reject(rejections)
         elif digests := dict(message.get("promoted") or {}):
-            because = f"by another process, {message.get('because', 'after its trial')}"
+            because = f"{message.get('because', 'after its trial')}, in another process"
             self._promote(digests, float(message.get("began", 0)), because)
         self._engine.runtime.wake()
 

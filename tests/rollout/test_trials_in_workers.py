@@ -72,9 +72,9 @@ KINDS = ["fork", "spawn", pytest.param("fork-siblings", marks=pytest.mark.slow),
 class Program:
     """A first process that never imports the hook points, and workers that do."""
 
-    def __init__(self, launch, folder, kind, *adopt, hooks=HOOKS, plugin=None):
+    def __init__(self, launch, folder, kind, *adopt, hooks=HOOKS, plugin=None, mode="canary"):
         write(folder / "hooks.py", hooks)
-        write(folder / "app.py", PROGRAM)
+        write(folder / "app.py", PROGRAM.replace("canary", mode))
         self.path, self.pids = write(folder / "plugins/a.py", plugin or saying("old")), {}
         self.process = launch("-W", "ignore", "app.py", kind, *adopt, command=[sys.executable])
         self.process.prints("ready")
@@ -144,6 +144,17 @@ def test_workers_of_an_existing_program_agree(launch, tmp_path, way, kind):
     program.calls(3, 8000)
     program.await_all("live")
     assert {answer for worker in range(5) for answer in program.calls(worker)} == {"new"}
+
+
+def test_a_parent_with_no_hook_points_keeps_a_shadow_candidate_from_new_workers(launch, tmp_path):
+    hooks = HOOKS.replace("hookpoint", "hookpoint(pure=True)")
+    program = Program(launch, tmp_path, "fork", hooks=hooks, mode="shadow")
+    program.calls(0)
+    wait_until(lambda: not any(host["plugins"][0]["unmatched"] for host in hosts()))
+    program.save(saying("new"))
+    assert set(program.calls(1, 100)) == {"old"}
+    trials = [host["plugins"][0]["trial"] for host in hosts()]
+    assert sorted(each["serving_calls"] for each in trials) == [0, 0, 100]
 
 
 @pytest.mark.parametrize("program", ["fork", SLOWER[1]], indirect=True)

@@ -121,9 +121,10 @@ def _differences(scope: Scope, name: str | None) -> list[Json]:
 def _show_differences(differences: list[Json]) -> None:
     if not differences:
         output.echo("\nno shadow trial of it has found a difference")
-    for each in differences[:_MAX_DIFFERENCES]:
-        output.echo(f"\n{each['call']}: {each['remark']}")
-        output.echo(f"  serving:   {each['serving']}\n  candidate: {each['candidate']}")
+    form = "\n{call}: {remark}\n  serving:   {serving}\n  candidate: {candidate}"
+    distinct = dict.fromkeys(map(form.format_map, differences))  # Workers may find the same one.
+    for text in list(distinct)[:_MAX_DIFFERENCES]:
+        output.echo(text)
 
 
 def _only(name: str, hosts: list[Json]) -> list[Json]:

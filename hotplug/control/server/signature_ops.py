@@ -40,7 +40,10 @@ def has_app(engine: Engine) -> bool:
 
 def describe(spec: Spec) -> dict[str, Any]:
     params = [[param.name, int(param.kind), param.optional] for param in spec.params]
-    return {field: getattr(spec, field) for field in _FIELDS} | {"params": params}
+    return {field: getattr(spec, field) for field in _FIELDS} | {
+        "params": params,
+        "pure": spec.pure,
+    }
 
 
 def learn(engine: Engine, request: Request) -> None:
@@ -54,6 +57,7 @@ def learn(engine: Engine, request: Request) -> None:
 def _read(described: Any) -> Spec:
     try:
         fields: dict[str, Any] = {name: kind(described[name]) for name, kind in _FIELDS.items()}
+        fields["pure"] = bool(described.get("pure"))  # An older release's worker does not say.
         params = tuple(Param(n, Kind(kind), bool(opt)) for n, kind, opt in described["params"])
         is_valid = all(param.name.isidentifier() for param in params)  # They go into source.
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
