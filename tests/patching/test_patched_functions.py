@@ -251,6 +251,49 @@ def test_a_function_that_remembers_its_results_gets_a_warning(project, logged):
     assert "square() keeps its result in KNOWN" in logged[-1]
 
 
+MEMOS = {
+    "KNOWN": "def keep(n):\n if n not in KNOWN: KNOWN[n] = rate() * n\n return KNOWN[n]",
+    "KNOWN;": "def keep(n):\n if (v := KNOWN.get(n)) is None: v = KNOWN[n] = rate()\n return v",
+    "KNOWN; ": "def keep(n):\n try: return KNOWN[n]\n except KeyError: KNOWN[n] = rate()",
+    "self.keep": "class A:\n @functools.cached_property\n def keep(self): return rate()",
+    "the cache of @memoize": "def memoize(f): return f\n@memoize\ndef keep(): return rate()",
+}
+
+
+@pytest.mark.parametrize("change", [("* 2", "* 3"), ("RATE = 1", "RATE = 5")])
+@pytest.mark.parametrize("place", MEMOS)
+def test_a_caller_that_remembers_results_gets_a_warning(project, logged, place, change):
+    project.load("rates", "RATE = 1\ndef base(): return RATE * 2\ndef rate(): return base()\n")
+    project.load("app", f"import functools\nfrom rates import rate\nKNOWN = {{}}\n{MEMOS[place]}\n")
+    project.patch("rates", *change)
+    assert f"keep() keeps its result in {place}" in logged[-1]
+
+
+def test_a_cache_round_a_call_through_a_variable_gets_a_warning(project, logged):
+    project.load("carts", "class Cart:\n    def total(self): return 1\n")
+    project.load("app", "import functools\n@functools.cache\ndef due(cart): return cart.total()\n")
+    project.patch("carts", "return 1", "return 2")
+    assert "due() uses .total and keeps its result in its cache" in logged[-1]
+
+
+def test_a_caller_that_only_counts_or_has_its_cache_emptied_gets_no_warning(project, logged):
+    project.load(
+        "app",
+        """
+        import functools
+        SEEN = {}
+        def rate(): return 1
+        @functools.cache
+        def cached(): return rate()
+        def count(key):
+            SEEN[key] = SEEN.get(key, 0) + 1
+            return rate()
+        """,
+    )
+    project.patch("app", "return 1", "return 2")
+    assert logged[-1].endswith("patched (rate)")
+
+
 def test_a_constant_changes_also_where_it_was_imported(project):
     project.load("rates", "VAT = 20\nNAMES = {'a': [1]}\ndef vat(): return VAT\n")
     project.load("middle", "from rates import VAT as TAX\n")

@@ -54,6 +54,7 @@ class Project:
         for name, module in list(sys.modules.items()):
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.folder)):
                 del sys.modules[name]
+                vars(module).clear()  # A later test would take its constants for copies.
 
 
 def edit(path, *replacements):

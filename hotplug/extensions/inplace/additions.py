@@ -27,7 +27,7 @@ def plan_addition(plan: Plan, item: Item, namespace: Namespace) -> None:
         if item.context.classes:
             _plan_method(plan, item, namespace)
             return
-        current = namespace.get(item.name, ABSENT)
+        current = plan.bound_in(namespace).get(item.name, namespace.get(item.name, ABSENT))
         if current is not ABSENT and item.kind != "import":
             raise plan.new.refusal(item.line, f"{item.name} is new here, but the module has one")
         value = _value_of(plan, item, namespace)

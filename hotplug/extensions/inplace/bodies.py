@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from types import CodeType, FunctionType
 
-from hotplug.extensions.inplace import codes, free_variables, live, signatures, usage
+from hotplug.extensions.inplace import codes, free_variables, live, signatures
 from hotplug.extensions.inplace.codes import Pair
 from hotplug.extensions.inplace.comparison import Match
 from hotplug.extensions.inplace.dependents import Definition
@@ -122,11 +122,6 @@ class BodyPlanner:
         if pair.is_changed or signatures.differ(match):
             self._check_defined(match, functions)
             signatures.plan(self._plan, pair, match, functions)
-        if pair.is_changed and (place := usage.memo_of(match.old.node)):
-            self._plan.notes.append(
-                f"{match.new.qualname}() keeps its result in {place}, and the results that it has "
-                "kept already stay; if those matter, restart the program"
-            )
 
     def _check_defined(self, match: Match, functions: list[FunctionType]) -> None:
         (old, new), line = match, self._plan.running_line

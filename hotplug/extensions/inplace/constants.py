@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import ModuleType
@@ -17,6 +15,7 @@ from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.modules import ImportedFile, mentioning
 from hotplug.extensions.inplace.outline import Item
 from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.source import Source
 from hotplug.extensions.inplace.usage import FromImport, Use
 from hotplug.patching import attributes
 from hotplug.patching.attributes import is_a
@@ -54,6 +53,22 @@ def plan_constant(plan: Plan, match: Match, namespace: Namespace) -> None:
     plan.readers += readers
 
 
+def check_new_readers(plan: Plan, together: list[Plan]) -> None:
+    """Refuse if another file of the same save gains a default such as `config.RATE`."""
+    for item in (match.new for match in plan.edit.constants):
+        for other in (each for each in together if each is not plan):
+            known = {use.parts for use in _top_level_uses(other.old, item.name)}
+            for use in _top_level_uses(other.new, item.name):
+                if len(use.parts) > 1 and use.parts not in known:
+                    why = f"top-level code at {other.new.place(use.line)} would read the old"
+                    raise plan.new.refusal(item.line, f"{why} {item.name}")
+
+
+def _top_level_uses(source: Source, name: str) -> list[Use]:
+    uses = source.usage.uses.get(name, []) if source.mentions(name) else []
+    return [use for use in uses if not use.position.owner]
+
+
 def plan_new_name(plan: Plan, item: Item, namespace: Namespace, value: object) -> None:
     """Bind a new name, also in the modules that import `*` from this one."""
     pending, seen = [namespace], {id(namespace)}
@@ -62,7 +77,7 @@ def plan_new_name(plan: Plan, item: Item, namespace: Namespace, value: object) -
         for file, importer, _ in _importers(plan, source, "*"):
             if id(importer) in seen or not _is_exported(source, item.name):
                 continue
-            if importer.get(item.name, value) is not value:
+            if (importer | plan.bound_in(importer)).get(item.name, value) is not value:
                 why = f"{item.name} is new, and {file.name} imports * and has one of its own"
                 raise plan.new.refusal(item.line, why)
             seen.add(id(importer))
@@ -122,16 +137,8 @@ def _importers(
             continue
         for statement in (each for each in source.usage.imports if each.name == name):
             for namespace in file.namespaces:
-                if _imported_namespace(statement, namespace) is exporter:
+                if live.imported_namespace(statement.module, namespace) is exporter:
                     yield file, namespace, statement
-
-
-def _imported_namespace(statement: FromImport, importer: Namespace) -> Namespace | None:
-    try:
-        name = importlib.util.resolve_name(statement.module, importer.get("__package__"))
-    except ImportError:
-        return None
-    return attributes.namespace_of(sys.modules.get(name))
 
 
 def _is_exported(namespace: Namespace, name: str) -> bool:
@@ -167,6 +174,7 @@ def _reads_again(use: Use, file: ImportedFile) -> bool:
 def _other_holder(plan: Plan, name: str, value: object) -> str | None:
     """Name what has a copy of this constant outside the covered files, as settings objects do."""
     covered = {id(namespace) for file in plan.files for namespace in file.namespaces}
+    covered.update(map(id, plan.bound.values()))
     for table in referrers(value):
         if (
             not is_a(table, dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -74,6 +75,13 @@ class FileFollower:
                     self._whole.add(file)
                 elif kind == "writing":
                     self._whole.discard(file)
+
+    def catch_up(self) -> None:
+        """Take in what has changed since the last wait. Only the thread that waits may call it."""
+        if not self._has_events:
+            self._rescan()
+        with contextlib.suppress(OSError):  # The next wait meets this too, and deals with it.
+            self.note(self.watcher.take())
 
     def due(self, rescan: bool = False) -> list[str]:
         """Return the files that may have changed. Now and then, all are compared with the disk."""

@@ -52,6 +52,11 @@ def visible_names(plan: Plan, item: Item, namespace: Namespace) -> Namespace:
 
 
 def run_import(plan: Plan, item: Item, namespace: Namespace) -> Any:
+    """Return what an import gives, once the other files of the same save are patched too."""
+    if isinstance(node := item.node, ast.ImportFrom):
+        exporter = live.imported_namespace("." * node.level + (node.module or ""), namespace)
+        if exporter and node.names[0].name in (planned := plan.bound_in(exporter)):
+            return planned[node.names[0].name]
     names: Namespace = {}
     exec(compile(ast.Module([item.node], []), plan.new.path, "exec"), namespace, names)
     return names[item.name]

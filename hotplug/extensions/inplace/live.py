@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import gc
+import importlib.util
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -74,6 +75,15 @@ def resolve(namespace: Namespace, parts: Sequence[str]) -> Any:
     for name in parts[1:]:
         start = attributes.attribute(start, name)
     return start
+
+
+def imported_namespace(module: str, importer: Namespace) -> Namespace | None:
+    """Return the names of the module that `from module import ...` means, if it is imported."""
+    try:
+        name = importlib.util.resolve_name(module, importer.get("__package__"))
+    except ImportError:
+        return None
+    return attributes.namespace_of(sys.modules[name]) if name in sys.modules else None
 
 
 def unwrapped(value: object) -> list[Any]:

@@ -34,6 +34,8 @@ class ImportedFile:
         """These are `None` if the file changed before hotplug saw it, in ways unknown."""
         self.namespaces: list[Namespace] = []
         self.problem: Problem | None = None
+        self.saved_with: frozenset[str] = frozenset()
+        """While it is stale, these are the paths of all the files that were refused together."""
         self.patches = 0
         """This counts the saves that have been applied."""
         self.earlier: dict[int, EarlierCode] = {}

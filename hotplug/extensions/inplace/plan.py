@@ -17,7 +17,9 @@ from hotplug.patching import layers
 class Plan:
     """The assignments that turn one file's serving version into the new one."""
 
-    def __init__(self, file: ImportedFile, edit: Edit, files: list[ImportedFile]) -> None:
+    def __init__(
+        self, file: ImportedFile, edit: Edit, files: list[ImportedFile], bound: dict[int, Namespace]
+    ) -> None:
         self.file, self.edit, self.old, self.new = file, edit, edit.old, edit.new
         self.files = files
         """These are all the covered files that the program has imported."""
@@ -35,30 +37,35 @@ class Plan:
         """The log names these as what has changed."""
         self.notes: list[str] = []
         self.afterwards: list[Callable[[], object]] = []
-        self._writes: list[tuple[Any, ...]] = []
-        self._bound: dict[int, Namespace] = {}
+        self.writes: list[tuple[Any, ...]] = []
+        self.bound = bound
+        """The new names of each module and class, by its id. Plans that apply together share it."""
 
     def bind(self, namespace: Namespace, name: str, value: object) -> None:
         self.bound_in(namespace)[name] = value
-        self._writes.append((operator.setitem, namespace, name, value))
+        self.writes.append((operator.setitem, namespace, name, value))
 
     def bound_in(self, namespace: Namespace) -> Namespace:
-        """Return the names that the plan binds in a module, for new headers to refer to."""
-        return self._bound.setdefault(id(namespace), {})
+        """Return the names that the plans bind in a module, for new headers to refer to."""
+        return self.bound.setdefault(id(namespace), {})
 
     def added_to(self, owner: type) -> Namespace:
         """Return the methods that the plan adds to a class, for new decorators to refer to."""
-        return self._bound.setdefault(id(owner), {})
+        return self.bound.setdefault(id(owner), {})
 
     def set(self, target: object, name: str, value: object) -> None:
         """Plan to set an attribute of a function or a class, past any metaclass's own code."""
         assign = type.__setattr__ if isinstance(target, type) else setattr
-        self._writes.append((assign, target, name, value))
+        self.writes.append((assign, target, name, value))
 
-    def apply(self) -> None:
-        layers.set_together(self.codes, self._writes)
-        self._bound.clear()  # The next plan must not take these for the program's own copies.
-        self.file.serving, self.file.earlier = self.new, self.earlier
-        self.file.functions.update(self.codes)
-        for action in self.afterwards:
+
+def apply(plans: list[Plan]) -> None:
+    """Apply the plans of one or more files in a single step."""
+    codes = {function: code for plan in plans for function, code in plan.codes.items()}
+    layers.set_together(codes, [write for plan in plans for write in plan.writes])
+    for plan in plans:
+        plan.bound.clear()  # The next plan must not take these for the program's own copies.
+        plan.file.serving, plan.file.earlier = plan.new, plan.earlier
+        plan.file.functions.update(plan.codes)
+        for action in plan.afterwards:
             action()

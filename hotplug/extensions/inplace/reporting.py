@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import linecache
 import time
+from collections.abc import Mapping
 
 from hotplug.base import log, reports
 from hotplug.base.errors import Problem
 from hotplug.base.text import some
 from hotplug.concurrency import threads
-from hotplug.extensions.inplace import supervision
+from hotplug.extensions.inplace import memos, supervision
 from hotplug.extensions.inplace.dependents import Dependents
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.plan import Plan
@@ -41,9 +42,44 @@ def refused(engine: Engine, file: ImportedFile, problem: Problem) -> None:
         supervision.ask_for_restart()
 
 
+def held_back(
+    engine: Engine, files: list[ImportedFile], problems: Mapping[ImportedFile, Problem]
+) -> None:
+    """Report the files that could be patched, but for the others that were saved with them."""
+    problem = problem_of_the_rest(problems)
+    for file in files:
+        _publish(engine, "failed", file)
+    headline = f"{some(file.name for file in files)}: not patched ({problem.reason})"
+    log.error(reports.render(f"{headline}, the old code keeps running", problem), in_status=True)
+    if problem.reason == "restart-needed":
+        supervision.ask_for_restart()
+
+
+def problem_of_the_rest(problems: Mapping[ImportedFile, Problem]) -> Problem:
+    """Return the problem of a file that was saved together with these refused ones."""
+    why = f"saved together with {some(file.name for file in problems)}, which cannot be patched"
+    reasons = {problem.reason for problem in problems.values()}
+    if reasons <= {"syntax", "untrusted"}:
+        return Problem(min(reasons), f"{why}; mend that, and the whole save is tried again")
+    return Problem("restart-needed", f"{why}; undo or mend that, or restart the program")
+
+
+def mixed(patched: list[ImportedFile], stale: list[ImportedFile]) -> None:
+    new, old = (some(file.name for file in files) for files in (patched, stale))
+    log.warning(
+        f"the program runs the new {new} with the old {old}, which changed a moment apart; "
+        "if they belong together, undo both or restart the program"
+    )
+
+
 def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
     """Warn of each thing that goes on with the old code or its results."""
     notes = list(dict.fromkeys(plan.notes))
+    if kept := sorted(set(memos.kept_results(plan, dependents))):
+        notes.append(
+            f"{some(kept, 3)}; the results that are kept already stay, so if those matter, "
+            "restart the program"
+        )
     for function, caller in dependents.finished_calls.items():
         notes.append(
             f"{caller} has called {function.qualname}(), and it does not run "

@@ -1,37 +1,39 @@
 """Keeps the program's own modules as they are on disk, or says why not.
 
-Each save goes through the same steps: read it whole, plan, apply, report. They run on the patcher's
-thread, or on one that calls `sync`, and `_lock` lets one thread in at a time. Applying also takes
-the host's lock, which a fork holds too, so that no child inherits half a patch.
+Each save goes through the same steps: gather its files, plan, apply, report. They run on the
+patcher's thread, or on one that calls `sync`, and `_lock` lets one thread in at a time. Applying
+also takes the host's lock, which a fork holds too, so that no child inherits half a patch.
 """
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import threading
 import time
+from collections.abc import Iterator
 from types import CodeType
 
 from hotplug.base import log, reports
 from hotplug.base.errors import LoadError, Problem
 from hotplug.concurrency import locks, switch_interval, threads
 from hotplug.concurrency.scheduler import Task, Wait
-from hotplug.extensions.inplace import dependents, planning, recording, reporting, supervision
-from hotplug.extensions.inplace.baseline import EarlierBodies
+from hotplug.extensions.inplace import recording
+from hotplug.extensions.inplace.batch import SaveBatch, Saves, data_of
 from hotplug.extensions.inplace.following import FileFollower
 from hotplug.extensions.inplace.imported import ImportedFiles
 from hotplug.extensions.inplace.modules import ImportedFile
-from hotplug.extensions.inplace.plan import Plan
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.planning import Planner
+from hotplug.extensions.inplace.saves import Save, SaveHandler
 from hotplug.host.engine import Engine, HostPhase
 from hotplug.host.state.status import PatchStatus
 from hotplug.loading import tracebacks
 from hotplug.sources.files import permissions
-from hotplug.sources.files.reading import FileContents
 from hotplug.sources.watch.scanner import HURRIED
 
 _FIND_IMPORTS_EVERY = 0.1
+_BATCH_STEP = 0.01
 _SYNC_TIMEOUT = 5.0
 """A file that never stops changing holds a `sync` for only this long."""
 _STOP_TIMEOUT = 1.0
@@ -44,8 +46,7 @@ class PatchService:
         self._engine, settings = engine, engine.settings
         self._recorder = recording.recorder_for(settings)
         self._files = ImportedFiles(self._recorder)
-        self._refused: dict[ImportedFile, FileContents | None] = {}
-        """For each stale file, what was on disk when it was last tried."""
+        self._handler = SaveHandler(engine, self._files, self._recorder.folders)
         self._is_stopped = False
         engine.patcher = self
         tracebacks.line_sources.append(self._lines_of)
@@ -59,7 +60,7 @@ class PatchService:
         threads.join(self._thread, _STOP_TIMEOUT)
         self._follower.watcher.close()
         recording.stop(self._engine.settings)
-        if self._lines_of in tracebacks.line_sources and not self._refused:
+        if self._lines_of in tracebacks.line_sources and not self._handler.refused:
             tracebacks.line_sources.remove(self._lines_of)
         for file in self._touched():
             if not file.problem:
@@ -98,6 +99,7 @@ class PatchService:
     def _begin(self) -> None:
         settings = self._engine.settings
         self._lock = locks.PollingLock()
+        self._batch = SaveBatch(self._recorder.folders.roots)
         self._thread: threading.Thread | None = None
         self._follower = FileFollower(uses_events=settings.watch and not settings.poll)
         if settings.watch:
@@ -112,7 +114,8 @@ class PatchService:
     def _run(self) -> None:
         while not self._is_stopped:
             try:
-                events = self._follower.wait(_FIND_IMPORTS_EVERY)
+                longest = _BATCH_STEP if self._batch.saves else _FIND_IMPORTS_EVERY
+                events = self._follower.wait(longest)
                 with self._lock:
                     self._follower.note(events)
                     self._find_imports()
@@ -121,106 +124,90 @@ class PatchService:
                 log.internal_error("watching the program's own files")
                 threads.sleep(1)
 
-    def _find_imports(self, thoroughly: bool = False) -> None:
+    def _find_imports(self, thoroughly: bool = False) -> bool:
+        """Follow the files that the program has newly imported, and say whether there are any."""
         if thoroughly:
             self._recorder.folders.leave_out(each.path for each in self._engine.catalog.folders)
         if new := self._files.update(thoroughly):
             self._follower.follow(file.path for file in new)
-            current = self._files.by_path
-            self._refused = {f: disk for f, disk in self._refused.items() if current[f.path] is f}
+            current, refused = self._files.by_path, self._handler.refused.items()
+            self._handler.refused = {f: disk for f, disk in refused if current[f.path] is f}
+        return bool(new)
 
     def _take_saves(self, is_asked: bool) -> bool:
-        """Deal with each file that is due and whole. Return whether none is left."""
-        is_done, has_patched = True, False
+        """Deal with the files that have changed, once all are whole. Say whether none is left."""
+        batch, is_whole = self._batch, self._read_due(is_asked)
+        if not batch.saves or self._is_stopped:
+            return is_whole
+        if not batch.is_overdue() and not (is_whole and (is_asked or not batch.may_grow())):
+            return False
+        saves, batch.saves = batch.saves, {}
+        with self._hurrying():
+            planner = self._plan(complete := self._handler.complete(saves))
+            if not is_asked and not batch.is_overdue() and self._has_grown(saves):
+                return False
+            has_patched = self._handler.carry_out(complete, planner)
+        if has_patched:
+            self._handler.finish(planner.plans)
+            self._retry_refused(only_failed_imports=True)
+        self._handler.warn_of_a_mix(saves)
+        return is_whole
+
+    def _read_due(self, is_asked: bool) -> bool:
+        """Add to the batch each due file that has changed, and return whether all were whole."""
+        is_whole = True
         for path in self._follower.due():
             file = self._files.by_path[path]
             try:
                 is_settled, contents = self._follower.read(path, is_asked)
             except (OSError, LoadError) as error:
-                self._refuse(file, None, _unreadable(path, error))
+                self._batch.saves.pop(path, None)
+                self._handler.refuse_unreadable(file, _unreadable(path, error))
                 continue
-            is_done &= is_settled
-            if is_settled and not self._is_stopped and self._is_news(file, contents):
-                has_patched |= self._try(file, contents)
-        if has_patched:
-            self._retry_refused(only_failed_imports=True)
-        return is_done
+            is_whole &= is_settled
+            if is_settled and self._handler.is_news(file, contents):
+                self._batch.add(path, contents)
+            elif is_settled:
+                self._batch.saves.pop(path, None)
+        return is_whole
 
-    def _is_news(self, file: ImportedFile, contents: FileContents | None) -> bool:
-        if not file.namespaces:
-            return False  # Its import has failed.
-        if not file.problem or file.problem.reason == "untrusted":
-            return True
-        return _data(contents) != _data(self._refused.get(file))
+    def _has_grown(self, saves: Saves) -> bool:
+        """Put these saves back if more have come while they were planned, and say so."""
+        self._batch.saves = dict(saves)
+        self._follower.catch_up()
+        is_whole = self._read_due(is_asked=False)
+        before, now = ({p: data_of(c) for p, c in s.items()} for s in (saves, self._batch.saves))
+        if is_whole and before == now:
+            self._batch.saves = {}
+            return False
+        return True
 
     def _retry_refused(self, only_failed_imports: bool = False) -> None:
         """Try again what may have been waiting for another file, a package or the script."""
-        for file, contents in list(self._refused.items()):
+        tried: set[ImportedFile] = set()
+        for file, contents in list(self._handler.refused.items()):
             has_raised = file.problem and file.problem.reason == "exception"
-            if contents and (has_raised or not only_failed_imports):
-                self._try(file, contents)
+            if contents and file not in tried and (has_raised or not only_failed_imports):
+                tried.update(complete := self._handler.complete({file.path: contents}))
+                with self._hurrying():
+                    has_patched = self._handler.carry_out(complete, planner := self._plan(complete))
+                if has_patched:
+                    self._handler.finish(planner.plans)
 
-    # One save.
+    def _plan(self, save: Save) -> Planner:
+        planner = self._handler.plan(save)
+        # A new import has brought in more of the program, which may have copied a constant.
+        if not planner.problems and self._recorder.sources and self._find_imports():
+            return self._handler.plan(save)
+        return planner
 
-    def _try(self, file: ImportedFile, contents: FileContents | None) -> bool:
-        """Apply or refuse what is on disk, and return whether that has changed the program."""
-        serving = file.serving
-        if serving and _data(contents) == serving.data and not isinstance(serving, EarlierBodies):
-            if file.problem:
-                file.problem = None
-                self._refused.pop(file, None)
-                reporting.restored(self._engine, file)
-            return False
+    @contextlib.contextmanager
+    def _hurrying(self) -> Iterator[None]:
         switch_interval.lower(self, HURRIED)
         try:
-            self._apply(plan := self._prepare(file, contents))
-        except LoadError as error:
-            self._refuse(file, contents, error.problem)
-            return False
+            yield
         finally:
             switch_interval.restore(self)
-        self._finish(plan)
-        return True
-
-    def _prepare(self, file: ImportedFile, contents: FileContents | None) -> Plan:
-        new = Source(file.serving.path if file.serving else file.path, _data(contents) or b"")
-        if contents is None:
-            raise new.refusal(None, "the file is gone, but the program has imported it")
-        if not self._engine.settings.allow_world_writable:
-            if contents.exposed:
-                raise permissions.refusal(file.path, "file")
-            self._recorder.folders.check_permissions(file.path)
-        try:
-            return planning.prepare(file, new, list(self._files.by_path.values()))
-        except LoadError:
-            raise
-        except Exception:
-            log.internal_error(f"planning a patch of {file.name}")
-            raise new.refusal(None, "hotplug has failed to work out this change") from None
-
-    def _apply(self, plan: Plan) -> None:
-        supervision.report_patch()  # This comes first, as the new code may crash at once.
-        with self._engine.state.lock:
-            plan.apply()
-            plan.file.patches, plan.file.problem = plan.file.patches + 1, None
-            self._refused.pop(plan.file, None)
-            reporting.pin_lines(plan.file)
-            dependents.clear_caches([*plan.changed, *plan.readers])
-
-    def _finish(self, plan: Plan) -> None:
-        """Deal with what has used the old code. This may read many files, so the patch is live."""
-        reporting.applied(plan)
-        callers = dependents.Dependents(plan.files, [*plan.changed, *plan.readers])
-        dependents.clear_caches(callers.functions.keys() - {*plan.changed, *plan.readers})
-        reporting.patched(self._engine, plan.file)  # A retried call must find the caches empty.
-        reporting.what_a_patch_missed(plan, callers)
-
-    def _refuse(self, file: ImportedFile, contents: FileContents | None, problem: Problem) -> None:
-        is_reported = file.problem == problem and _data(self._refused.get(file)) == _data(contents)
-        file.problem, self._refused[file] = problem, contents
-        if not is_reported:
-            reporting.pin_lines(file)
-            reporting.refused(self._engine, file, problem)
 
     # Describing.
 
@@ -240,10 +227,6 @@ class PatchService:
                 permissions.check_folders(self._recorder.folders.roots)
         except LoadError as error:
             log.warning(reports.render("no save will be patched (untrusted)", error.problem))
-
-
-def _data(contents: FileContents | None) -> bytes | None:
-    return contents.data if contents else None
 
 
 def _unreadable(path: str, error: OSError | LoadError) -> Problem:

@@ -107,7 +107,7 @@ class Usage:
         self._bind(node.name, at)
         self._visit_all(node.decorator_list, at, is_call=True)
         self._visit_all(filter(None, [node.args, node.returns]), at)
-        owner, names = at.prefix + node.name, at.local_names | _local_names(node)
+        owner, names = at.prefix + node.name, at.local_names | local_names(node)
         inside = at._replace(owner=owner, prefix=f"{owner}.<locals>.", local_names=names)
         self._visit_all(node.body, inside)
 
@@ -132,24 +132,7 @@ class Usage:
         self._visit_all(arguments, at, is_call=callee in _CALL_THEIR_ARGUMENTS)
 
 
-def memo_of(function: Function) -> str | None:
-    """Name where a function remembers its result: it tests, assigns and returns that name."""
-    if any(dotted(each)[-1:] == ("cached_property",) for each in function.decorator_list):
-        return f"self.{function.name}"
-    nodes = list(ast.walk(function))
-    tests = (part for node in nodes if isinstance(node, ast.If) for part in ast.walk(node.test))
-    assigned = (each for node in nodes if isinstance(node, ast.Assign) for each in node.targets)
-    returned = (node.value for node in nodes if isinstance(node, ast.Return) and node.value)
-    names = set.intersection(*(set(map(_container, each)) for each in (tests, assigned, returned)))
-    local = _local_names(function) - {"self", "cls"} if names else set()
-    return min((".".join(name) for name in names if name and name[0] not in local), default=None)
-
-
-def _container(node: ast.AST) -> tuple[str, ...]:
-    return dotted(node.value if isinstance(node, ast.Subscript) else node)
-
-
-def _local_names(function: Function) -> set[str]:
+def local_names(function: Function) -> set[str]:
     """Return a function's parameters and what its own statements assign."""
     names = {node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)}
     declared_global: set[str] = set()
