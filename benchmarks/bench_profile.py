@@ -168,7 +168,8 @@ def overhead(host, folder, threads, most):
     beside = (f"{n} {found[n]:.1%}" if n in attached else f"{n} could not attach" for n in found)
     what = f"pauses at 100 Hz, {threads} busy thread{'s' * (threads > 1)}"
     got = f"{cost:.1%}, {statistics.median(rates):.0f} samples a second"
-    report(what, got, ", ".join(beside), f"{cost:.1%}", f"{most:.0%}", cost <= most)
+    figure = f"{cost:.1%}" if cost >= 0 else "lost in the noise"
+    report(what, got, ", ".join(beside), figure, f"{most:.0%}", 0 <= cost <= most)
 
 
 def settings():
