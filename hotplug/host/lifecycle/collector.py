@@ -86,13 +86,13 @@ class Collector:
         if now >= self._due:
             is_quiet = self._since_young < _YOUNG_EVERY
             self._since_young, self._due = 0, math.inf if is_quiet else now + _QUIET
-            self._begin(functools.partial(self._collect_some, is_quiet))
+            self._begin(functools.partial(self._collect_some, is_quiet), self._start_in_pool)
         return self._due
 
     def counts(self) -> Counter[str]:
         """Count the survivors by plugin, after a collection: one may be garbage by now."""
         if self._retired and not self.is_stuck:
-            self._begin(self._test_survivors).wait(slow_log.SLOW)
+            self._begin(self._test_survivors, self._start_beside_pool).wait(slow_log.SLOW)
             self._find_holders(wait=True)
         return Counter(each.label for each in self.held() if each.has_been_live and each.unit.files)
 
@@ -100,7 +100,7 @@ class Collector:
         """Return the retired generations that have not been freed, without collecting."""
         return list(filter(None, (reference() for reference in self._retired.copy())))
 
-    def _begin(self, collect: Callable[[], None]) -> locks.Flag:
+    def _begin(self, collect: threads.Work, start: Callable[[threads.Work], None]) -> locks.Flag:
         done = locks.Flag()
 
         def run() -> None:
@@ -112,8 +112,21 @@ class Collector:
                     self._collecting = None
                     done.set()
 
-        self._pool.submit(run, urgent=True)
+        start(run)
         return done
+
+    def _start_in_pool(self, work: threads.Work) -> None:
+        self._pool.submit(work, urgent=True)
+
+    def _start_beside_pool(self, work: threads.Work) -> None:
+        """Keep a thread of the program out of the pool's lock.
+
+        A signal handler could interrupt it there, and would then wait in vain for a reload.
+        """
+        try:
+            threads.spawn("worker", work)
+        except RuntimeError:
+            self._start_in_pool(work)
 
     def _collect_some(self, is_quiet: bool) -> None:
         if gc.isenabled():
