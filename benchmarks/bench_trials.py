@@ -103,18 +103,23 @@ def simulate(seed: int, serving: Behaviour, candidate: Behaviour) -> tuple[bool,
     return worker.verdict != "promoted", calls, sum(each.failed for each in workers)
 
 
-def behaviour(errors: float = 0, slowdown: float = 1, outage: range = range(0)) -> Behaviour:
-    """Calls take about 2 ms, and one in 20 takes over twice that."""
+def behaviour(
+    errors: float = 0, slowdown: float = 1, outage: range = range(0), wait: float = 0
+) -> Behaviour:
+    """Calls take about 2 ms, and one in 20 over twice that. `wait` is the mean wait for a core."""
 
     def call(chance: random.Random, number: int) -> tuple[float, bool]:
         seconds = chance.lognormvariate(math.log(0.002), 0.5) * slowdown
+        seconds += chance.expovariate(1 / wait) if wait else 0
         return seconds, number in outage or chance.random() < errors
 
     return call
 
 
-def rejects(what: str, candidate: Behaviour, counted: str, limit: int, trials: int = 500) -> None:
-    outcomes = [simulate(seed, behaviour(), candidate) for seed in range(trials)]
+def rejects(
+    what: str, candidate: Behaviour, counted: str, limit: int, trials: int = 500, wait: float = 0
+) -> None:
+    outcomes = [simulate(seed, behaviour(wait=wait), candidate) for seed in range(trials)]
     rejected = sum(outcome[0] for outcome in outcomes)
     counts = [outcome[1 if counted == "calls" else 2] for outcome in outcomes]
     figure = f"after {statistics.median(counts):g} {counted}, at most {max(counts)}"
@@ -134,8 +139,11 @@ if __name__ == "__main__":
         cost(count, is_pure)
     rejects("raises on 30% of calls", behaviour(errors=0.3), "failed calls", 10)
     rejects("is 10 times slower", behaviour(slowdown=10), "calls", 50)
+    busy = behaviour(slowdown=10, wait=0.02)
+    rejects("is so on an overloaded machine", busy, "calls", 50, 200, wait=0.02)
     for rate in (0.05, 0.02, 0.01):
         rejects(f"raises on {rate:.0%} of calls", behaviour(errors=rate), "failed calls", 0, 200)
     forgives("is as flaky as the serving code (5%)", behaviour(errors=0.05), 1000)
     forgives("meets an outage with the serving code", behaviour(outage=range(500, 800)), 1000)
     forgives("is good", behaviour(), 200)
+    forgives("is good, on an overloaded machine", behaviour(wait=0.02), 200)

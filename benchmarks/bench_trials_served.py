@@ -179,9 +179,7 @@ if __name__ == "__main__":
             raising = RAISING.format(0.3)
             bad(site, "raises on 30% of calls", raising, "failed requests", 10)
             bad(site, "does so on a pure hook point", raising, "failed requests", 0, "/pure")
-            site.serve("time.sleep(0.02)")  # Beside this, a busy machine's delays are small.
-            bad(site, "is 10 times slower", "time.sleep(0.2)", "calls", 50)
-            site.serve(GOOD)
+            bad(site, "is 10 times slower", "time.sleep(0.02)", "calls", 50)
             bad(site, "hangs", HANGING, "calls", 10)
             sound(site, "is good", GOOD)
             sound(site, "is as flaky as the serving code (5%)", RAISING.format(0.05))

@@ -63,6 +63,7 @@ def _plain(impl: Measurable, function: Function, meter: Meter, weight: int, limi
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
+            RUNNING.pop(id(call), None)
             meter.add(perf_counter_ns() - began, weight)
             _count_error(meter, error)
             raise
@@ -88,11 +89,13 @@ def _awaited(
             RUNNING[id(call)] = call
             result = await call[-1]
         except BaseException as error:
+            RUNNING.pop(id(call), None)  # A trial may judge at the error, and counts a call once.
+            meter.add(perf_counter_ns() - began, weight)
             _count_error(meter, error)
             raise
         finally:
             RUNNING.pop(id(call), None)
-            meter.add(spent := perf_counter_ns() - began, weight)
+        meter.add(spent := perf_counter_ns() - began, weight)
         if spent > limit:
             meter.count_overrun()
         return result

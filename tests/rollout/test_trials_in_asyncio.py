@@ -93,3 +93,14 @@ def test_a_pause_of_both_sides_does_not_reject_it(serving, probe):
     asyncio.run(pause())
     host.sync()
     assert kinds(host) == ["loaded", "trial"]
+
+
+def test_a_call_that_is_cancelled_for_its_timeout_counts_once(start, probe):
+    host = start({"a.py": FETCH.format("await asyncio.sleep(0)", "old")})
+
+    @host.hookpoint(timeout=0.2)
+    async def fetch(): ...
+
+    host.write("a.py", FETCH.format("await asyncio.Event().wait()", "new"))
+    run_clients(fetch, lambda: "rejected" in kinds(host), clients=1)
+    assert plugin(host, "a").problem.message.startswith("4 of 4 calls ")
