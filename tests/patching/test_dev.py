@@ -1,11 +1,14 @@
 """`hotplug dev`: it patches what it can, restarts for the rest, and leaves no process behind."""
 
 import os
+import pty
 import signal
+import sys
+import termios
 
 import pytest
 
-from support.common import run, saying, stays, wait_until, write
+from support.common import HOTPLUG, run, saying, stays, wait_until, write
 from support.operating import runtime_files
 from support.patching import edit
 
@@ -76,6 +79,19 @@ def test_after_a_crash_the_next_save_starts_the_program_again(dev, app):
     dev.prints("new 1")
 
 
+def test_a_patch_that_crashes_the_script_at_once_is_not_run_a_second_time(tmp_path, launch):
+    """The patcher has a long file to read before it reports, and the crash comes first."""
+    write(tmp_path / "long.py", "def unused():\n" + "    label()\n" * 20_000)
+    loop = "print('up')\nwhile True: label(); time.sleep(0.001)\n"
+    start = "import atexit, long, time\natexit.register(time.sleep, 2)\ndef label(): return 1\n"
+    app, dev = write(tmp_path / "app.py", start + loop), launch("dev", "app.py")
+    dev.prints("up")
+    edit(app, "return 1", "return 1 / 0")
+    dev.logs("it starts again at the next save")
+    assert "restarting" not in dev.stderr
+    dev.end()
+
+
 def test_a_save_also_restarts_a_crashed_program_that_is_held(app, launch):
     edit(app, '"old"', "1 / 0")
     dev = launch("dev", "app.py", "--hold-on-error")
@@ -123,3 +139,53 @@ def test_a_program_that_finishes_ends_dev_and_bad_usage_does_too(tmp_path):
     assert (missing.returncode, "cannot read the script" in missing.stderr) == (2, True)
     signed = run("dev", "app.py", "--allowed-signers", "app.py", cwd=tmp_path)
     assert (signed.returncode, "unsigned saves" in signed.stderr) == (2, True)
+
+
+ON_TERMINAL = """
+import fcntl, os, signal, sys, termios
+if os.getsid(0) != os.getpid():
+    os.setsid()
+os.dup2(os.open(sys.argv[1], os.O_RDWR), 0)
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+PROMPT = """
+import termios, time, tty
+
+class Shop:
+    size = 1
+
+print("size", Shop.size, "echo", bool(termios.tcgetattr(0)[3] & termios.ECHO))
+tty.setcbreak(0)
+try:
+    print("ready", Shop.size)
+    while True: time.sleep(0.01)
+except KeyboardInterrupt:
+    print("cancelled", Shop.size)
+    while True: time.sleep(0.01)
+"""
+
+
+def test_on_a_terminal_ctrl_c_arrives_once_and_each_run_finds_the_modes_as_they_were(
+    tmp_path, launch
+):
+    app, (keyboard, terminal) = write(tmp_path / "app.py", PROMPT), pty.openpty()
+    try:
+        command = [sys.executable, "-c", ON_TERMINAL, os.ttyname(terminal), *HOTPLUG]
+        dev = launch("dev", "app.py", command=command)
+        dev.prints("ready 1")
+        os.write(keyboard, b"\x03")
+        dev.prints("cancelled 1")
+        stays(lambda: "KeyboardInterrupt" not in dev.stderr, 1.1)
+        edit(app, "size = 1", "size = 2")
+        dev.has_printed("size 2 echo True")
+        dev.prints("ready 2")
+        os.write(keyboard, b"\x03")
+        dev.prints("cancelled 2")
+        os.write(keyboard, b"\x03")
+        assert dev.wait() == -signal.SIGINT
+        assert termios.tcgetattr(terminal)[3] & termios.ECHO
+    finally:
+        os.close(keyboard)
+        os.close(terminal)

@@ -285,6 +285,8 @@ def test_a_caller_that_only_counts_or_has_its_cache_emptied_gets_no_warning(proj
         def rate(): return 1
         @functools.cache
         def cached(): return rate()
+        def never_cache(view): return view
+        @never_cache
         def count(key):
             SEEN[key] = SEEN.get(key, 0) + 1
             return rate()
@@ -292,6 +294,12 @@ def test_a_caller_that_only_counts_or_has_its_cache_emptied_gets_no_warning(proj
     )
     project.patch("app", "return 1", "return 2")
     assert logged[-1].endswith("patched (rate)")
+
+
+def test_top_level_code_that_has_read_globals_gets_a_warning(project, logged):
+    project.load("app", "def do_a(): ...\nJOBS = [n for n in list(globals()) if 'do_' in n]\n")
+    project.patch("app", "JOBS", "def do_b(): ...\nJOBS")
+    assert "app.py:3 reads globals()" in logged[-1]
 
 
 def test_a_constant_changes_also_where_it_was_imported(project):

@@ -83,6 +83,19 @@ for epoch in range(10**6):
     report(epoch, model.step(inputs, inputs @ [1.0, 2.0, 3.0]))
     time.sleep(0.002)
 """
+TORCH = """
+import time, torch
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return x + 1
+
+x = torch.zeros(())
+nets = [Net(), torch.compile(Net(), backend="eager"), torch.jit.trace(Net(), x)]
+while True:
+    print(*(int(net(x)) for net in nets))
+    time.sleep(0.01)
+"""
 
 
 class Server(NamedTuple):
@@ -193,3 +206,20 @@ def test_what_numba_has_compiled_is_refused(project):
     assert app.f() == 1
     project.patch("app", "return 5", "return 6")
     assert "f() is compiled" in project.refuses("app", "return 1", "return 2").message
+
+
+def test_what_numba_has_compiled_under_another_name_is_refused(project):
+    needs("numba")
+    app = project.load("app", "import numba\ndef f(): return 1\nfast = numba.njit(f)\n")
+    assert app.fast() == 1
+    assert "f() is compiled" in project.refuses("app", "return 1", "return 2").message
+
+
+def test_a_torch_model_follows_a_patch_and_the_log_names_a_traced_copy(tmp_path, launch):
+    needs("torch")
+    script = write(tmp_path / "train.py", TORCH)
+    training = launch("serve", "train.py", "--patch", ".")
+    wait_until(lambda: "1 1 1" in training.stdout, 120, training.explain)
+    edit(script, "x + 1", "x + 2")
+    training.prints("2 2 1")
+    training.logs("a model that torch.jit.trace() at train.py:")

@@ -103,6 +103,14 @@ def test_a_constant_that_a_module_outside_the_folder_has_copied_is_refused(proje
     assert rates.VAT == outside["VAT"] == 20.5
 
 
+def test_a_new_setting_is_refused_once_a_framework_has_copied_the_others(project):
+    settings = project.load("settings", "HOSTS = ['a']\nDEBUG = True\n")
+    project.patch("settings", "True", "True\nZONE = 'UTC'")
+    copy = {name: value for name, value in vars(settings).items() if name.isupper()}
+    assert "has already copied" in project.refuses("settings", "True", "True\nAGE = 1").message
+    assert list(copy) == ["HOSTS", "DEBUG", "ZONE"]
+
+
 def test_the_signature_of_a_route_is_refused_however_it_was_registered(project):
     needs("fastapi")
     source = "from fastapi import *\napi = FastAPI()\n@api.get('/a')\ndef a(n: int = 1): return n\n"

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.cli import options
-from hotplug.cli.dev import process_tree
+from hotplug.cli.dev import process_tree, terminal
 from hotplug.cli.dev.inbox import ENDING_SIGNALS, Inbox
 from hotplug.cli.main import fail
 from hotplug.cli.runner.target_runner import TargetRunner
@@ -28,6 +28,8 @@ from hotplug.workers import supervisor
 
 _STOP_TIMEOUT = 5.0
 """A process that has not ended this long after SIGTERM is killed."""
+_HANDLED = 1.0
+"""A program that asks for a restart this long after Ctrl-C has dealt with that itself."""
 _POLL_PERIOD = 0.1
 _STILL = 0.05
 """After a crash, a save must be this old before the program is started on it."""
@@ -48,6 +50,7 @@ class DevSupervisor:
         """This is the child's exit code, or minus its signal, once it has ended."""
         self._ending: int | None = None
         """This is the signal that has asked the supervisor to end."""
+        self._signalled_at = 0.0
         self._wants_restart = False
         self._current_at = 0.0
         """The program has seen every save before this time."""
@@ -59,9 +62,12 @@ class DevSupervisor:
         supervisor.restarter = os.getpid()
         self._inbox, is_first = Inbox(), True
         while self._ending is None:
+            modes = terminal.modes()
             if not self._fork():
                 self._serve()
             self._supervise()
+            if self._wants_restart or self._code != 0:
+                terminal.restore(modes)
             if not self._wants_restart:
                 if self._code == 0 or (is_first and self._code == _BAD_USAGE):
                     break
@@ -119,16 +125,24 @@ class DevSupervisor:
         for message in self._inbox.take(timeout):
             if message in supervision.RESTART:
                 self._wants_restart = True
+                self._forget_handled_interrupt()
             elif message in supervision.PATCHED:
                 self._current_at = time.time()
             elif message in ENDING_SIGNALS:
-                self._ending = message
-                if message == signal.SIGINT and self._code is None and not _has_terminal():
+                self._ending, self._signalled_at = message, time.monotonic()
+                is_for_child = message == signal.SIGINT and self._code is None
+                if is_for_child and not terminal.is_in_foreground():
                     os.kill(self._child, signal.SIGINT)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child:
                     self._code = os.waitstatus_to_exitcode(ended[1])
+
+    def _forget_handled_interrupt(self) -> None:
+        """A program that has outlived Ctrl-C, as a prompt does, was not being asked to end."""
+        is_old = time.monotonic() > self._signalled_at + _HANDLED
+        if self._ending == signal.SIGINT and self._code is None and is_old:
+            self._ending = None
 
     def _await_save(self) -> None:
         if self._ending is not None:
@@ -164,15 +178,6 @@ class DevSupervisor:
                 signal.signal(-code, signal.SIG_DFL)
             os.kill(os.getpid(), -code)
         sys.exit(code)
-
-
-def _has_terminal() -> bool:
-    """Whether this is a terminal's foreground job, so that Ctrl-C has reached the program too."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _describe(code: int) -> str:

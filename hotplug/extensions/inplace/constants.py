@@ -46,7 +46,7 @@ def plan_constant(plan: Plan, match: Match, namespace: Namespace) -> None:
         raise plan.new.refusal(item.line, why)
     if compiled := dependents.compiled():
         raise plan.new.refusal(item.line, f"{compiled.qualname}() was compiled with {item.name}")
-    if holder := _other_holder(plan, item.name, namespace[item.name]):
+    if holder := _other_holder(plan, item.name, namespace):
         raise plan.new.refusal(item.line, f"{holder} has a copy of {item.name}")
     for binding in bindings:
         plan.bind(binding.namespace, binding.name, value)
@@ -71,6 +71,9 @@ def _top_level_uses(source: Source, name: str) -> list[Use]:
 
 def plan_new_name(plan: Plan, item: Item, namespace: Namespace, value: object) -> None:
     """Bind a new name, also in the modules that import `*` from this one."""
+    if item.name.isupper() and (holder := _settings_holder(plan, namespace)):
+        why = f"{item.name} is new, and {holder} has already copied this module's settings"
+        raise plan.new.refusal(item.line, why)
     pending, seen = [namespace], {id(namespace)}
     while pending:
         plan.bind(source := pending.pop(), item.name, value)
@@ -171,33 +174,44 @@ def _reads_again(use: Use, file: ImportedFile) -> bool:
     return use.position.is_in_loop and line is not None and line <= use.position.ends_at
 
 
-def _other_holder(plan: Plan, name: str, value: object) -> str | None:
+def _other_holder(plan: Plan, name: str, namespace: Namespace) -> str | None:
     """Name what has a copy of this constant outside the covered files, as settings objects do."""
-    covered = {id(namespace) for file in plan.files for namespace in file.namespaces}
-    covered.update(map(id, plan.bound.values()))
-    for table in referrers(value):
-        if (
-            not is_a(table, dict)
-            or id(table) in covered
-            or dict.get(table, name, table) is not value
-        ):
-            continue
-        if holder := _describe_table(table, name, plan):
+    for table in _tables_with_copies(plan, {name: namespace[name]}):
+        if "__builtins__" in table:
+            path = table.get("__file__")
+            is_users = isinstance(path, str) and not paths.is_library(path)
+            if is_users and all(file.path != path for file in plan.files):
+                return f"the module {table.get('__name__')}"
+        elif name.isupper() and (holder := _describe_settings(table, namespace)):
             return holder
     return None
 
 
-def _describe_table(table: Any, name: str, plan: Plan) -> str | None:
-    if "__builtins__" in table:
-        path = table.get("__file__")
-        is_users = isinstance(path, str) and not paths.is_library(path)
-        is_copy = all(file.path != path for file in plan.files)
-        return f"the module {table.get('__name__')}" if is_users and is_copy else None
-    # A framework copies all the settings of a module, so one equal entry may be chance.
+def _settings_holder(plan: Plan, namespace: Namespace) -> str | None:
+    tables = _tables_with_copies(plan, _settings(namespace))
+    return next(filter(None, (_describe_settings(table, namespace) for table in tables)), None)
+
+
+def _tables_with_copies(plan: Plan, values: Namespace) -> Iterator[Any]:
+    """Yield the dictionaries, outside the covered files, that have any of these very entries."""
+    known = [values, *plan.bound.values(), *(n for file in plan.files for n in file.namespaces)]
+    ids = set(map(id, known))
+    for table in referrers(*values.values()) if values else ():
+        is_other = is_a(table, dict) and id(table) not in ids
+        if is_other and any(dict.get(table, name, table) is each for name, each in values.items()):
+            yield table
+
+
+def _settings(namespace: Namespace) -> Namespace:
+    return {name: value for name, value in list(namespace.items()) if name.isupper()}
+
+
+def _describe_settings(table: Any, namespace: Namespace) -> str | None:
+    """A framework copies all the settings of a module, so one equal entry may be chance."""
     if type(table) is Counter:  # hotplug itself counts names.
         return None
-    own = plan.file.namespaces[0]
-    settings = [each for each in list(own) if each.isupper()]
-    if name in settings and "__module__" not in table and all(each in table for each in settings):
+    if "__builtins__" in table or "__module__" in table:
+        return None
+    if all(name in table for name in _settings(namespace)):
         return "a settings object" if type(table) is dict else f"a {type(table).__name__} object"
     return None

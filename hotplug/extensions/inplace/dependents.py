@@ -7,6 +7,7 @@ or is a method of `self`. It does not see a call through a local variable.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -62,11 +63,17 @@ class Dependents:
 
     def compiled(self) -> Definition | None:
         """Return one of the functions that a compiler has taken over, if there is one."""
-        prefixes = tuple(f"{name}." for name in COMPILERS)
-        for definition in self.functions:
-            if any(f"{live.module_of(v)}.".startswith(prefixes) for v in definition.values()):
+        if not any(name in sys.modules for name in COMPILERS):
+            return None
+        values = {definition: list(definition.values()) for definition in self.functions}
+        for definition, wrappers in values.items():
+            if any(map(_is_compiler, wrappers)):
                 return definition
-        return None
+        # After `fast = jit(step)`, the name does not lead to the compiler. The heap does.
+        functions = {d: [v for v in vs if type(v) is FunctionType] for d, vs in values.items()}
+        if not _is_held_by_compiler([each for group in functions.values() for each in group]):
+            return None
+        return next((d for d, group in functions.items() if _is_held_by_compiler(group)), None)
 
     def _calls_of(self, callee: Definition) -> Iterator[tuple[ImportedFile, Use]]:
         *scopes, name = callee.qualname.split(".")
@@ -97,12 +104,16 @@ def clear_caches(definitions: Iterable[Definition]) -> None:
     """Empty the `functools.cache` of each of these functions that has one."""
     for definition in definitions:
         for value in definition.values():
-            if is_cache(value):
+            if live.is_cache(value):
                 value.cache_clear()
 
 
-def is_cache(value: object) -> bool:
-    return (live.module_of(value), type(value).__name__) == ("functools", "_lru_cache_wrapper")
+def _is_compiler(value: object) -> bool:
+    return f"{live.module_of(value)}.".startswith(tuple(f"{name}." for name in COMPILERS))
+
+
+def _is_held_by_compiler(functions: list[Any]) -> bool:
+    return bool(functions) and any(map(_is_compiler, live.holders(functions)))
 
 
 def _calls(use: Use, namespace: Namespace, callee: Definition) -> bool:

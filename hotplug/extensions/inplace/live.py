@@ -5,21 +5,24 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import functools
 import gc
 import importlib.util
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from hotplug.extensions.inplace import codes
-from hotplug.patching import attributes, layers
+from hotplug.patching import attributes, layers, running
 from hotplug.patching.attributes import ABSENT, is_a
 from hotplug.patching.running import referrers
 
 Namespace = dict[str, Any]
 
+_MAX_STEPS = 6
+_MAX_HOLDERS = 100
 _ALWAYS_FROZEN = 1000
 """Python 3.12 freezes some hundred objects of its own."""
 
@@ -42,6 +45,12 @@ def functions_by_name(namespace: Namespace) -> set[FunctionType]:
 def all_functions(namespace: Namespace) -> set[FunctionType]:
     """Return every function that has these globals. This goes through the whole heap."""
     return {each for each in referrers(namespace) if type(each) is FunctionType}
+
+
+def running_scripts() -> int:
+    """Count the frames that run the top-level code of a `__main__` module."""
+    tops = (frame for frame in running.frames() if frame.f_code.co_name == "<module>")
+    return sum(frame.f_globals.get("__name__") == "__main__" for frame in tops)
 
 
 def is_heap_frozen() -> bool:
@@ -114,6 +123,27 @@ def is_same_literal(value: Any, literal: Any) -> bool:
 def module_of(value: object) -> str:
     """Return the name of the module that defines an object's class."""
     return str(attributes.class_attribute(type(value), "__module__", type(value).__module__))
+
+
+def is_cache(value: object) -> bool:
+    return (module_of(value), type(value).__name__) == ("functools", "_lru_cache_wrapper")
+
+
+def holders(start: list[object]) -> Iterator[object]:
+    """Yield what holds these objects, directly or through wrappers and attribute tables."""
+    seen = {id(each): each for each in start}
+    for _ in range(_MAX_STEPS):
+        found = [each for each in referrers(*start) if id(each) not in seen]
+        seen |= {id(each): each for each in found}
+        yield from found
+        if not (start := [each for each in found if _passes_on(each, seen)][:_MAX_HOLDERS]):
+            return
+
+
+def _passes_on(holder: object, seen: dict[int, object]) -> bool:
+    if type(holder) is dict:
+        return holder is not seen and "__builtins__" not in holder
+    return type(holder) in (FunctionType, MethodType, functools.partial) or is_cache(holder)
 
 
 def _inside(value: Any) -> Iterator[object]:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Iterator
 
-from hotplug.extensions.inplace.dependents import Definition, Dependents, is_cache
+from hotplug.extensions.inplace import live
+from hotplug.extensions.inplace.dependents import Definition, Dependents
 from hotplug.extensions.inplace.modules import mentioning
 from hotplug.extensions.inplace.outline import Function, dotted, dump
 from hotplug.extensions.inplace.plan import Plan
 from hotplug.extensions.inplace.source import Source
 from hotplug.extensions.inplace.usage import local_names
+from hotplug.patching import attributes
+from hotplug.patching.attributes import is_a
 
 _SIGNS = ("cache", "memo")
 """A decorator that has one of these in its name is taken for a cache."""
+_CAPTURES = (
+    *(("jit", "script"), ("jit", "trace"), ("trace_module",), ("symbolic_trace",)),
+    *(("export", "export"), ("cuda", "graph"), ("make_graphed_callables",)),
+)
+"""These functions of torch record what a model does. `torch.compile` notices new code itself."""
+_HTTP_HEADERS = ("never_cache", "no_cache", "nocache", "cache_control")
 
 
 def kept_results(plan: Plan, callers: Dependents) -> Iterator[str]:
@@ -28,6 +38,24 @@ def kept_results(plan: Plan, callers: Dependents) -> Iterator[str]:
         yield from _callers_through_variables(plan, method, callers)
 
 
+def captured_models(plan: Plan, callers: Dependents) -> Iterator[str]:
+    """Describe each call that may have turned the old code into a graph of its own."""
+    base = live.resolve(attributes.namespace_of(sys.modules.get("torch.nn")), ["Module"])
+    if not is_a(base, type) or not any(_is_method_of(each, base) for each in callers.functions):
+        return
+    for *scopes, name in _CAPTURES:
+        for _, source in mentioning(plan.files, name):
+            for use in source.usage.of(name):
+                if use.is_call and use.parts[-1 - len(scopes) : -1] == tuple(scopes):
+                    yield f"{'.'.join(use.parts)}() at {source.place(use.line)}"
+
+
+def _is_method_of(definition: Definition, base: type) -> bool:
+    scopes = definition.qualname.split(".")[:-1]
+    owners = (live.resolve(namespace, scopes) for namespace in definition.file.namespaces)
+    return any(is_a(owner, type) and base in owner.__mro__ for owner in owners)
+
+
 def _callers_through_variables(plan: Plan, method: str, known: Dependents) -> Iterator[str]:
     """Find caches round a call such as `cart.total()`. Only the method's name says what it runs."""
     for file, source in mentioning(plan.files, f".{method}"):
@@ -36,7 +64,7 @@ def _callers_through_variables(plan: Plan, method: str, known: Dependents) -> It
         for name, node in _functions(source):
             definition = Definition(file, name)
             if definition not in known.functions and _uses_attribute(node, method):
-                is_cached = any(map(is_cache, definition.values()))
+                is_cached = any(map(live.is_cache, definition.values()))
                 if place := "its cache" if is_cached else _memo(definition, node):
                     yield f"{name}() uses .{method} and keeps its result in {place}"
 
@@ -62,7 +90,8 @@ def _memo(definition: Definition, function: Function) -> str | None:
         if name.endswith("cached_property"):
             return f"self.{function.name}"
         is_caching = any(sign in name.lower() for sign in _SIGNS)
-        if is_caching and not any(map(is_cache, definition.values())):
+        is_caching &= not name.endswith(_HTTP_HEADERS)
+        if is_caching and not any(map(live.is_cache, definition.values())):
             return f"the cache of @{name}"
     nodes = list(ast.walk(function))
     names = _tested_and_returned(nodes) | _filled_on_demand(nodes)

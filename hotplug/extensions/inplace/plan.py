@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+from hotplug.extensions.inplace import live
 from hotplug.extensions.inplace.comparison import Edit
 from hotplug.extensions.inplace.dependents import Definition
 from hotplug.extensions.inplace.live import Namespace
@@ -24,6 +25,7 @@ class Plan:
         self.files = files
         """These are all the covered files that the program has imported."""
         self.running_line = file.running_line()
+        self.running_scripts = live.running_scripts()
         self.codes: dict[FunctionType, CodeType] = {}
         self.earlier: dict[int, EarlierCode] = {}
         """This becomes the file's `earlier`."""

@@ -10,7 +10,7 @@ from hotplug.base import log, reports
 from hotplug.base.errors import Problem
 from hotplug.base.text import some
 from hotplug.concurrency import threads
-from hotplug.extensions.inplace import memos, supervision
+from hotplug.extensions.inplace import live, memos, supervision
 from hotplug.extensions.inplace.dependents import Dependents
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.plan import Plan
@@ -80,6 +80,23 @@ def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
             f"{some(kept, 3)}; the results that are kept already stay, so if those matter, "
             "restart the program"
         )
+    if captures := list(memos.captured_models(plan, dependents)):
+        notes.append(
+            f"a model that {some(captures, 3)} has already recorded keeps the old code; "
+            "if that matters, restart the program"
+        )
+    names = [item.name for item in plan.edit.added if not item.context.classes]
+    names += [match.new.name for match in plan.edit.constants]
+    if names and (use := plan.new.usage.top_level_read("globals")):
+        notes.append(
+            f"top-level code at {plan.new.place(use.line)} reads globals(), and what it has made "
+            f"of them does not follow {some(names)}; if that matters, restart the program"
+        )
+    is_start_up_code = any(
+        not Dependents(plan.files, [each]).may_run_again for each in dependents.finished_calls
+    )
+    if live.running_scripts() < plan.running_scripts:
+        return  # The new code has ended the script, whose calls only now seem to be over.
     for function, caller in dependents.finished_calls.items():
         notes.append(
             f"{caller} has called {function.qualname}(), and it does not run "
@@ -87,7 +104,7 @@ def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
         )
     for note in notes:
         log.warning(f"{plan.file.name}: {note}")
-    if any(not Dependents(plan.files, [each]).may_run_again for each in dependents.finished_calls):
+    if is_start_up_code:
         supervision.ask_for_restart()  # Nothing will ever run the new code.
     calls, deadline = running.RunningCalls(plan.outdated), time.monotonic() + running.LONG_CALL
     while (remaining := calls.remaining()) and time.monotonic() < deadline:

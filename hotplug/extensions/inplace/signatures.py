@@ -8,21 +8,17 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from hotplug.base import paths
 from hotplug.extensions.inplace import codes, headers, live
 from hotplug.extensions.inplace.codes import Pair
 from hotplug.extensions.inplace.comparison import Match
-from hotplug.extensions.inplace.dependents import Definition, is_cache
+from hotplug.extensions.inplace.dependents import Definition
 from hotplug.extensions.inplace.outline import Function, does_nothing, dump
 from hotplug.extensions.inplace.plan import Plan
 from hotplug.patching import attributes, layers
-from hotplug.patching.running import referrers
-
-_MAX_STEPS = 6
-_MAX_HOLDERS = 100
 
 
 def differ(match: Match) -> bool:
@@ -86,7 +82,7 @@ def _check_holders(plan: Plan, match: Match, function: FunctionType) -> None:
     start: list[object] = [function]
     if match.new.name == "__init__":
         start.append(headers.owner_of(match.new, function.__globals__) or function)
-    for holder in _holders(start):
+    for holder in live.holders(start):
         if _has_read_signature(holder, plan):
             kind = f"{live.module_of(holder).partition('.')[0]}'s {type(holder).__name__}"
             user = "a decorator" if type(holder) is FunctionType else kind
@@ -105,23 +101,6 @@ def _check_hook_point(plan: Plan, match: Match, function: FunctionType) -> None:
     if type(value) is FunctionType and paths.is_machinery(layers.original_code(value).co_filename):
         why = f"the hook point {match.new.name}() has gained or lost its default body"
         raise plan.new.refusal(match.new.line, why)
-
-
-def _holders(start: list[object]) -> Iterator[object]:
-    """Yield what holds these objects, directly or through wrappers and attribute tables."""
-    seen = {id(each): each for each in start}
-    for _ in range(_MAX_STEPS):
-        found = [each for each in referrers(*start) if id(each) not in seen]
-        seen |= {id(each): each for each in found}
-        yield from found
-        if not (start := [each for each in found if _passes_on(each, seen)][:_MAX_HOLDERS]):
-            return
-
-
-def _passes_on(holder: object, seen: dict[int, object]) -> bool:
-    if type(holder) is dict:
-        return holder is not seen and "__builtins__" not in holder
-    return type(holder) in (FunctionType, MethodType, functools.partial) or is_cache(holder)
 
 
 def _has_read_signature(holder: Any, plan: Plan) -> bool:
@@ -166,7 +145,9 @@ def _plan_attributes(plan: Plan, match: Match, function: FunctionType) -> None:
 
 def _has_copied_doc(wrapper: Any, function: FunctionType) -> bool:
     kinds = (FunctionType, property, staticmethod, classmethod, functools.cached_property)
-    return (type(wrapper) in kinds or is_cache(wrapper)) and wrapper.__doc__ == function.__doc__
+    return (
+        type(wrapper) in kinds or live.is_cache(wrapper)
+    ) and wrapper.__doc__ == function.__doc__
 
 
 def _without_kept_defaults(match: Match, function: FunctionType) -> tuple[Function, dict[str, Any]]:
