@@ -106,6 +106,25 @@ def test_saves_wait_while_git_is_at_work(unstarted):
     wait_until(lambda: app.f() == 2)
 
 
+def test_a_worker_that_starts_during_a_save_imports_what_its_parent_runs(tmp_path, launch):
+    write(tmp_path / "shop.py", "def label(): return 'old'\n")
+    write(tmp_path / ".git/index.lock", "")
+    write(
+        tmp_path / "app.py",
+        """
+        import multiprocessing, pathlib, time, shop
+        def work(): print("the worker has", shop.label())
+        if __name__ == "__main__":
+            time.sleep(0.3)
+            pathlib.Path(".git/index.lock").touch()
+            pathlib.Path("shop.py").write_text("def label(): return 'refused'\\nclass New: pass")
+            (worker := multiprocessing.get_context("spawn").Process(target=work)).start()
+            worker.join()
+        """,
+    )
+    launch("serve", "app.py", "--patch", ".").prints("the worker has old")
+
+
 @pytest.mark.process
 @pytest.mark.parametrize("poll", [False, True])
 def test_a_git_checkout_applies_whole_or_not_at_all(unstarted, poll):

@@ -91,7 +91,8 @@ class PatchService:
         """Return the serving source of each file that a new process must not take from the disk."""
         files = list(self._files.by_path.values())
         if self._engine.settings.watch:
-            files = [file for file in files if file.problem]
+            # A save that is not yet dealt with may be refused, so the new process must try it too.
+            files = [file for file in files if file.problem or _has_changed(file)]
         return {file.path: file.serving.data for file in files if file.serving}
 
     # Following the files.
@@ -227,6 +228,14 @@ class PatchService:
                 permissions.check_folders(self._recorder.folders.roots)
         except LoadError as error:
             log.warning(reports.render("no save will be patched (untrusted)", error.problem))
+
+
+def _has_changed(file: ImportedFile) -> bool:
+    try:
+        with open(file.path, "rb") as disk:
+            return not file.serving or disk.read() != file.serving.data
+    except OSError:
+        return True
 
 
 def _unreadable(path: str, error: OSError | LoadError) -> Problem:
