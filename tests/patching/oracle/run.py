@@ -81,6 +81,8 @@ def outcome_of(package, host, folder, path, data, before):
     if status.problem:
         is_untouched = workloads.observe(package) == {"results": before, "code": moved}
         return "refused" if is_untouched else "wrong", status.problem.message
+    # Python would take the old bytecode for an edit of the same size within the same second.
+    Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
     if (expected := fresh(package, folder)) is None:
         return "endless", None
     actual, has_warned = workloads.observe(package), bool(warnings)
