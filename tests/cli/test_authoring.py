@@ -70,6 +70,34 @@ def test_check_takes_a_program_that_starts_its_own_host(tmp_path):
     assert result.returncode == 0 and "hello" in result.stdout
 
 
+ASYNC_KEEP = """
+import hotplug
+async def connect(): return "pool"
+async def close(pool): print("closed", pool)
+hotplug.keep("pool", connect, close=close)
+"""
+ASYNC_HOOK = "@hotplug.hookpoint\nasync def on_message(text): ...\n"
+
+
+@pytest.mark.process
+@pytest.mark.parametrize(
+    ("app", "target", "state"),
+    [
+        ("async def main(): ...", "app:main", "live"),
+        (ASYNC_HOOK, "app", "live"),
+        (ASYNC_HOOK + "hotplug.start()", "app", "live"),
+        ("def main(): ...", "app:main", "waiting"),
+    ],
+)
+def test_check_gives_a_loop_only_where_the_program_would(tmp_path, app, target, state):
+    write(tmp_path / "app.py", f"import hotplug\n{app}")
+    write(tmp_path / "plugins/pool.py", ASYNC_KEEP)
+    result = run("check", target, "--json", cwd=tmp_path)
+    assert json.loads(result.stdout)["hosts"][0]["plugins"][0]["state"] == state
+    assert result.returncode == (state != "live")
+    assert ("closed pool" in result.stderr) == (state == "live")
+
+
 ADOPTED = """
 import pluggy
 class Specs:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -53,8 +55,7 @@ def check(words: tuple[str, ...], as_json: bool, **flags: Any) -> Callable[[], N
 def _check(runner: TargetRunner, as_json: bool) -> None:
     host = runner.host
     # What the target and the plugins print is not part of the report.
-    with contextlib.redirect_stdout(sys.stderr):
-        _import_target(runner)
+    with contextlib.redirect_stdout(sys.stderr), _event_loop(host, _import_target(runner)):
         runner.start()
         _import_awaited(host)
         found = host.status().as_json()
@@ -69,9 +70,30 @@ def _check(runner: TargetRunner, as_json: bool) -> None:
     sys.exit(0 if succeeded else 1)
 
 
-def _import_target(runner: TargetRunner) -> None:
+@contextlib.contextmanager
+def _event_loop(host: Host, entry: object) -> Iterator[None]:
+    """Stand in for the loop of an async program, which a plugin's async `keep` would wait for."""
+    specs = host.hookpoint.registry.current.specs.values()
+    if not (inspect.iscoroutinefunction(entry) or any(spec.is_async for spec in specs)):
+        yield
+        return
+    import asyncio
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # It now runs.
+        host.use_loop(loop)
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+
+def _import_target(runner: TargetRunner) -> object:
     try:
-        runner.import_only()
+        return runner.import_only()
     except SystemExit as ending:
         if ending.code:
             raise

@@ -53,9 +53,13 @@ class TargetRunner:
         """Import the target, without running it. An error in its own code passes."""
         return self._reporting(lambda: self.target.load(self.host.settings.app_dir, self.arguments))
 
-    def import_only(self) -> None:
-        """Import the target's module, whatever is in it. A script is not run as `__main__`."""
-        self._reporting(lambda: _import(self.target, self.host.settings.app_dir, self.arguments))
+    def import_only(self) -> Main | None:
+        """Import the target's module, whatever is in it. A script is not run as `__main__`.
+
+        Return the function that the target names, if it names one.
+        """
+        app_dir = self.host.settings.app_dir
+        return self._reporting(lambda: _import(self.target, app_dir, self.arguments))
 
     def _reporting(self, load: Callable[[], T]) -> T:
         _hide_our_frames()
@@ -121,7 +125,7 @@ class TargetRunner:
                 self.host.finish()  # Do this now, while async clean-ups still have their loop.
 
 
-def _import(target: RunTarget, app_dir: str, arguments: list[str]) -> None:
+def _import(target: RunTarget, app_dir: str, arguments: list[str]) -> Main | None:
     module, colon, attribute = target.text.partition(":")
     main, place = sys.modules["__main__"], os.path.join(app_dir, *module.split("."))
     is_module = os.path.isfile(f"{place}.py") or os.path.isfile(f"{place}/__init__.py")
@@ -131,17 +135,19 @@ def _import(target: RunTarget, app_dir: str, arguments: list[str]) -> None:
         if sys.modules.get(module) is sys.modules["__main__"] is not main:
             del sys.modules[module]
         importlib.import_module(module)
-        return
+        return None
     try:
         entry = target.load(app_dir, arguments)
     except UsageError:
         if not (colon and hasattr(sys.modules.get(module), attribute)):
             raise
-        return  # The target exists but cannot be run. It may be an ASGI application.
+        return None  # The target exists but cannot be run. It may be an ASGI application.
     if (script := sys.modules["__main__"]) is not main:
         script.__name__ = os.path.basename(script.__file__ or "").partition(".")[0]
         sys.modules.setdefault(script.__name__, script)
         entry()
+        return None
+    return entry
 
 
 def _hide_our_frames() -> None:
