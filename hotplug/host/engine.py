@@ -164,7 +164,11 @@ class Engine:
         pending, holders = runtime.callbacks.pending_by_plugin(), runtime.collector.holders
         plugins = status.of_plugins(self.state, lingering, pending, holders.warnings())
         mode, instruments = runtime.scanner.mode, list(self.instruments)
-        found = status.of_host(self.name, mode, instruments, plugins, self.problems())
+        problems = self.problems()
+        if crash := self.crash:
+            message = f"it has crashed, and is held: {crash.message}"
+            problems.append(crash._replace(message=message, file=None, line=None))
+        found = status.of_host(self.name, mode, instruments, plugins, problems)
         own = dataclasses.replace(found, stuck=self.stuck_calls(), dead_jobs=self.dead_jobs())
         return self.amend_status(dataclasses.replace(own, patches=self.patches()))
 

@@ -140,6 +140,8 @@ def test_the_manuals_plugin_saves_a_crashed_programs_work(tmp_path, launch, way,
     assert host["threads"][0]["frames"][-1]["text"] == 'model["loss"]'
     health = run("health", "--ready", cwd=tmp_path)
     assert health.returncode == 1 and "has crashed: KeyError: 'loss'" in health.stdout
+    status = run("status", cwd=tmp_path).stdout
+    assert "crashed, and is held: KeyError: 'loss'" in status and 'model["loss"]' in status
     write(tmp_path / "plugins/rescue.py", block_with("rescue.md", "def hotplug_crashed"))
     assert run("reload", cwd=tmp_path).returncode == 0
     assert pickle.loads((tmp_path / "rescued.pickle").read_bytes()) == {"epoch": 41}
