@@ -89,7 +89,8 @@ def test_a_deploy_by_the_checklist_and_an_incident(shop, launch, tmp_path):
     assert deploy("three", "-1").returncode == 0
     refuses(served, 100, 100)
 
-    assert "fraud" in shell(block_with("incidents.md", "hotplug events"), tmp_path).stdout
+    shown = shell(block_with("incidents.md", "hotplug events"), tmp_path).stdout
+    assert "fraud: rejected (at line " in shown
     assert shell(block_with("incidents.md", "hotplug rollback"), tmp_path).returncode == 0
     refuses(served, 1, 25)
     served.end()

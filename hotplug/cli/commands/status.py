@@ -241,6 +241,7 @@ def _print_events(history: list[Json], as_json: bool) -> None:
         detail += " (rolled back)" if event.get("rolled_back") else ""
         if problem := event["problem"]:
             line = f" at line {problem['line']}" if problem["line"] else ""
+            cause = f"{problem['reason']}{line}".removeprefix(event["kind"]).strip()
             first_line = problem["message"].partition("\n")[0]
-            detail = f" ({problem['reason']}{line}): {first_line}"
+            detail = f" ({cause}): {first_line}" if cause else f": {first_line}"
         output.echo(f"{when}  {identity.label(event)}  {event['plugin']}: {event['kind']}{detail}")
