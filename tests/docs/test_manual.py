@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import logging
 import os
 import re
 import shlex
@@ -158,6 +159,25 @@ def test_the_configured_plugin(host, monkeypatch, logged):
     host.write("pages.py", block_with("configuration.md", "data = ["))
     host.write("models/small/a.onnx", "")
     assert host.status().plugin("pages").generation == 2
+
+
+def test_the_registered_handler_and_the_job(host, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sources, shop = files(ROOT / "docs/plugins.md"), logging.getLogger("shop")
+    host.write("audit.py", sources["plugins/audit.py"])
+    host.reload("audit")
+    wait_until(lambda: len(shop.handlers) == 1)
+    host.remove("audit.py")
+    wait_until(lambda: not shop.handlers)
+    host.write("heartbeat.py", sources["plugins/heartbeat.py"].replace("(5)", "(0.01)"))
+    wait_until(lambda: "still here" in capsys.readouterr().out)
+
+
+def test_the_wrapper_and_the_pinned_calls(host):
+    price = host.hookpoint(name="price", firstresult=True)(lambda item: 10.0)
+    host.write("vat.py", f"from hotplug import hookimpl\n{block_with('hooks.md', 'wrapper=True')}")
+    exec(block_with("hooks.md", "pinned()"), names := {"hotplug": hotplug, "price": price})
+    assert names["total"] == 24
 
 
 def test_the_block_of_needs(host):
