@@ -74,6 +74,19 @@ def test_both_sides_of_a_trial_get_a_changed_secret(start, together):
     assert host.promote("a") and answers(greet) == {"['new second']"}
 
 
+def test_a_changed_secret_leaves_no_gap_for_a_plugin_that_is_renamed_on_trial(start):
+    helped = answering("_word.WORD", "import _word")
+    files = WITH_SECRET | {"b.py": helped, "_word.py": "WORD = 'old'"}
+    greet = declare_greet(host := start(files, auto_promote=False, watch=False))
+    (host.folder / "b.py").rename(host.folder / "c.py")
+    host.write("_word.py", "WORD = 'new'", sync=False)
+    host.write("a.py", REVEALING.replace("old", "new"))
+    host.write("key", "second")
+    wanted = {"['old second', 'old']", "['new second', 'old']", "['old second', 'new']"}
+    wait_until(lambda: answers(greet) == wanted, explain=lambda: answers(greet))
+    assert "unloaded" not in kinds(host, "b")
+
+
 def test_the_code_that_serves_after_a_rejection_gets_a_changed_secret(start):
     greet = declare_greet(host := start(WITH_SECRET))
     host.write("a.py", REVEALING.replace("'old '", "1"))

@@ -249,7 +249,9 @@ class HostState:
 
     def use_serving(self) -> set[str]:
         """Have all that is on trial fall back to what serves, until `use_disk`."""
-        plugins = {each.name for each in self.candidates.generations() if each.is_plugin}
+        # A plugin that a candidate removes or renames has no new generation, and must stay too.
+        both_sides = (g for each in self.candidates.current for g in (*each.joining, *each.leaving))
+        plugins = {each.name for each in both_sides if each.is_plugin}
         new = {name for name in plugins if not self.records[name].serving}
         self.overrides.postpone(new.__contains__)
         return self.use_last_good(plugins - new) | self.reconsider(new)
