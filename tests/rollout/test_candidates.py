@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import types
 
 import pluggy
@@ -9,7 +10,16 @@ import pytest
 
 import hotplug
 
-from support.common import answering, declare_greet, plugin, saying, states, wait_until, write
+from support.common import (
+    answering,
+    declare_greet,
+    plugin,
+    saying,
+    states,
+    stays,
+    wait_until,
+    write,
+)
 from support.trials import RAISING, answers, call_until, key_for, kinds, trial
 
 IMPORTER = answering("_shared.value()", "import _shared")
@@ -265,3 +275,20 @@ def test_an_adopted_plugin_goes_on_trial(start):
     assert answers(lambda: len(manager.get_plugins())) == {"1"}
     call_until(host, manager.hook.label, "loaded", "b")
     assert kinds(host, "b") == ["trial", "loaded"] and len(manager.get_plugins()) == 2
+
+
+@pytest.mark.parametrize("last", ["a", "c"])
+def test_a_plugin_that_is_renamed_again_as_it_loads_leaves_no_gap(start, probe, last):
+    probe.gate = threading.Event()
+    probe.gate.set()
+    source = f"import probe\nprobe.note(0)\nprobe.gate.wait()\n{saying('old')}"
+    greet = declare_greet(host := start({"a.py": source}, watch=True, auto_promote=False))
+    probe.gate.clear()
+    (host.folder / "a.py").rename(host.folder / "b.py")
+    wait_until(lambda: len(probe.seen) == 2)
+    (host.folder / "b.py").rename(host.folder / f"{last}.py")
+    stays(lambda: greet() == ["old"], 0.3)
+    probe.gate.set()
+    host.sync()
+    assert [(each.name, each.state) for each in host.status().plugins] == [(last, "live")]
+    assert "trial" not in [event.kind for event in host.events]

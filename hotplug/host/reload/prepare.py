@@ -47,6 +47,8 @@ class Preparation:
         self.failures: dict[str, Failure] = {}
         self.relied_on: dict[str, Generation] = {}
         """Fresh generations import these live ones, which must still be live at the commit."""
+        self.renames: dict[str, str] = {}
+        """This has the earlier name of each renamed one, which must still hold at the commit."""
         self.withdrawn: list[Generation] = []
         """These were on trial until the reload claimed their names, and have yet to clean up."""
         self.in_the_way: set[str] = set()
@@ -78,6 +80,7 @@ class Preparation:
             self.in_the_way |= clash
             raise Restart
         self.names |= new
+        self.renames |= {name: old for name, old in self.state.former.items() if name in new}
         self.state.claimed |= new
         self._unloaded.extend(sorted(new))
         for candidate in self.state.candidates.watching(new):
@@ -174,7 +177,7 @@ class Preparation:
             return set()
         self._linked_to_all = self.current[0]  # The caller splits off whatever is not linked.
         index, links = self.state.dependencies(), {name: set[str]() for name in self.names}
-        pairs = [*self._requests, *self.state.former.items()]
+        pairs = [*self._requests, *self.renames.items(), *self.state.former.items()]
         pairs += [(name, other) for name in self.names for other in index.dependencies_of(name)]
         for name, generation in self.fresh.items():
             pairs += [(name, other) for other in (*generation.retry_on, *generation.needs.plugins)]
@@ -190,6 +193,7 @@ class Preparation:
     def split(self, names: set[str], other: Preparation) -> None:
         """Give these names, with what has been loaded of them, to a new preparation."""
         other.units, other.names, other._forced = self.units, names, self._forced
+        other.renames = {name: self.renames.pop(name) for name in names & self.renames.keys()}
         other._outdated = OutdatedCheck(self.state, self.units, self._forced)
         other._needs = NeedsGraph(self.state, self.units)
         other.relied_on, other._requests = dict(self.relied_on), set(self._requests)

@@ -211,6 +211,7 @@ class Reload:
             prepared.must_restart
             or any(host.live(name) for name in new_importers)
             or any(host.live(name) is not live for name, live in prepared.relied_on.items())
+            or any(host.former.get(new) != old for new, old in prepared.renames.items())
         ):
             prepared.in_the_way |= new_importers
             raise Restart
