@@ -16,8 +16,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from sources import SECRET
+
 HERE = Path(__file__).parent
 PATIENCE = 60
+_SETTINGS = """
+[tool.hotplug]
+name = "soak"
+canary = "25%"
+trial-calls = 5
+trial-slowdown = inf
+state-dir = "state"
+metrics = true
+patch = ["own"]
+load-timeout = 15
+"""
+"""Trials are short, so that most end before the next save. On a busy machine times are noise."""
 
 
 class Broken(Exception):
@@ -43,51 +57,60 @@ class Held(NamedTuple):
         )
 
 
+def prepare(folder: Path) -> None:
+    """Make the scratch environment, and put the program in it."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
+    [site] = (folder / "env" / "lib").glob("python*/site-packages")
+    (site / "outer.pth").write_text(f"{sysconfig.get_path('purelib')}\n{HERE.parent}\n")
+    for name in ("program.py", "checker.py"):
+        shutil.copy(HERE / name, folder)
+    (folder / "pyproject.toml").write_text(_SETTINGS)
+    (folder / "home").mkdir(mode=0o555)
+
+
 class Served:
-    def __init__(self, folder: Path) -> None:
+    """One run of the program. Runs share all their files, except the runtime folder."""
+
+    def __init__(self, folder: Path, function: str, processes: int) -> None:
         self.folder, self.plugins = folder, folder / "plugins"
         self.python = folder / "env" / "bin" / "python"
+        self._function, self._processes = function, processes
         self.latest: dict[int, dict] = {}
         self.wrong: list[str] = []
-        self.log: deque[str] = deque(maxlen=60)
+        self.log: deque[str] = deque(maxlen=150)
         self.hears_stderr = True
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
-        [site] = (folder / "env" / "lib").glob("python*/site-packages")
-        (site / "outer.pth").write_text(f"{sysconfig.get_path('purelib')}\n{HERE.parent}\n")
-        shutil.copy(HERE / "program.py", folder)
-        (self.plugins / "c").mkdir(parents=True)
-        (folder / "home").mkdir(mode=0o555)
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("HOTPLUG_", "XDG_"))}
-        self.env |= {"HOME": str(folder / "home"), "HOTPLUG_RUNTIME_DIR": str(folder / "run")}
+        self.env |= {"HOME": str(folder / "home"), "HOTPLUG_RUNTIME_DIR": str(folder / function)}
 
     def start(self) -> None:
-        serve = [self.python, "-m", "hotplug", "serve", "program:main"]
-        self.process = self.popen(HERE / "obeying_modes.py", *serve, output=subprocess.PIPE)
-        for reader in (self._read_reports, self._read_log):
-            threading.Thread(target=reader, daemon=True).start()
-        self.wait_until(lambda: len(self.latest) == 3, "three processes to start")
+        serve = [self.python, "-m", "hotplug", "serve", f"program:{self._function}"]
+        self.latest, self.process = {}, self.popen(HERE / "obeying_modes.py", *serve)
+        self._readers = [threading.Thread(target=it) for it in (self._read_reports, self._read_log)]
+        for reader in self._readers:
+            reader.start()
+        self.wait_until(lambda: len(self.latest) == self._processes, "the processes to start")
 
-    def popen(self, *arguments: str | Path, output: int) -> subprocess.Popen:
+    def popen(self, *arguments: str | Path) -> subprocess.Popen:
         return subprocess.Popen(
             [self.python, *arguments],
             cwd=self.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
         )
 
     def status(self) -> list[dict]:
-        """The three lasting processes. A forked child may come and go meanwhile."""
-        client = self.popen("-m", "hotplug", "status", "--json", output=subprocess.PIPE)
+        """The lasting processes. A forked child may come and go meanwhile."""
+        client = self.popen("-m", "hotplug", "status", "--json")
         out, err = client.communicate(timeout=PATIENCE)
         hosts = [
             host for host in json.loads(out or "{}").get("hosts", []) if host["pid"] in self.latest
         ]
-        if len(hosts) != 3:
-            raise Broken(f"status shows {len(hosts)} of the 3 processes: {err}")
+        if len(hosts) != self._processes:
+            raise Broken(f"status shows {len(hosts)} of the {self._processes} processes: {err}")
         return hosts
 
     def check(self) -> None:
@@ -107,6 +130,13 @@ class Served:
     def calls(self) -> dict[tuple[int, str], int]:
         reports = self.latest.copy().items()
         return {(pid, key): n for pid, report in reports for key, n in report["calls"].items()}
+
+    def events(self, *kinds: str) -> int:
+        """How many events of these kinds the lasting processes have had in all."""
+        return sum(each["events"].get(kind, 0) for each in self.latest.values() for kind in kinds)
+
+    def shows(self, stamps: dict[str, int]) -> bool:
+        return all(report["seen"] == stamps for report in self.latest.values())
 
     def holdings(self) -> dict[int, Held]:
         return {
@@ -130,6 +160,9 @@ class Served:
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, AttributeError):
             os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            for reader in self._readers:
+                reader.join()
 
     def _read_reports(self) -> None:
         for line in self.process.stdout:
@@ -141,6 +174,7 @@ class Served:
     def _read_log(self) -> None:
         with self.process.stderr as stream:
             while self.hears_stderr and (line := stream.readline()):
-                self.log.append(line.rstrip())
-                if "internal error" in line or "Traceback (most" in line:
+                if not line.startswith("hotplug: follower"):
+                    self.log.append(line.rstrip())
+                if any(text in line for text in ("internal error", "Traceback (most", SECRET)):
                     self.wrong.append(line + "".join(stream.readline() for _ in range(24)))
