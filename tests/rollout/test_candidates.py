@@ -292,3 +292,11 @@ def test_a_plugin_that_is_renamed_again_as_it_loads_leaves_no_gap(start, probe, 
     host.sync()
     assert [(each.name, each.state) for each in host.status().plugins] == [(last, "live")]
     assert "trial" not in [event.kind for event in host.events]
+
+
+def test_each_rename_in_a_row_goes_live_at_once(start):
+    greet = declare_greet(host := start(auto_promote=False))
+    for old, new in ["ab", "bc", "cb"]:
+        (host.folder / f"{old}.py").rename(host.folder / f"{new}.py")
+        host.sync()
+        assert states(host) == {new: "live"} and answers(greet) == {"['old']"}

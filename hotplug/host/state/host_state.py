@@ -125,7 +125,8 @@ class HostState:
         for new, old in renames.items():
             if old in self._stores and new not in self.records:
                 self._stores[new] = self._stores.pop(old)
-        former = self.former | {new: self.former.get(old, old) for new, old in renames.items()}
+        unfinished = {new: old for new, old in self.former.items() if old in self.records}
+        former = unfinished | {new: unfinished.get(old, old) for new, old in renames.items()}
         self.former = {
             new: old
             for new, old in former.items()
