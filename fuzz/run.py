@@ -1,7 +1,7 @@
 """Fuzz one parser with atheris: `python fuzz/run.py manifest -max_total_time=180`.
 
-The parsers are manifest, block, control and cache. Further arguments go to libFuzzer. The corpus
-and any failing input are kept in build/fuzz/PARSER/; give such a file as an argument to replay it.
+Further arguments go to libFuzzer. The corpus and any failing input are kept in build/fuzz/PARSER/;
+give such a file as an argument to replay it.
 """
 
 import sys
@@ -13,6 +13,7 @@ with atheris.instrument_imports(include=["hotplug", "tomllib", "packaging"]):
     import tomllib  # noqa: F401 - the parsers import these late, which would leave them unseen
 
     import packaging.requirements  # noqa: F401
+
     from parsers import PARSERS
 
 
@@ -29,7 +30,7 @@ def prepare(name: str) -> Path:
 def main() -> None:
     program, name, *options = sys.argv if len(sys.argv) > 1 else ["", ""]
     if name not in PARSERS:
-        sys.exit(__doc__)
+        sys.exit(f"{__doc__}\nThe parsers are {', '.join(PARSERS)}.")
     folder = prepare(name)
     if all(option.startswith("-") for option in options):
         options.append(str(folder / "corpus"))

@@ -28,9 +28,7 @@ def at_rest(served: Served) -> Holdings:
         ]
 
     try:
-        served.wait_until(
-            lambda: not leftovers(), "nothing to be left behind"
-        )
+        served.wait_until(lambda: not leftovers(), "nothing to be left behind")
     except Broken as error:
         raise Broken(f"{error}\nleft: {leftovers()}") from None
     samples = [time.sleep(0.1) or served.holdings() for _ in range(5)]

@@ -1,7 +1,6 @@
-"""The four parsers that read outside bytes either accept them or refuse them in their own way."""
+"""The parsers that read outside bytes either accept them or refuse them in their own way."""
 
 import os
-import runpy
 
 import pytest
 from hypothesis import given, settings
@@ -9,9 +8,7 @@ from hypothesis import strategies as st
 
 from hotplug.sources.signing import manifest
 
-from support.common import ROOT
-
-PARSERS = runpy.run_path(str(ROOT / "fuzz/parsers.py"))["PARSERS"]
+from parsers import PARSERS
 
 
 @st.composite

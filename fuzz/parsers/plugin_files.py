@@ -1,28 +1,20 @@
-"""What must hold for each parser, whatever bytes it is given. The fuzzer and the tests share it."""
+"""The manifest of a signed folder, and a plugin's PEP 723 block with its `data` list."""
 
 import json
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+import tempfile
+from pathlib import Path
 
-from hotplug.base.errors import LoadError, UsageError
+from hotplug.base.errors import LoadError
 from hotplug.base.origin import DecryptedSource
-from hotplug.control import protocol
 from hotplug.loading import compiler
 from hotplug.loading.requirements import metadata, needs
 from hotplug.sources.files import listing
 from hotplug.sources.signing import manifest
 from hotplug.sources.unit import SourceFile
-from hotplug.tuning.winners import entries
+from hotplug.testing import TemporaryHost
 
-
-class Parser(NamedTuple):
-    check: Callable[[bytes], bool]
-    """Says whether the bytes were accepted, and raises if the parser is at fault."""
-    samples: list[bytes]
-    """Valid inputs to start from."""
-    words: list[bytes]
-    """Pieces that are worth inserting."""
+from parsers.target import Parser
 
 
 def check_manifest(data: bytes) -> bool:
@@ -66,36 +58,21 @@ def _check_withheld(data: bytes) -> None:
         raise AssertionError("the block is refused only as plain text")
 
 
-def check_control(data: bytes) -> bool:
-    try:
-        op, args = protocol.read_request(data)
-    except UsageError:
-        return False
-    assert op in protocol.OPERATIONS
-    assert _depth(args) < protocol.MOST_DEPTH
-    line = protocol.encode({"version": protocol.VERSION, "op": op, "args": args})
-    assert line.count(b"\n") == 1
-    assert json.dumps(protocol.read_request(line)) == json.dumps((op, args))
-    return True
-
-
-def _depth(value: object) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
-
-
-def check_cache(data: bytes) -> bool:
-    try:
-        winners = entries.parse(data)
-    except entries.Unusable:
-        return False
-    for winner in winners:
-        hash(winner.key)
-        assert winner.speedup >= 0
-    stored = entries.render(winners)
-    assert entries.render(entries.parse(stored)) == stored
-    return True
+def check_data(data: bytes) -> bool:
+    """Each line is a pattern. A real host loads the plugin, or says what is wrong with its list."""
+    patterns = json.dumps(data.decode(errors="replace").split("\n"), ensure_ascii=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        host = TemporaryHost(Path(scratch, "plugins"), control=False, workers=False)
+        for name in ("templates/a.html", "models/v1/a.onnx", "rates.csv"):
+            host.write(name, "text")
+        (host.folder / "models" / "loop").symlink_to("..")
+        host.write("a.py", f"# /// script\n# [tool.hotplug]\n# data = {patterns}\n# ///\n")
+        with host:
+            plugin = host.status().plugin("a")
+    if plugin.problem:
+        assert plugin.problem.reason in ("config", "syntax"), plugin.problem
+        assert plugin.problem.file.startswith(str(host.folder)), plugin.problem
+    return plugin.problem is None
 
 
 _SUM = b"0123456789abcdef" * 4
@@ -108,13 +85,6 @@ _BLOCK = b"""# /// script
 # after = ["auth"]
 # ///
 """
-_WINNER = entries.StoredWinner(
-    "f", (1, ("a", None)), "s", {"n": 8}, 0.5, 2, {"s": "0"}, "r", "m", 1.5
-)
-_JSON = [
-    *(b"null", b"true", b"NaN", b"-Infinity", b"1e999", b"9" * 400, b"9" * 5000),
-    *(b"[]", b"{}", b'"', b"\\", b"\\ud800", b"[" * 40, b"]" * 40, b"[" * 3000, b"\xff"),
-]
 
 PARSERS = {
     "manifest": Parser(
@@ -134,10 +104,9 @@ PARSERS = {
             *(b"===", b"~=", b" in ", b"extra", b"extras", b"(" * 3000, b" @ x://[", b"9" * 5000),
         ],
     ),
-    "control": Parser(
-        check_control,
-        [protocol.encode({"version": 1, "op": "reload", "args": {"name": "a\\", "x": [[1.5]]}})],
-        _JSON,
+    "data": Parser(
+        check_data,
+        [b"templates/*.html\nmodels/**/*.onnx", b"rates.csv", b"./models/../templates/[a-c]?*"],
+        [b"../", b"/", b"//", b"**", b"*", b"[", b"[z-a]", b"[!", b"\0", b"\n", b"~", b"n" * 300],
     ),
-    "cache": Parser(check_cache, [entries.render([_WINNER]), entries.render([])], _JSON),
 }
