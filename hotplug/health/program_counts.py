@@ -25,6 +25,7 @@ from hotplug.host.engine import Engine
 _VERSION = 1
 _SAVE_EVERY = 1.0
 _LOCK_TIMEOUT = 1.0
+_MALFORMED = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
 class ProgramCounts:
@@ -105,7 +106,7 @@ def _try_lock(file: BinaryIO) -> bool:
 
 def _read(path: str) -> Series:
     """Begin at 0 if the file is missing or damaged. Prometheus takes that for a restart."""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(FileNotFoundError, *_MALFORMED):
         with open(path, "rb") as file:
             stored = json.load(file)
         if stored["version"] != _VERSION:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,4 +53,9 @@ def to_rows(series: Series) -> list[list[Any]]:
 
 
 def from_rows(rows: Iterable[list[Any]]) -> Series:
-    return {(what, plugin, label): float(value) for what, plugin, label, value in rows}
+    """Raises `OverflowError`, `TypeError` or `ValueError` for rows that are not counters."""
+    series = {(what, plugin, label): float(value) for what, plugin, label, value in rows}
+    for key, value in series.items():
+        if not (all(isinstance(part, str) for part in key) and 0 <= value < math.inf):
+            raise ValueError(f"{key} is not a counter")
+    return series

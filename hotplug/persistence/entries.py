@@ -14,7 +14,6 @@ from hotplug.persistence.packing import MALFORMED, Packed, expect
 
 VERSION = 1
 _DIGEST = re.compile(rb"[0-9a-f]{64}")
-_MAX_TIME = 2**35
 
 
 class Damaged(Exception):
@@ -134,10 +133,10 @@ def _render_source(source: GoodSource) -> dict[str, Any]:
 
 def _parse_source(plugin: str, fields: dict[str, Any]) -> GoodSource:
     digests, time = _parse_digests(fields["units"]), fields["time"]
-    if plugin not in digests or not (time is None or 0 <= time < _MAX_TIME):
+    if plugin not in digests:
         raise ValueError
     whole, own = expect(str, fields["sha256"]), expect(str, fields["plugin_sha256"])
-    return GoodSource(whole, own, digests, time, {})
+    return GoodSource(whole, own, digests, None if time is None else history.checked_time(time), {})
 
 
 def _parse_rollback(plugin: str, fields: dict[str, Any] | None) -> StoredRollback | None:

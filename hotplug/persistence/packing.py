@@ -7,9 +7,9 @@ says how bytes become text: the orders file has them in place, and the state fol
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from hotplug.base.errors import Problem
+from hotplug.base.errors import Problem, Reason
 from hotplug.base.origin import DecryptedSource
 from hotplug.sources.unit import SignedManifest, SourceFile, Unit
 
@@ -97,10 +97,10 @@ def _pack_problem(problem: Problem) -> Packed:
 
 def _unpack_problem(fields: Packed) -> Problem:
     return Problem(
-        reason=fields["reason"],
+        reason=cast(Reason, expect(str, fields["reason"])),
         message=expect(str, fields["message"]),
-        file=fields["file"],
-        line=fields["line"],
+        file=None if fields["file"] is None else expect(str, fields["file"]),
+        line=None if fields["line"] is None else expect(int, fields["line"]),
         detail=expect(str, fields["detail"]),
         install=tuple(fields["install"]),
     )

@@ -82,20 +82,28 @@ def read(path: str, settings: Settings) -> StoredOverrides | None:
         good = {name: _history(content, name) for name in content["good"]}
         stale = set(content["stale"]) & good.keys()
         rejections = tuple(map(Rejection.from_json, content.get("rejections", ())))
-        known = None if content.get("known") is None else frozenset(content["known"])
+        known = None if content.get("known") is None else frozenset(_names(content["known"]))
         found = OverridesSnapshot(
-            set(content["disabled"]), rollbacks, good, stale, rejections, known
+            _names(content["disabled"]), rollbacks, good, stale, rejections, known
         )
-        return StoredOverrides(found, dict(content["standing"]) | found.standing)
+        standing = {name: packing.expect(str, it) for name, it in content["standing"].items()}
+        return StoredOverrides(found, standing | found.standing)
     except (OSError, *packing.MALFORMED):
         return None
+
+
+def _names(values: list[object]) -> set[str]:
+    return {packing.expect(str, name) for name in values}
 
 
 def _history(content: dict[str, Any], name: str) -> list[GoodSource]:
     sources = content["good"][name]
     times = content["times"][name] if "times" in content else [None] * len(sources)
     pairs = zip(sources, times, strict=True)
-    return [GoodSource.of(name, _unpack(units), time and float(time)) for units, time in pairs]
+    return [
+        GoodSource.of(name, _unpack(units), None if time is None else history.checked_time(time))
+        for units, time in pairs
+    ]
 
 
 def _writable(sources: list[GoodSource]) -> list[GoodSource]:

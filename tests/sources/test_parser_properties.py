@@ -1,5 +1,6 @@
 """The parsers that read outside bytes either accept them or refuse them in their own way."""
 
+import json
 import os
 
 import pytest
@@ -33,6 +34,26 @@ def test_damaged_input_is_accepted_or_refused(name):
 
     check()
     assert outcomes == {True, False}
+
+
+ODD_VALUES = [None, True, 0, -1, 1e30, 10**400, float("nan"), "", "x", [], [1], [[]], {}, {"a": 1}]
+
+
+def with_one_value_replaced(value):
+    yield from ODD_VALUES
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: other} for other in with_one_value_replaced(item))
+    elif isinstance(value, list):
+        for n, item in enumerate(value):
+            yield from ([*value[:n], it, *value[n + 1 :]] for it in with_one_value_replaced(item))
+
+
+@pytest.mark.parametrize("name", ["cache", "state", "overrides", "counts"])
+def test_a_stored_value_of_another_type_is_accepted_or_refused(name):
+    parser = PARSERS[name]
+    changed = with_one_value_replaced(json.loads(parser.samples[0]))
+    assert {parser.check(json.dumps(each).encode()) for each in changed} == {True, False}
 
 
 NAMES = st.binary(min_size=1, max_size=6).filter(

@@ -95,3 +95,10 @@ def find(plugin: str, history: list[GoodSource], prefix: object) -> GoodSource:
         listed = ", ".join(each.short for each in found)
         raise UsageError(f"{start} is ambiguous, as it fits {listed}; give one of those")
     return found[0]
+
+
+def checked_time(value: float) -> float:
+    """Return a stored time. Raises `TypeError` or `ValueError` unless it can be shown as a date."""
+    if not 0 <= value < 2**35:
+        raise ValueError("this is no time")
+    return float(value)

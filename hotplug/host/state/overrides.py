@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from hotplug.base.errors import Problem
 from hotplug.concurrency.locks import PollingLock
-from hotplug.host.state.history import GoodSource
+from hotplug.host.state.history import GoodSource, checked_time
 from hotplug.sources import resource_names
 from hotplug.sources.unit import Unit, same_source
 
@@ -49,12 +49,13 @@ class Rejection(NamedTuple):
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Rejection:
         """Raises `LookupError`, `TypeError` or `ValueError` for data of another shape."""
-        file, line = data["file"] and str(data["file"]), data["line"] and int(data["line"])
+        file, line = data["file"] or None, data["line"] or None
+        file, line = file and str(file), line and int(line)
         problem = Problem("rejected", str(data["message"]), file, line, str(data["detail"]))
         digests = {str(name): str(digest) for name, digest in dict(data["digests"]).items()}
         if data["plugin"] not in digests:
             raise ValueError("a rejection must have the digest of its plugin")
-        return cls(data["plugin"], digests, problem, float(data["time"]))
+        return cls(data["plugin"], digests, problem, checked_time(data["time"]))
 
 
 class Overrides:
