@@ -24,7 +24,7 @@ _SETTINGS = """
 [tool.hotplug]
 name = "soak"
 canary = "25%"
-trial-calls = 5
+trial-calls = 6
 trial-slowdown = inf
 state-dir = "state"
 metrics = true

@@ -6,6 +6,7 @@ fails while the loader wakes up. The loader also judges now and then, to notice 
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -48,13 +49,16 @@ class Trial:
         """If it has historic hooks, this says whether there are calls that it has not had."""
         self.promoted_because = "by an operator"
         self._settings, self._wake = settings, wake
-        self._answers_left = settings.trial_calls if self.promotes_itself else math.inf
+        needed = settings.trial_calls if self.promotes_itself else math.inf
+        self._answers_left: dict[Provider, float] = dict.fromkeys(candidate.plugins, needed)
+        """Each plugin counts its own, or one call of a large release would be enough."""
+        self._has_had_enough = False
         self._held_up: list[float] = []
         self._counted_until = 0.0
 
     def comparison(self, plugin: Provider, hook: str) -> Comparison:
         if (plugin, hook) not in self.comparisons:
-            ours = CandidateMeter(id(self), self._on_answer, self.judge)
+            ours = CandidateMeter(id(self), functools.partial(self._on_answer, plugin), self.judge)
             new = Comparison(hook, ours, ServingMeter(id(self)))
             self.comparisons = {(plugin, hook): new} | self.comparisons
         return self.comparisons[plugin, hook]
@@ -106,9 +110,10 @@ class Trial:
 
     # After a call.
 
-    def _on_answer(self) -> None:
-        self._answers_left -= 1
-        if self._answers_left <= 0 and self._answers_left % 16 == 0:
+    def _on_answer(self, plugin: Provider) -> None:
+        left = self._answers_left[plugin] = self._answers_left[plugin] - 1
+        if left <= 0 and left % 16 == 0:
+            self._has_had_enough = True
             self.judge()
 
     def judge(self) -> None:
@@ -119,7 +124,7 @@ class Trial:
             evidence = self._evidence()
             if problem := next(self._faults(evidence), None):
                 self.decide(problem._replace(reason="rejected"))
-            elif self._answers_left <= 0 and not self._has_doubt(evidence):
+            elif self._has_had_enough and not self._has_doubt(evidence):
                 self.promote("after its trial")
         except RecursionError:
             pass  # The call has filled the stack. The loader judges soon.

@@ -300,3 +300,14 @@ def test_each_rename_in_a_row_goes_live_at_once(start):
         (host.folder / f"{old}.py").rename(host.folder / f"{new}.py")
         host.sync()
         assert states(host) == {new: "live"} and answers(greet) == {"['old']"}
+
+
+def test_a_change_of_many_plugins_needs_as_many_calls_as_a_change_of_one(start):
+    files = {f"p{number:02}.py": IMPORTER for number in range(20)}
+    files["_shared.py"] = "def value(): return 'old'"
+    greet = declare_greet(host := start(files, canary=1, trial_calls=20))
+    host.write("_shared.py", "def value(): return 'new'")
+    answers(greet, 19)
+    host.sync()
+    assert trial(host, "p00")["calls"] == 19 * 20
+    assert call_until(host, greet, "reloaded", "p00").trial is None
