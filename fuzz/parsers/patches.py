@@ -10,7 +10,7 @@ import types
 import warnings
 
 from hotplug.base.errors import LoadError
-from hotplug.extensions.inplace import planning
+from hotplug.extensions.inplace import plan, planning
 from hotplug.extensions.inplace.comparison import compare
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.source import Source
@@ -44,7 +44,13 @@ def _patch(old: Source, new: Source) -> bool:
     if patched is None or fresh is None:
         return False
     file.add_namespace(patched)
-    planning.prepare(file, new, [file]).apply()
+    planner = planning.Planner([file])
+    planner.add(file, new)
+    planner.finish()
+    if problem := planner.problems.get(file):
+        assert "hotplug has failed" not in problem.message
+        raise LoadError(problem)
+    plan.apply(planner.plans)
     for item in new.outline.items.values():
         if item.kind in ("function", "constant"):
             assert _described(patched, item.qualname) == _described(fresh, item.qualname), item
@@ -130,4 +136,4 @@ _WORDS = [
     *(b"# coding: latin-1\n", b"# coding: hex\n", b"\xef\xbb\xbf", b"-" * 900, b"+1" * 900),
 ]
 
-PARSERS = {"patch": Parser(check_patch, [b"\n====\n".join(pair) for pair in _EDITS], _WORDS)}
+PARSERS = {"patch": Parser(check_patch, [b"\n====\n".join(pair) for pair in _EDITS], _WORDS, 100)}

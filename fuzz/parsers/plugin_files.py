@@ -108,5 +108,6 @@ PARSERS = {
         check_data,
         [b"templates/*.html\nmodels/**/*.onnx", b"rates.csv", b"./models/../templates/[a-c]?*"],
         [b"../", b"/", b"//", b"**", b"*", b"[", b"[z-a]", b"[!", b"\0", b"\n", b"~", b"n" * 300],
+        examples=20,
     ),
 }

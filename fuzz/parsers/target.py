@@ -13,6 +13,8 @@ class Parser(NamedTuple):
     """Valid inputs to start from."""
     words: list[bytes]
     """Pieces that are worth inserting."""
+    examples: int = 300
+    """The tests try this many inputs."""
 
 
 JSON = [

@@ -7,6 +7,11 @@ import pytest
 
 from support.common import ROOT
 
+FAULTS = (
+    *("no descriptors", "unreadable folder", "full disk", "no threads", "closed stderr"),
+    *("hung load", "blocking del", "reloads on sighup"),
+)
+
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
@@ -15,5 +20,5 @@ def test_everything_at_once():
     command = [sys.executable, ROOT / "soak/run.py", "--seconds", "40", "--seed", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for fault in ("no descriptors", "unreadable folder", "full disk", "closed stderr"):
+    for fault in FAULTS:
         assert fault in done.stdout

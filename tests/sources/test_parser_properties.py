@@ -27,7 +27,7 @@ def test_damaged_input_is_accepted_or_refused(name):
     parser, outcomes = PARSERS[name], set()
     assert all(map(parser.check, parser.samples))
 
-    @settings(max_examples=300)
+    @settings(max_examples=parser.examples)
     @given(damaged(parser))
     def check(data):
         outcomes.add(parser.check(data))
