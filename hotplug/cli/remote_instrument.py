@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hotplug.base.errors import HotplugError
 from hotplug.cli import remote
 from hotplug.cli.remote import ProcessInfo, Program
+from hotplug.control.answers import Reader
 from hotplug.instruments.profile.model import Profile
 from hotplug.instruments.wire import from_wire
 
@@ -31,8 +31,17 @@ class Outcome(NamedTuple):
 class Attached(remote.InterruptibleExchange):
     """An instrument that is attached to every process of a program, as a command sees it."""
 
-    def __init__(self, program: Program, name: str, options: Mapping[str, Any]) -> None:
-        super().__init__(program, "instrument", {"name": name, "options": dict(options)})
+    def __init__(
+        self,
+        program: Program,
+        name: str,
+        options: Mapping[str, Any],
+        item_reader: Reader = lambda item: None,
+        result_reader: Reader = lambda result: None,
+    ) -> None:
+        arguments = {"name": name, "options": dict(options)}
+        super().__init__(program, "instrument", arguments, data_reader=self._read_data)
+        self._item_reader, self._result_reader = item_reader, result_reader
         self.started: set[ProcessInfo] = set()
         """The processes in which the instrument has begun to measure."""
         self.duration: float | None = None
@@ -55,16 +64,16 @@ class Attached(remote.InterruptibleExchange):
     @property
     def outcomes(self) -> dict[ProcessInfo, Outcome]:
         """A machine whose result cannot be read becomes a failure, so the others still count."""
-        found = {}
-        for worker, done in list(self.results.items()):
-            try:
-                found[worker] = Outcome(_result(worker, done), done["ending"], done["dropped"])
-            except (HotplugError, LookupError, TypeError, ValueError) as error:
-                if not worker.machine:
-                    raise
-                del self.results[worker]
-                self.failures[worker] = HotplugError(f"its result is unreadable: {error!s:.300}")
-        return found
+        self.keep_readable(lambda done: self._result_reader(from_wire(done["result"])))
+        return {
+            worker: Outcome(_result(worker, done), done["ending"], done["dropped"])
+            for worker, done in self.results.items()
+        }
+
+    def _read_data(self, data: dict[str, Any]) -> None:
+        format(data.get("attached") or 0, "g")
+        for item in data.get("items", ()):
+            self._item_reader(item)
 
 
 def _result(worker: ProcessInfo, done: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ import click
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.text import some
 from hotplug.cli import output, remote
-from hotplug.control.answers import Answers
+from hotplug.control.answers import MALFORMED, Answers
 from hotplug.control.client import Program
 
 if TYPE_CHECKING:
@@ -87,13 +87,13 @@ def _fleet(on: tuple[str, ...], host: str | None, far: dict[str, Any]) -> Iterat
     from hotplug.fleet.fleet import Fleet
     from hotplug.fleet.transports.machine import Options
 
-    fleet = Fleet(targets.machines(on, Options(**far)), host)
+    fleet = Fleet(lambda: targets.machines(on, Options(**far)), host)
     try:
         yield fleet
     except HotplugError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        # Results are checked as they come, but not to the last field, and streamed items are not.
+    except MALFORMED as error:
+        # Each machine's answers have been tried out alone, but they may not fit together.
         raise HotplugError(
             f"a machine has sent what this hotplug cannot show ({repr(error)[:200]}); "
             "use the same release at both ends"

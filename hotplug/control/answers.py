@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.control import identity
 from hotplug.control.discovery import ProcessInfo
+
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+"""Code raises one of these when it is given JSON of another shape than it expects."""
+Reader = Callable[[Any], object]
+"""It uses a value as the command will, but prints nothing. It raises if the value is malformed."""
+
+
+def unreadable(error: Exception) -> HotplugError:
+    return HotplugError(
+        f"this hotplug cannot read what it has sent ({type(error).__name__}: {error!s:.200}); "
+        "use the same release at both ends"
+    )
 
 
 class Answers:
@@ -27,6 +40,24 @@ class Answers:
         self.results |= other.results
         self.failures |= other.failures
         self.ended |= other.ended
+
+    def fail(self, worker: ProcessInfo, error: HotplugError) -> None:
+        self.results.pop(worker, None)
+        self.failures[worker] = error
+
+    def can_read(self, worker: ProcessInfo, value: object, reader: Reader) -> bool:
+        """Try out what another machine has sent. If it is malformed, only that process fails."""
+        try:
+            if worker.machine:
+                reader(value)
+        except (*MALFORMED, OSError, HotplugError) as error:  # An absurd time raises `OSError`.
+            self.fail(worker, unreadable(error))
+            return False
+        return True
+
+    def keep_readable(self, reader: Reader) -> None:
+        for worker, result in list(self.results.items()):
+            self.can_read(worker, result, reader)
 
     def check(self) -> None:
         """Raise an error for the failures. Ended processes count only if no other is left."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.concurrency import threads
 from hotplug.control import protocol, sockets
-from hotplug.control.answers import Answers
+from hotplug.control.answers import Answers, Reader
 from hotplug.control.discovery import ProcessInfo
 from hotplug.control.reach import THIS_MACHINE, Reach
 
@@ -155,9 +155,10 @@ class Exchange(Answers):
         args: Mapping[str, Any] | None = None,
         *,
         silence: float = SILENCE_TIMEOUT,
+        data_reader: Reader = lambda data: None,
     ) -> None:
         super().__init__()
-        self.program, self._op = program, op
+        self.program, self._op, self._data_reader = program, op, data_reader
         self.is_ending = False
         self._request = protocol.encode({"version": protocol.VERSION, "op": op, "args": args or {}})
         if len(self._request) > protocol.MAX_BYTES:
@@ -256,14 +257,21 @@ class Exchange(Answers):
             self._lose(channel.worker)
         except (ValueError, RecursionError):
             self._fail(channel, HotplugError("its answer is not in hotplug's control protocol"))
+        found = []
         for message in messages:
             if "done" in message:
                 self.results[channel.worker] = message["done"]
-                self._close(channel)
             elif "error" in message:
                 kind = UsageError if message.get("usage") else HotplugError
-                self._fail(channel, kind(str(message["error"])[:_MAX_ERROR_LENGTH]))
-        return [message["data"] for message in messages if "data" in message]
+                self.fail(channel.worker, kind(str(message["error"])[:_MAX_ERROR_LENGTH]))
+            elif "data" not in message:
+                continue
+            elif self.can_read(channel.worker, message["data"], self._data_reader):
+                found.append(message["data"])
+                continue
+            self._close(channel)
+            break
+        return found
 
     def _lose(self, worker: ProcessInfo) -> None:
         if loss := self.program.reach.loss(worker):
@@ -273,7 +281,7 @@ class Exchange(Answers):
         self.failures[worker] = HotplugError("the process ended before it had answered")
 
     def _fail(self, channel: _Channel, error: HotplugError) -> None:
-        self.failures[channel.worker] = error
+        self.fail(channel.worker, error)
         self._close(channel)
 
     def _close(self, channel: _Channel) -> None:

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from hotplug.base.errors import HotplugError
+from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import locks, threads
 from hotplug.control import client, sockets
-from hotplug.control.answers import Answers
+from hotplug.control.answers import MALFORMED, Answers, unreadable
 from hotplug.control.client import Program
 from hotplug.control.discovery import ProcessInfo
 from hotplug.fleet.connection import Connection, FarReach
@@ -22,6 +22,8 @@ from hotplug.fleet.transports.machine import Machine
 
 T = TypeVar("T")
 MAX_CONNECTIONS = 64
+MAX_STREAMS = 256
+"""A stream cannot take machines in turns, so it has a limit on their number instead."""
 _MAX_BYTES = 128 << 20
 """A machine may send this much to a command that keeps it all. A stream has no such limit."""
 _MAX_DESCRIPTORS = 10_240
@@ -34,8 +36,9 @@ class _SkipError(Exception):
 class Fleet:
     """The machines of one command. Close it, so that no relay is left running."""
 
-    def __init__(self, machines: Sequence[Machine], wanted: str | None) -> None:
-        self.machines, self._wanted = list(machines), wanted
+    def __init__(self, find: Callable[[], list[Machine]], wanted: str | None) -> None:
+        self.machines, self._find, self._wanted = find(), find, wanted
+        self._one_at_a_time = locks.native_lock()
         self.notes: dict[str, dict[str, None]] = {}
         """For each remark to the user, this has the names of the machines that it is about."""
         self._owners: dict[str, str] = {}
@@ -67,6 +70,12 @@ class Fleet:
 
         return self._visit_all(visit, self.machines if machines is None else machines, on_failure)
 
+    def gather_anew(self, work: Callable[[Program], Answers]) -> Answers:
+        """List the machines again first, as pods come and go. Callers on other threads wait."""
+        with self._one_at_a_time:
+            self.machines, self._owners = self._find(), {}
+            return self.gather(work)
+
     def processes(self) -> Answers:
         """List the processes of every program, as the keys of the results."""
 
@@ -82,6 +91,11 @@ class Fleet:
 
         It waits for only the first. All stay connected, since an instrument measures them together.
         """
+        if len(self.machines) > MAX_STREAMS:
+            raise UsageError(
+                f"this command stays connected to every machine, and so takes at most "
+                f"{MAX_STREAMS}, not {len(self.machines):,}; give --on fewer"
+            )
         reach = _AllMachines(len(self.machines))
         self._in_parallel(self.machines, functools.partial(self._join, reach))
         workers: list[ProcessInfo] = []
@@ -138,6 +152,8 @@ class Fleet:
             self._note(str(skip), machine)
         except HotplugError as error:
             answers.failures[_whole(machine)] = error
+        except MALFORMED as error:
+            answers.failures[_whole(machine)] = unreadable(error)
         return answers
 
     def _join(self, reach: _AllMachines, machine: Machine) -> None:

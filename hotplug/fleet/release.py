@@ -41,6 +41,10 @@ class StagedRelease:
         """For each machine that may still serve the release, this says why."""
 
     @property
+    def reached(self) -> list[str]:
+        return [each.name for each in self.machines if each.name in self._reached]
+
+    @property
     def untouched(self) -> list[str]:
         return [each.name for each in self.machines if each.name not in self._reached]
 
@@ -153,7 +157,7 @@ def _has_problem(answers: Answers) -> bool:
 def _difference(wanted: Sources, serving: dict[str, Any]) -> str | None:
     now = serving["sources"]
     if gone := sorted(wanted.keys() - now.keys()):
-        return f"the release has removed {some(gone)}; put the files back, and run `hotplug reload`"
+        return f"{some(gone)} is no longer loaded; put its files back, and run `hotplug reload`"
     if new := sorted(
         {name for name in now if now[name] != wanted.get(name)} | {*serving["on_trial"]}
     ):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import socketserver
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qs
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -14,7 +14,6 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from prometheus_client import make_wsgi_app
 
 from hotplug.base.errors import HotplugError, UsageError
-from hotplug.control.client import Program
 from hotplug.health import program, prometheus
 
 _CLIENT_TIMEOUT = 10.0
@@ -31,12 +30,12 @@ class _Handler(WSGIRequestHandler):
 
 
 class Exporter(socketserver.ThreadingMixIn, WSGIServer):
-    """Listens on one address. `find` is asked on each request, so a program may restart."""
+    """Listens on one address. `gather` looks anew on each request, so a program may restart."""
 
     daemon_threads = True
 
-    def __init__(self, address: str, find: Callable[[], Program], max_errors: float) -> None:
-        self._find, self._max_errors = find, max_errors
+    def __init__(self, address: str, gather: program.Gather, max_errors: float) -> None:
+        self._gather, self._max_errors = gather, max_errors
         try:
             found = socket.getaddrinfo(*_host_and_port(address), type=socket.SOCK_STREAM)
             # A name such as localhost may have both kinds of address, and clients expect IPv4.
@@ -75,7 +74,7 @@ class Exporter(socketserver.ThreadingMixIn, WSGIServer):
 
     def _metrics(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         try:
-            registry = prometheus.scrape(self._find(), self._max_errors)
+            registry = prometheus.scrape(self._gather, self._max_errors)
         except HotplugError as error:
             return _reply(start, _UNAVAILABLE, str(error))
         page: Iterable[bytes] = make_wsgi_app(registry)(environ, start)
@@ -84,7 +83,7 @@ class Exporter(socketserver.ThreadingMixIn, WSGIServer):
     def _health(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         ready = "ready" in parse_qs(environ["QUERY_STRING"], keep_blank_values=True)
         try:
-            health = program.check(self._find(), self._max_errors, ready)
+            health = program.check_all(self._gather, self._max_errors, ready)
         except HotplugError as error:
             health = program.not_running(str(error))
         status, text = "200 OK" if health.ok else _UNAVAILABLE, json.dumps(health.as_json())

@@ -18,10 +18,6 @@ Gather = Callable[[Callable[[Program], Answers]], Answers]
 """It does some work with the program on each machine, and puts the answers together."""
 
 
-def check(program: Program, max_errors: float, ready: bool) -> Health:
-    return check_all(lambda work: work(program), max_errors, ready)
-
-
 def check_all(gather: Gather, max_errors: float, ready: bool) -> Health:
     timeout = 0 if ready else _SETTLE_TIMEOUT
     health = of_answers(gather(lambda program: ask_settled(program, "health", max_errors, timeout)))
@@ -33,6 +29,7 @@ def ask_settled(program: Program, op: str, max_errors: float, timeout: float) ->
     deadline = time.monotonic() + timeout
     while True:
         exchange = ask(program, op, {"max_errors": max_errors}, silence=ACCEPT_TIMEOUT)
+        exchange.keep_readable(lambda answer: [(a, b) for a, b in answer["plugins"].values()])
         if not any(_disagreements(exchange)) or time.monotonic() >= deadline:
             return exchange
         time.sleep(_ASK_EVERY)
@@ -40,7 +37,7 @@ def ask_settled(program: Program, op: str, max_errors: float, timeout: float) ->
 
 def of_answers(exchange: Answers) -> Health:
     found = [
-        HealthProblem(each["kind"], each["plugin"], worker.pid, each["message"], worker.machine)
+        HealthProblem(each["kind"], each.get("plugin"), worker.pid, each["message"], worker.machine)
         for worker, answer in exchange.results.items()
         for each in answer["problems"]
     ]

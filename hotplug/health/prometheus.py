@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
@@ -23,21 +23,45 @@ _RESULTS = ("live", "failed", "rejected")
 _BY_HOOK = ("plugin", "hook")
 
 
-def scrape(running: Program, max_errors: float) -> Any:
+def scrape(gather: program.Gather, max_errors: float) -> Any:
     """Return a registry with a program's metrics. Raises `HotplugError` if no process answers."""
-    return registry_of(ask(running, max_errors))
+    return registry_of(gather(lambda running: ask(running, max_errors)), by_machine=True)
 
 
 def ask(running: Program, max_errors: float) -> Answers:
-    return program.ask_settled(running, "metrics", max_errors, timeout=0)
+    answers = program.ask_settled(running, "metrics", max_errors, timeout=0)
+    answers.keep_readable(lambda answer: list(map(_labels, _total([answer]))))
+    return answers
 
 
-def registry_of(exchange: Answers) -> Any:
+def registry_of(exchange: Answers, by_machine: bool = False) -> Any:
     if not exchange.results:
         exchange.check()
     registry = CollectorRegistry()
-    registry.register(_Collector(exchange))
+    is_labelled = by_machine and any(worker.machine for worker in exchange.results)
+    registry.register(_MachinesCollector(exchange) if is_labelled else _Collector(exchange))
     return registry
+
+
+class _MachinesCollector:
+    """Labels each machine's metrics. A sum would fall whenever one was missing or had restarted."""
+
+    def __init__(self, exchange: Answers) -> None:
+        self._machines: dict[str, Answers] = defaultdict(Answers)
+        for worker, result in exchange.results.items():
+            self._machines[str(worker.machine)].results[worker] = result
+        for worker, error in exchange.faults.items():
+            self._machines[str(worker.machine)].failures[worker] = error
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for machine, answers in self._machines.items():
+            for own in _Collector(answers).collect():
+                empty = Metric(own.name, own.documentation, own.type)
+                families.setdefault(own.name, empty).samples += [
+                    each._replace(labels=each.labels | {"machine": machine}) for each in own.samples
+                ]
+        yield from families.values()
 
 
 class _Collector:
@@ -126,7 +150,7 @@ def _sum_of_machines(exchange: Answers) -> Series:
     machines: dict[str | None, list[Any]] = {}
     for worker, answer in exchange.results.items():
         machines.setdefault(worker.machine, []).append(answer)
-    return functools.reduce(series.add, map(_total, machines.values()))
+    return functools.reduce(series.add, map(_total, machines.values()), {})
 
 
 def _total(answers: list[Any]) -> Series:

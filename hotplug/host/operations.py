@@ -47,7 +47,8 @@ def reload(engine: Engine, name: str | None) -> bool:
         engine.sync()
         return _is_all_applied(engine)
     state = engine.state
-    if is_new := name not in state.disk:
+    # A failed release leaves a plugin that it had deleted rolled back, with no file.
+    if is_new := name not in state.disk and not state.overrides.rollback_of(name):
         engine.sync(only=name)
     expect_plugin(engine, name)
     with exclusive(engine), state.lock:

@@ -64,6 +64,7 @@ ELSEWHERE = {
     "hotplug events": "docs/test_guides.py",
     "hotplug status --on ssh:web1,web2,web3": "fleet/test_ssh.py",
     "hotplug rollback hello --on ssh:web1,web2,web3": "fleet/test_ssh.py",
+    "hotplug rollback fraud --on ssh:web1,web2,web3": "fleet/test_ssh.py",
     "hotplug reload --on ssh:web1,web2,web3 --batch 1": "fleet/test_staged_release.py",
     "hotplug health": "metrics/test_health.py",
     "hotplug metrics --listen 127.0.0.1:9464": "metrics/test_prometheus.py",

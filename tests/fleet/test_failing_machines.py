@@ -156,7 +156,59 @@ def test_a_profile_of_another_version_is_left_out(fleet, tmp_path):
     answering_with(fleet.add("newer"), listing(), protocol.encode({"done": result}))
     done = command("profile", "-d", "0.1", "-o", tmp_path, fleet.on)
     assert done.exit_code == 1 and (tmp_path / "profile.html").exists()
-    assert "newer (pid 7) is left out: its result is unreadable" in done.stderr
+    assert "newer (pid 7) is left out: this hotplug cannot read" in done.stderr
+
+
+def finished(result):
+    return {"done": {"result": result, "ending": "time", "dropped": 0}}
+
+
+EVENT = {"kind": "loaded", "plugin": "x", "generation": 1, "problem": None}
+OUTCOME = {"ok": True, "plugins": [], "problems": [], "patches": [3]}
+STATUS = {"name": "", "python": "", "cpus": 1, "gpus": 0, "watcher": "", "instruments": []}
+HEALTH = {"problems": [], "plugins": {}, "is_loading": False, "held": [], "own": []}
+MALFORMED = [
+    ("events", {"data": [EVENT | {"time": None}]}, "hello: loaded"),
+    ("events --json", {"data": [EVENT | {"time": 1e18}]}, '"web1"'),
+    ("trace greet -d 1", {"data": {"items": [{"time": 1}]}}, "called from"),
+    ("trace greet -d 1", finished([]), "called from"),
+    ("top -d 1", {"data": {"items": [{"hooks": [3]}]}}, "greet"),
+    ("profile -d 0.2", {"data": {"attached": "long"}}, "wrote"),
+    ("profile -d 0.2", {"data": 3}, "wrote"),
+    ("stacks", finished({"threads": [3]}), "on web1"),
+    ("memory --trim", finished(None), "on web1"),
+    ("status", {"done": OUTCOME | STATUS}, "1 machine: web1"),
+    ("enable hello", {"done": OUTCOME}, "is live on 1 machine"),
+    ("metrics", {"done": HEALTH | {"shared": [[1, 2, 3, 4]]}}, "hotplug_loads_total"),
+    ("health", {"done": HEALTH | {"plugins": {"hello": []}}}, "[odd"),
+]
+
+
+@pytest.mark.slow
+def test_a_malformed_answer_fails_only_its_machine(fleet, launch, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    [web], odd = fleet.serving(1), fleet.add("odd")
+    for words, message, shown in MALFORMED:
+        answering_with(odd, listing(), protocol.encode(message))
+        result = command(*words.split(), fleet.on)
+        assert result.exit_code == 1 and shown in result.stdout, words
+        [line] = [line for line in result.output.splitlines() if "cannot read" in line]
+        assert "odd" in line, words
+    answering_with(odd, listing(), protocol.encode({"data": [{}]}))
+    following = launch("events", "-f", fleet.on)
+    following.has_printed("hello: loaded")
+    following.logs("odd (pid 7) is left out: this hotplug cannot read")
+    web.save(saying("two"))
+    following.has_printed("hello: reloaded")
+    assert following.end(signal.SIGINT) == 1
+
+
+def test_the_notes_of_memory_are_escaped_on_a_terminal(fleet, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    trim = dict.fromkeys(["freed_bytes", "rss_before", "rss_after", "torch_bytes"])
+    result = {"growth": None, "trim": trim | {"collected": 0, "notes": ["\x1b[2J"]}}
+    answering_with(fleet.add("odd"), listing(), protocol.encode(finished(result)))
+    assert "\\x1b[2J" in command("memory", "--trim", fleet.on).stdout
 
 
 def test_connections_are_bounded(tmp_path, monkeypatch, launch):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -62,6 +64,27 @@ def test_a_failed_load_names_its_machine(fleet):
     assert values["hotplug_loads_total", "hello", "live"] == 2
     assert values["hotplug_loads_total", "failed", "hello"] == 1
     assert values["hotplug_plugin_state", "hello", "stale"] == 1
+
+
+@pytest.mark.slow
+def test_served_metrics_keep_the_machines_apart(fleet, launch):
+    _, web2 = fleet.serving(2)
+    exporter = launch("metrics", "--listen", "127.0.0.1:0", fleet.on)
+    exporter.logs("serving http")
+    url = re.search(r"http://\S+/metrics", exporter.stderr)[0]
+
+    def found():
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+    loads = {("hotplug_loads_total", name, "hello", "live"): 1 for name in ("web1", "web2")}
+    assert loads.items() <= found().items()
+    (web2.folder / "sshd_config").unlink()
+    now = found()
+    assert [now.get(key) for key in loads] == [1, None]
+    assert now["hotplug_problems", "unanswered", "web2", ""] == 1
+    assert exporter.end(signal.SIGTERM) == 0
 
 
 @pytest.mark.slow
@@ -182,8 +205,9 @@ def test_a_stray_variable_does_not_keep_a_program_from_starting(tmp_path):
         ("status --namespace shop", "--namespace needs --on"),
         ("status --on ssh:web1 --container app", "go with --on k8s:"),
         ("reload --batch 2", "--batch needs --on"),
-        ("metrics --listen 127.0.0.1:0 --on ssh:web1", "--listen serves one machine"),
+        (f"events -f --on ssh:{','.join(f'web{n}' for n in range(257))}", "at most 256, not 257"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_bad_usage(words, message):
     result = command(*words.split())

@@ -1,6 +1,5 @@
 """`reload --batch`."""
 
-import json
 import signal
 
 import pytest
@@ -104,13 +103,20 @@ def test_a_failure_to_go_back_is_said_first(fleet, launch):
 
 
 @pytest.mark.slow
-def test_a_deleted_plugin_is_reported_as_not_taken_back(fleet):
-    web1, web2 = fleet.serving(2, "--no-watch")
-    (web1.folder / "plugins/hello.py").unlink()
-    web2.save("def broken(:")
-    result = json.loads(command("reload", "--batch", "1", "--json", fleet.on).stdout)
-    [lost] = result["not_taken_back"]
-    assert lost["machine"] == "web1" and "has removed hello" in lost["error"]
+def test_a_deleted_plugin_comes_back_until_the_next_release(fleet):
+    web1, web2 = fleet.serving(2, "--no-watch", FORKS="1")
+    for machine in fleet.all:
+        (machine.folder / "plugins/hello.py").unlink()
+    web1.save(saying("two"), "other")
+    web2.save("def broken(:", "other")
+    result = as_json("reload", "--batch", "1", fleet.on)
+    assert result["taken_back"] == ["web1", "web2"] and web1.has_said("two")
+    fleet.say("one")
+    assert "hello: unloaded" in command("reload", "hello", "--on=ssh:web2").stdout
+    web2.says()
+    web2.save(saying("two"), "other")
+    assert as_json("reload", "--batch", "1", fleet.on)["released"] == ["web1", "web2"]
+    fleet.say("two")
 
 
 @pytest.mark.slow

@@ -12,11 +12,12 @@ import click
 from hotplug.base.text import counted
 from hotplug.cli import output
 from hotplug.cli.options import F
-from hotplug.cli.remote import ProcessInfo, json_option
+from hotplug.cli.remote import ProcessInfo, Program, json_option
 from hotplug.cli.remote_instrument import Attached
 from hotplug.cli.scope import Scope, scope_options
 from hotplug.cli.views import instruments
 from hotplug.control import identity
+from hotplug.control.answers import Answers
 from hotplug.instruments.builtin.top import merge
 
 _SECONDS = click.FloatRange(0, min_open=True)
@@ -76,7 +77,8 @@ def trace(scope: Scope, as_json: bool, count: int | None, **options: Any) -> Non
         del options["errors"]  # An older host does not know the option.
     limit = count or (math.inf if options["duration"] else _TRACED_CALLS)
     program, shown, has_begun = scope.stream(), 0, False
-    with Attached(program, "trace", options | {"count": limit}) as attached:
+    options["count"] = limit
+    with Attached(program, "trace", options, _call_text, _calls_seen) as attached:
         while not attached.is_over:
             items = attached.items(0.1)
             if attached.started and not has_begun:
@@ -102,7 +104,16 @@ def _show_call(worker: ProcessInfo, call: dict[str, Any], as_json: bool, with_pi
         output.print_json(identity.named(worker.identity, call), one_line=True)
     else:
         process = identity.label(worker.identity) if with_pid or worker.machine else ""
-        output.echo("\n".join([*instruments.call(call, process), ""]))
+        output.echo(_call_text(call, process))
+
+
+def _call_text(call: dict[str, Any], process: str = "") -> str:
+    return "\n".join([*instruments.call(call, process), ""])
+
+
+def _calls_seen(result: dict[str, Any]) -> tuple[int, int]:
+    """Return how many calls a process saw, and how many of those came too fast to send."""
+    return int(result["seen"]), int(result["dropped"])
 
 
 def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
@@ -114,8 +125,8 @@ def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
                 why = attached.failures.pop(worker)
                 output.note(f"{identity.label(worker.identity)} was not traced: {why}")
     outcomes = attached.outcomes.values()
-    seen = sum(outcome.result["seen"] for outcome in outcomes)
-    if dropped := sum(outcome.result["dropped"] + outcome.dropped for outcome in outcomes):
+    seen = sum(_calls_seen(each.result)[0] for each in outcomes)
+    if dropped := sum(_calls_seen(each.result)[1] + each.dropped for each in outcomes):
         output.note(f"{counted(dropped, 'call')} came too fast to show; try --slower-than")
     if outcomes and is_filtered:
         output.note(f"showed {shown:,} of {counted(seen, 'call')}")
@@ -152,7 +163,7 @@ def top(scope: Scope, as_json: bool, duration: float | None, **options: Any) -> 
     is_live = sys.stdout.isatty() and not as_json
     duration = duration or (_TOP_ON_TERMINAL if is_live else max(_TOP_IN_PIPE, options["every"]))
     program, console = scope.stream(), output.console()
-    with Attached(program, "top", options | {"duration": duration}) as attached:
+    with Attached(program, "top", options | {"duration": duration}, _read_snapshot) as attached:
         if is_live:
             from rich.live import Live
 
@@ -169,6 +180,10 @@ def top(scope: Scope, as_json: bool, duration: float | None, **options: Any) -> 
                 instruments.show(instruments.top(snapshot, program.name))
                 output.echo()
     attached.check()
+
+
+def _read_snapshot(snapshot: dict[str, Any]) -> None:
+    instruments.top(merge([snapshot, snapshot]) | {"pids": []}, "")
 
 
 def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
@@ -202,7 +217,14 @@ def stacks(scope: Scope, as_json: bool, with_locals: bool) -> None:
       hotplug stacks --host 4242 --json
     """
     options = {"locals": True} if with_locals else {}  # An older host does not know the option.
-    _report(scope, "stacks", options, None if as_json else instruments.stacks)
+
+    def look(program: Program) -> Answers:
+        with Attached(program, "stacks", options) as attached:
+            list(attached)
+        return attached
+
+    # It measures no stretch of time, so the machines of a fleet can take turns.
+    _report(scope.gather(look), instruments.stacks, as_json)
 
 
 @click.command()
@@ -232,26 +254,27 @@ def memory(scope: Scope, as_json: bool, **options: Any) -> None:
       hotplug memory --trim
     """
     options["growth"] = bool(options["duration"]) or not options["trim"]
-    _report(scope, "memory", options, None if as_json else instruments.memory)
-
-
-def _report(scope: Scope, name: str, options: dict[str, Any], view: Any) -> None:
-    """Run an instrument that has one result, and print that of each process."""
-    with Attached(scope.stream(), name, options) as attached:
+    with Attached(scope.stream(), "memory", options) as attached:
         while not attached.is_over and not attached.started:
             attached.items(0.1)
         if attached.duration:
             output.note(f"watching for {attached.duration:g} s; the program is slower meanwhile")
         list(attached)
+    _report(attached, instruments.memory, as_json)
+
+
+def _report(answers: Answers, view: Callable[[dict[str, Any]], Any], as_json: bool) -> None:
+    """Print each process's result, for an instrument that has only one."""
+    answers.keep_readable(lambda done: view(done["result"]))
     hosts = [
-        identity.named(worker.identity, {"name": worker.name} | outcome.result)
-        for worker, outcome in attached.outcomes.items()
+        identity.named(worker.identity, {"name": worker.name} | done["result"])
+        for worker, done in answers.results.items()
     ]
-    if view is not None:
+    if not as_json:
         for index, each in enumerate(hosts):
             machine = f" on {each['machine']}" if "machine" in each else ""
             output.echo("\n" * bool(index) + f"{each['name']}{machine} (pid {each['pid']})")
             instruments.show(view(each))
     elif hosts:
         output.print_json({"hosts": hosts})
-    attached.check()
+    answers.check()

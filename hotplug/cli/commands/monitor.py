@@ -93,12 +93,9 @@ def metrics(listen: str | None, max_errors: float, scope: Scope) -> None:
         if {w.machine for w in answers.faults} - {w.machine for w in answers.results}:
             answers.check()  # The sums lack a whole machine.
         return
-    if scope.fleet:
-        raise UsageError(
-            "--listen serves one machine, and so takes neither --on nor HOTPLUG_ON; "
-            "run it on each, and let Prometheus add them up"
-        )
-    server = exporter.Exporter(listen, _follower(scope.host), max_errors)
+    find = _follower(scope.host)
+    gather: program.Gather = scope.fleet.gather_anew if scope.fleet else lambda work: work(find())
+    server = exporter.Exporter(listen, gather, max_errors)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Process 1 would ignore it.
     with server, contextlib.suppress(KeyboardInterrupt):
         output.note(f"serving {server.url}/metrics and {server.url}/health")

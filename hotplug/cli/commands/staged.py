@@ -18,6 +18,11 @@ def release(fleet: Fleet, name: str | None, size: int, as_json: bool) -> None:
         with output.console(stderr=True).status("asking the machines") as status:
             staged.run(lambda step: status.update(output.text(step)))
     except KeyboardInterrupt:
+        if staged.failed:
+            raise HotplugError(
+                f"NOT TAKEN BACK, so the release may be serving on {', '.join(staged.reached)}: "
+                f"it failed on {some(staged.failed)}, and the command was then interrupted"
+            ) from None
         raise HotplugError(
             f"interrupted, with {counted(len(staged.released), 'machine')} released; each serves a "
             "whole version, and running this command again finishes the release"
@@ -25,8 +30,9 @@ def release(fleet: Fleet, name: str | None, size: int, as_json: bool) -> None:
     _warn_of_those_not_taken_back(staged)
     hosts = outcome.hosts_of(staged.answers, name)
     disputed = [] if staged.failed else _disputed(hosts)
+    succeeded = not (staged.failed or disputed or staged.answers.faults)
     if as_json:
-        output.print_json(_as_json(staged, hosts, not staged.failed and not disputed))
+        output.print_json(_as_json(staged, hosts, succeeded))
     elif staged.failed:
         _explain_failure(staged, hosts)
     else:
@@ -34,7 +40,9 @@ def release(fleet: Fleet, name: str | None, size: int, as_json: bool) -> None:
         output.echo(f"released to {counted(len(staged.released), 'machine')}, {size} at a time")
     outcome.mention_ended(staged.answers)
     _mention_what_is_left(staged, hosts, disputed)
-    if staged.failed or disputed:
+    if not staged.failed:
+        staged.answers.check()
+    if not succeeded:
         raise SystemExit(1)
 
 

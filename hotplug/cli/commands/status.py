@@ -88,6 +88,7 @@ def status(name: str | None, with_args: bool, scope: Scope, as_json: bool) -> No
     if with_args and name is None:
         raise UsageError("--args needs a plugin: hotplug status NAME --args")
     exchange = scope.ask("status", {"name": name} if name else {})
+    exchange.keep_readable(plugin_table.try_out)
     hosts = [identity.named(worker.identity, it) for worker, it in exchange.results.items()]
     if hosts:
         hosts = hosts if name is None else _only(name, hosts)
@@ -192,7 +193,7 @@ def events(follow: bool, scope: Scope, as_json: bool) -> None:
       hotplug events -f
     """
     if follow:
-        with remote.InterruptibleExchange(scope.stream(), "events", {"follow": True}) as exchange:
+        with _ask_for_events(scope.stream(), follow) as exchange:
             _follow(exchange, as_json)
         if exchange.faults:
             exchange.check()
@@ -200,7 +201,7 @@ def events(follow: bool, scope: Scope, as_json: bool) -> None:
     batches: list[tuple[remote.ProcessInfo, Any]] = []
 
     def read(program: remote.Program) -> Answers:
-        with remote.InterruptibleExchange(program, "events", {"follow": False}) as exchange:
+        with _ask_for_events(program, follow) as exchange:
             batches.extend(list(exchange))
         return exchange
 
@@ -212,11 +213,24 @@ def events(follow: bool, scope: Scope, as_json: bool) -> None:
     answers.check()
 
 
+def _ask_for_events(program: remote.Program, follow: bool) -> remote.InterruptibleExchange:
+    def read(batch: list[Json]) -> list[str]:
+        return [_event_text(event, "") for event in batch]
+
+    return remote.InterruptibleExchange(program, "events", {"follow": follow}, data_reader=read)
+
+
 def _follow(exchange: remote.InterruptibleExchange, as_json: bool) -> None:
     """Print events as they come, also those of workers that start meanwhile."""
     known, due = set(exchange.program.workers), 0.0
+    reported: set[remote.ProcessInfo] = set()
     while not exchange.is_over:
         _print_events(_in_order(exchange.read(0.1)), as_json)
+        for worker in exchange.faults.keys() - reported:  # The command may run for days yet.
+            reported.add(worker)
+            if worker.machine and not exchange.is_over:
+                why = exchange.faults[worker]
+                output.note(f"{identity.label(worker.identity)} is left out: {why}")
         if time.monotonic() > due and not exchange.is_ending:
             due = time.monotonic() + _WORKER_POLL_INTERVAL
             for worker in client.new_processes(exchange.program, known):
@@ -235,13 +249,17 @@ def _print_events(history: list[Json], as_json: bool) -> None:
     for event in history:
         if as_json:
             output.print_json(event, one_line=True)
-            continue
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
-        detail = f", generation {event['generation']}" if event["kind"].endswith("oaded") else ""
-        detail += " (rolled back)" if event.get("rolled_back") else ""
-        if problem := event["problem"]:
-            line = f" at line {problem['line']}" if problem["line"] else ""
-            cause = f"{problem['reason']}{line}".removeprefix(event["kind"]).strip()
-            first_line = problem["message"].partition("\n")[0]
-            detail = f" ({cause}): {first_line}" if cause else f": {first_line}"
-        output.echo(f"{when}  {identity.label(event)}  {event['plugin']}: {event['kind']}{detail}")
+        else:
+            output.echo(_event_text(event, identity.label(event)))
+
+
+def _event_text(event: Json, process: str) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"] + 0.0))
+    detail = f", generation {event['generation']}" if event["kind"].endswith("oaded") else ""
+    detail += " (rolled back)" if event.get("rolled_back") else ""
+    if problem := event["problem"]:
+        line = f" at line {problem['line']}" if problem["line"] else ""
+        cause = f"{problem['reason']}{line}".removeprefix(event["kind"]).strip()
+        first_line = problem["message"].partition("\n")[0]
+        detail = f" ({cause}): {first_line}" if cause else f": {first_line}"
+    return f"{when}  {process}  {event['plugin']}: {event['kind']}{detail}"

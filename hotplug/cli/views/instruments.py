@@ -98,7 +98,8 @@ def top(snapshot: Json, name: str, height: int | None = None) -> RenderableType:
         table.add_row(
             *map(output.text, cells), errors, f"{row['share']:.0%}", f"{row.get('under_way', 0):,}"
         )
-    hot = output.table(snapshot["mode"], "hottest lines", "plugin", "", right=(snapshot["mode"],))
+    mode = output.text(snapshot["mode"]).plain
+    hot = output.table(mode, "hottest lines", "plugin", "", right=(mode,))
     for line in lines:
         where = (_place(line), line["plugin"] or "", line["text"][:60])
         hot.add_row(f"{line['share']:.1%}", *map(output.text, where))
@@ -156,7 +157,7 @@ def _frame(frame: Json) -> str:
 
 def memory(host: Json) -> RenderableType:
     growth = _growth(host["growth"]) if host["growth"] else ()
-    return Group(*growth, *(_trim(host["trim"]) if host["trim"] else ()))
+    return Group(*growth, *map(output.text, _trim(host["trim"]) if host["trim"] else ()))
 
 
 def _growth(growth: Json) -> Iterator[RenderableType]:

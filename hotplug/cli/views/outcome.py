@@ -28,6 +28,7 @@ def conclude(answers: Answers, name: str | None, as_json: bool) -> None:
 
 
 def hosts_of(answers: Answers, name: str | None) -> list[Json]:
+    answers.keep_readable(plugin_table.try_out)
     hosts = [identity.named(worker.identity, result) for worker, result in answers.results.items()]
     for host in hosts:
         host["plugins"] = [plugin for plugin in host["plugins"] if name in (None, plugin["name"])]

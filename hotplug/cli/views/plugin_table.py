@@ -56,6 +56,15 @@ def show(hosts: list[Json], *, in_detail: bool = False, running: bool = True) ->
         output.print_lines(lines)
 
 
+def try_out(result: Json) -> None:
+    """Make all the text for one process's result, so that a malformed one raises here."""
+    hosts = [result | {"pid": 1, "machine": None}]
+    plugins = versions(hosts)
+    for [group] in plugins.values():
+        _cells(group)
+    list(_remarks(hosts, plugins, in_detail=True, running=True))
+
+
 def generations(group: list[Json]) -> str:
     """Show the range of generations. Each process counts its own loads, so they may differ."""
     numbers = [entry.get("generation", 0) for entry in group]

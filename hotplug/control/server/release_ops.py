@@ -1,6 +1,6 @@
 """The operations behind `reload --batch`: what serves, release what is on disk, and take it back.
 
-Each changes all plugins in one commit, so a command that dies leaves a whole version serving.
+Each is one request for all plugins, so a command that dies leaves a whole version serving.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from hotplug.control.server.host_ops import run_command
 from hotplug.control.server.request import Request
 from hotplug.host import operations
 from hotplug.host.engine import Engine
+from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Rollback
 
 
@@ -22,6 +23,8 @@ class TakenBack:
         self._engine = engine
         self.standing: dict[str, str] = {}
         """These are as `Overrides.standing` gives them."""
+        self.last_seen: dict[str, GoodSource] = {}
+        """This is what `serving` last found. A plugin's history goes when its file is deleted."""
 
     def names(self) -> list[str]:
         now = self._engine.state.overrides.standing()
@@ -36,6 +39,7 @@ class TakenBack:
 
 def serving(engine: Engine, request: Request) -> dict[str, Any]:
     engine.sync(scans=False)  # A command that has died may have left a load under way.
+    engine.service(TakenBack).last_seen |= _serving(engine)
     return {
         "watches": engine.settings.watch,
         "sources": _sources(engine),
@@ -78,8 +82,7 @@ def _take_back(engine: Engine, wanted: dict[str, str]) -> bool:
     engine.sync(scans=False)
     with operations.exclusive(engine):
         now, on_trial = _sources(engine), _on_trial(engine)
-        changed = {name for name in now if now[name] != wanted.get(name)} | {*on_trial}
-        # A plugin whose file was deleted has no history left. The command reports that.
+        changed = {name for name in now | wanted if now.get(name) != wanted.get(name)} | {*on_trial}
         rollbacks = {name: _rollback(engine, name, wanted[name]) for name in changed & {*wanted}}
         with state.lock:
             names: set[str] = set()
@@ -96,10 +99,10 @@ def _take_back(engine: Engine, wanted: dict[str, str]) -> bool:
 
 
 def _rollback(engine: Engine, name: str, digest: str) -> Rollback:
-    state = engine.state
+    state, last_seen = engine.state, engine.service(TakenBack).last_seen.get(name)
     with state.lock:
         history = state.records[name].good if name in state.records else []
-        source = next((each for each in history if each.sha256 == digest), None)
+        source = next((it for it in [*history, last_seen] if it and it.sha256 == digest), None)
         if source is None:
             raise HotplugError(f"{name}'s earlier source is not in this process's history")
         over = {unit: state.disk.get(unit) for unit in source.digests}
@@ -110,9 +113,13 @@ def _rollback(engine: Engine, name: str, digest: str) -> Rollback:
 
 def _sources(engine: Engine) -> dict[str, str]:
     """Return the digest that `history` shows for each plugin that serves."""
+    return {name: source.sha256 for name, source in _serving(engine).items()}
+
+
+def _serving(engine: Engine) -> dict[str, GoodSource]:
     with engine.state.lock:
         records = engine.state.records.items()
-        return {name: it.good[-1].sha256 for name, it in records if it.serving and it.good}
+        return {name: it.good[-1] for name, it in records if it.serving and it.good}
 
 
 def _on_trial(engine: Engine) -> list[str]:
