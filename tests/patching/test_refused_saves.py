@@ -156,3 +156,11 @@ def test_no_thread_sees_half_of_a_save(project):
     finally:
         sys.setswitchinterval(interval)
     assert (seen, app.f25()) == ({"True"}, 15)
+
+
+def test_a_refusal_quotes_a_file_with_a_comment_that_is_not_utf_8(project):
+    project.start()
+    project.load("menu", "X = 1\n")
+    project.path("menu").write_bytes(b"X = 1\nclass New: pass  # caf\xe9\n")
+    project.host.sync()
+    assert "class New: pass" in project.status("menu").problem.detail

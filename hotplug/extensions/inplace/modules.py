@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from hotplug.base import log
 from hotplug.base.errors import Problem
+from hotplug.base.origin import source_lines
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
-from hotplug.extensions.inplace.source import Source, lines_of
+from hotplug.extensions.inplace.source import Source
 from hotplug.patching import running
 
 
@@ -73,7 +74,7 @@ class ImportedFile:
     def lines_of(self, code: CodeType) -> list[str] | None:
         """Return the text that a code object of this file was compiled from."""
         origin = self.earlier_code(code) or self.serving
-        return lines_of(origin.data) if origin else None
+        return source_lines(origin.data) if origin else None
 
     def running_line(self) -> int | None:
         """Return how far top-level code has got in the serving version, if it is still running."""

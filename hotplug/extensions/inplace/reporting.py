@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 from hotplug.base import log, reports
 from hotplug.base.errors import Problem
+from hotplug.base.origin import source_lines
 from hotplug.base.text import some
 from hotplug.concurrency import threads
 from hotplug.extensions.inplace import live, memos, supervision
 from hotplug.extensions.inplace.dependents import Dependents
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.plan import Plan
-from hotplug.extensions.inplace.source import lines_of
 from hotplug.host.engine import Engine
 from hotplug.host.events import Event, Kind
 from hotplug.patching import running
@@ -116,7 +116,8 @@ def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
 def pin_lines(file: ImportedFile) -> None:
     """Have tracebacks and `inspect` show the text that serves, whatever is on disk."""
     if source := file.serving:
-        linecache.cache[source.path] = len(source.data), None, lines_of(source.data), source.path
+        lines = source_lines(source.data)
+        linecache.cache[source.path] = len(source.data), None, lines, source.path
 
 
 def _publish(engine: Engine, kind: Kind, file: ImportedFile) -> None:

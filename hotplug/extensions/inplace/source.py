@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import importlib.util
-import io
 import re
 from functools import cached_property
 from types import CodeType
 
 from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem, Reason
+from hotplug.base.origin import source_lines
 from hotplug.extensions.inplace.outline import Outline
 from hotplug.extensions.inplace.usage import Usage
 
@@ -48,7 +47,7 @@ class Source:
         return re.search(rb"import[\s\\]*\*", self.data) is not None
 
     def problem(self, reason: Reason, line: int | None, message: str) -> Problem:
-        lines = lines_of(self.data) if line else []
+        lines = source_lines(self.data) if line else []
         if not line or line > len(lines):
             return Problem(reason, message, self.path, line)
         detail = f"{self.place(line)}\n  {lines[line - 1].strip()[:240]}"
@@ -61,7 +60,3 @@ class Source:
 
     def place(self, line: int) -> str:
         return f"{log.short_path(self.path)}:{line}"
-
-
-def lines_of(data: bytes) -> list[str]:
-    return io.StringIO(importlib.util.decode_source(data)).readlines()
