@@ -18,7 +18,8 @@ from leftovers import Holdings, at_rest, growth
 from rounds import Rounds
 from served import Broken, Held, Served, prepare
 
-_MOST_GROWTH = Held(resident=5, heap=1, blocks=5000, threads=0, descriptors=0)
+_MOST_GROWTH = Held(resident=5, heap=1, blocks=5000, threads=1, descriptors=1)
+"""One thread and one descriptor come and go between rounds."""
 _WARM_AFTER = 10_000
 """With fewer reloads, the processes are still warming up and their memory tells nothing."""
 _RELOADS = ("loaded", "reloaded")
@@ -54,9 +55,8 @@ def soak(lasting: Served, restarted: Served, options: argparse.Namespace) -> Non
         play(max(length / 6, 2), next(passing))
     play(length / 2, faults.closed_stderr)
     for run in (lasting, restarted):
-        run.stop()
-        if run.wrong:
-            raise Broken(run.wrong[0])
+        run.check()
+        run.stop()  # From here on, hook calls are meant to raise.
     conclude(lasting, growth(history))
 
 
