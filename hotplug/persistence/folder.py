@@ -21,6 +21,7 @@ from hotplug.base import files
 from hotplug.persistence import entries, private_files, pruning
 from hotplug.persistence.entries import Damaged, Entry
 
+MAX_REMEMBERED = 256
 _PLUGINS_PER_DROP = 100
 """A sweep reads every entry, so with 10,000 plugins it waits for 100 sources to be dropped."""
 
@@ -113,6 +114,8 @@ class StateFolder:
         return {digest: blobs[digest] for digest in needed if not self._has(digest)}
 
     def _has(self, digest: str) -> bool:
+        if len(self._intact) > MAX_REMEMBERED:
+            self._intact.clear()  # It never hears of the blobs that other processes delete.
         if digest in self._intact:
             return os.path.exists(os.path.join(self._blobs, digest))
         try:

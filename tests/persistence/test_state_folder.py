@@ -1,5 +1,6 @@
 """The folder itself: who may have written it, damage, its size, and several writers."""
 
+import gc
 import json
 import os
 import random
@@ -9,7 +10,7 @@ import stat
 import pytest
 
 from hotplug import HotplugError
-from hotplug.persistence import pruning
+from hotplug.persistence import folder, pruning
 
 from support.common import declare_greet, saying, states, wait_until, write
 from support.configuration import reading
@@ -178,6 +179,17 @@ def test_two_copies_of_a_program_do_not_undo_each_other(program):
     assert greet() == ["three", "b2"]
     second.stop()
     assert states(program.start()) == {"a": "live", "b": "disabled"} and len(history()) == 3
+
+
+def test_a_process_forgets_the_blobs_that_another_has_deleted(program, monkeypatch):
+    monkeypatch.setattr(folder, "MAX_REMEMBERED", 12)
+    program.start({"a.py": saying("one")})
+    second = program.make_host(state_dir=program.state, control=False).start()
+    for number in range(25):
+        program.save(str(number))
+        second.sync()
+    ours = (it for it in gc.get_objects() if type(it) is folder.StateFolder)
+    assert max(len(it._intact) for it in ours if it.root == str(program.state)) <= 13
 
 
 def test_a_slow_process_does_not_make_an_older_source_the_last(program):
