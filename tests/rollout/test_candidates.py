@@ -9,6 +9,8 @@ import pluggy
 import pytest
 
 import hotplug
+from hotplug.base.errors import Problem
+from hotplug.host.state.overrides import Overrides, Rejection
 
 from support.common import (
     answering,
@@ -311,3 +313,12 @@ def test_a_change_of_many_plugins_needs_as_many_calls_as_a_change_of_one(start):
     host.sync()
     assert trial(host, "p00")["calls"] == 19 * 20
     assert call_until(host, greet, "reloaded", "p00").trial is None
+
+
+def test_the_rejections_of_one_change_share_their_digests():
+    overrides, digests = Overrides(), dict.fromkeys("abc", "1f")
+    for name in digests:
+        sent = Rejection(name, digests, Problem("rejected", "why"), 1.0).as_json()
+        overrides.reject(Rejection.from_json(sent))
+    assert [each.plugin for each in overrides.rejections] == ["a", "b", "c"]
+    assert len({id(each.digests) for each in overrides.rejections}) == 1

@@ -73,6 +73,8 @@ class Overrides:
         self._disabled: set[str] = set()
         self._rollbacks: dict[str, Rollback] = {}
         self._rejections: dict[str, list[Rejection]] = {}
+        self._last_rejected: dict[str, str] = {}
+        """The plugins of one change share its digests, or N plugins would hold N copies of N."""
         self._postponed: Callable[[str], bool] | None = None
         """The plugins for which this is true fall back to nothing, as they have never served."""
 
@@ -178,6 +180,9 @@ class Overrides:
         return next((it for it in self._rejections.get(plugin, ()) if it.applies_to(units)), None)
 
     def reject(self, rejection: Rejection) -> None:
+        if rejection.digests == self._last_rejected:
+            rejection = rejection._replace(digests=self._last_rejected)
+        self._last_rejected = rejection.digests
         own = self._rejections.get(rejection.plugin, [])
         others = [each for each in own if each.digests != rejection.digests]
         self._rejections[rejection.plugin] = [*others, rejection][-MAX_REJECTIONS:]
