@@ -185,7 +185,7 @@ def _from_text(cls: Any, value: Any) -> Any:
     if issubclass(kind, pathlib.PurePath | re.Pattern) or kind.__module__ == "ipaddress":
         try:
             return (re.compile if kind is re.Pattern else kind)(msgspec.convert(value, str))
-        except (ValueError, re.error):
+        except (ValueError, re.error, OverflowError, RecursionError):
             raise ValueError("Invalid value") from None
     raise UsageError(
         f"config cannot make a {kind.__name__} from TOML; "

@@ -36,6 +36,11 @@ def test_damaged_input_is_accepted_or_refused(name):
     assert outcomes == {True, False}
 
 
+@pytest.mark.parametrize("pattern", [f"a{{{10**30}}}", "(" * 3000], ids=["count", "depth"])
+def test_a_pattern_too_large_to_compile_is_a_mistake_in_the_file(pattern):
+    assert not PARSERS["config"].check(f"pattern = '{pattern}'".encode())
+
+
 ODD_VALUES = [None, True, 0, -1, 1e30, 10**400, float("nan"), "", "x", [], [1], [[]], {}, {"a": 1}]
 
 
