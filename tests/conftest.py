@@ -9,6 +9,7 @@ import types
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hotplug.base import redaction
 from hotplug.testing import TemporaryHost
 
 from support.common import HOTPLUG, Process, declare_greet
@@ -69,6 +70,7 @@ def isolated(monkeypatch):
     """No settings from outside, and a runtime folder that no other test or program shares."""
     for name in [name for name in os.environ if name.startswith("HOTPLUG_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr(redaction, "_texts", set())  # An earlier test's secret may be any word.
     runtime = tempfile.mkdtemp(prefix="hp")
     monkeypatch.setenv("HOTPLUG_RUNTIME_DIR", runtime)
     yield

@@ -192,9 +192,10 @@ def test_a_command_that_gave_up_behind_another_has_no_effect(host, probe):
     probe.go = threading.Event()
     host.write("hello.py", saying("one"))
     host.write("slow.py", "import probe\nif probe.seen: probe.note('loading'); probe.go.wait(60)")
+    host.write("slow.py", "LATER = True")
     probe.note("armed")
     program = client.choose(None)
-    with client.Exchange(program, "reload", {"name": "slow"}) as first:
+    with client.Exchange(program, "rollback", {"name": "slow"}) as first:
         wait_until(lambda: "loading" in probe.seen)
         with client.Exchange(program, "disable", {"name": "hello"}):
             assert hosts()  # asked later, so the host has taken up the request by now

@@ -158,7 +158,8 @@ def test_the_wrapped_functions_can_still_be_sent_to_a_pool(script):
     source = """
         import multiprocessing
         hotplug.start()
-        with multiprocessing.Pool(1) as pool:
-            print(pool.map(os.system, ["true"]))
+        if __name__ == "__main__":
+            with multiprocessing.Pool(1) as pool:
+                print(pool.map(os.system, ["true"]))
     """
     assert script(saying("one"), source) == "[0]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any
 from types import FunctionType, MethodType, ModuleType
 
 from hotplug.hooks.model.impls import own_attributes
@@ -26,11 +27,12 @@ class UnreachableSearch:
     def methods(self, projects: Set[str]) -> Iterator[Finding]:
         """Yield the methods that are marked for these pluggy projects."""
         for kind in self._classes():
-            for key, method in list(vars(kind).items()):
+            for key, method in list(_of_class(kind, "__dict__").items()):
                 marks = self._idle_marks(method) & projects
                 if marks and not self._is_overridden(kind, key):
-                    name, advice = f"{kind.__name__}.{key}", _advice(kind.__name__, key, marks)
-                    yield name, f"is a method, so nothing calls it; {advice}"
+                    name = _of_class(kind, "__name__")
+                    why = f"is a method, so nothing calls it; {_advice(name, key, marks)}"
+                    yield f"{name}.{key}", why
 
     def functions(self, plugin: ModuleType) -> Iterator[Finding]:
         """Yield the marked functions of a package's modules that the plugin has no name for."""
@@ -54,7 +56,7 @@ class UnreachableSearch:
 
     def _is_overridden(self, kind: type, key: str) -> bool:
         """Whether a subclass's own method answers in this one's place."""
-        heirs = (each for each in self._objects if kind in type(each).__mro__)
+        heirs = (each for each in self._objects if type.__subclasscheck__(kind, type(each)))
         found = (inspect.getattr_static(each, key, None) for each in heirs)
         return any(id(_unbound(method)) in self._reached for method in found)
 
@@ -63,13 +65,28 @@ class UnreachableSearch:
         found: dict[int, type] = {}
         values = [value for module in self._modules for value in list(vars(module).values())]
         for value in values:
-            if not issubclass(type(value), type):
-                if id(type(value)) not in found:
-                    found |= {id(kind): kind for kind in type(value).__mro__}
-            elif id(value) not in found and vars(value).get("__module__") in self._module_names:
-                found |= {id(kind): kind for kind in value.__mro__}
-                values += (each for each in vars(value).values() if issubclass(type(each), type))
-        return [kind for kind in found.values() if kind.__module__ != "builtins"]
+            is_class = issubclass(type(value), type)
+            kind = value if is_class else type(value)
+            if id(kind) in found or (is_class and _module_of(kind) not in self._module_names):
+                continue
+            found |= {id(base): base for base in _of_class(kind, "__mro__")}
+            if is_class:
+                members = _of_class(kind, "__dict__").values()
+                values += (each for each in members if issubclass(type(each), type))
+        return [kind for kind in found.values() if _module_of(kind) != "builtins"]
+
+
+def _of_class(kind: type, name: str) -> Any:
+    """Read what `type` itself keeps for a class, so that no code of a metaclass runs."""
+    return vars(type)[name].__get__(kind)
+
+
+def _module_of(kind: type) -> str | None:
+    try:
+        module = _of_class(kind, "__module__")
+    except AttributeError:
+        return None
+    return module if type(module) is str else None
 
 
 def has_marked_members(plugin: object) -> bool:
