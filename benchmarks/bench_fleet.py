@@ -18,7 +18,7 @@ from bench_status import HOTPLUG, PLUGINS, PROCESSES, serving
 
 from hotplug.control import client, protocol
 from hotplug.fleet import frames
-from hotplug.fleet.frames import Frame, Kind
+from hotplug.fleet.frames import FrameKind, RelayFrame
 
 from harness import duration, plugin_source, report
 
@@ -45,16 +45,16 @@ class Simulator:
         self.most_open = max(self.most_open, self.open)
         process = {"name": "app:main", "program": "p", "cwd": "/srv", "started": 0}
         own = [{"pid": n + 1, "socket": f"{self.total}-{n}"} | process for n in range(PROCESSES)]
-        listing = Frame(Kind.LIST, data=protocol.encode({"processes": own}))
+        listing = RelayFrame(FrameKind.LIST, data=protocol.encode({"processes": own}))
         await asyncio.sleep(LOGIN)
         writer.write(b"\n%s%d\n%s" % (frames.GREETING, frames.VERSION, listing.encode()))
         buffer, later = bytearray(), asyncio.get_running_loop().call_later
         while data := await reader.read(1 << 16):
             buffer += data
             for frame in frames.take_frames(buffer):
-                if frame.kind is Kind.LIST:
+                if frame.kind is FrameKind.LIST:
                     later(ROUND_TRIP, writer.write, listing.encode())
-                elif frame.kind is Kind.DATA:
+                elif frame.kind is FrameKind.DATA:
                     answer = self.answers[protocol.read_request(frame.data)[0]]
                     later(ROUND_TRIP, writer.write, frame._replace(data=answer).encode())
         self.open -= 1

@@ -11,7 +11,7 @@ from unittest import mock
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.control import protocol
 from hotplug.fleet import frames, targets
-from hotplug.fleet.frames import Frame, Kind
+from hotplug.fleet.frames import FrameKind, RelayFrame
 from hotplug.fleet.relay import Relay
 from hotplug.fleet.transports.machine import Options
 
@@ -52,8 +52,8 @@ def check_relay(data: bytes) -> bool:
         output.seek(0)
         replies = bytearray(output.read().split(b"\n", 2)[2])
     asked, answered = frames.take_frames(bytearray(data)), frames.take_frames(replies)
-    wanted = {Kind.LIST: Kind.LIST, Kind.OPEN: Kind.CLOSE}
-    expected = [Kind.LIST, *(wanted[each.kind] for each in asked if each.kind in wanted)]
+    wanted = {FrameKind.LIST: FrameKind.LIST, FrameKind.OPEN: FrameKind.CLOSE}
+    expected = [FrameKind.LIST, *(wanted[each.kind] for each in asked if each.kind in wanted)]
     assert [each.kind for each in answered] == expected and not replies
     return True
 
@@ -78,11 +78,11 @@ def check_on(data: bytes) -> bool:
 
 
 _FRAMES = [
-    Frame(Kind.LIST),
-    Frame(Kind.OPEN, 1, b"12-0123abcd.sock"),
-    Frame(Kind.DATA, 1, b"{}\n"),
-    Frame(Kind.PING),
-    Frame(Kind.CLOSE, 1),
+    RelayFrame(FrameKind.LIST),
+    RelayFrame(FrameKind.OPEN, 1, b"12-0123abcd.sock"),
+    RelayFrame(FrameKind.DATA, 1, b"{}\n"),
+    RelayFrame(FrameKind.PING),
+    RelayFrame(FrameKind.CLOSE, 1),
 ]
 
 PARSERS = {

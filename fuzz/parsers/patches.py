@@ -14,7 +14,7 @@ from hotplug.base.errors import LoadError
 from hotplug.extensions.inplace import plan, planning
 from hotplug.extensions.inplace.comparison import compare
 from hotplug.extensions.inplace.modules import ImportedFile
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 
 from parsers.target import Parser
 
@@ -26,7 +26,7 @@ _UNCOMPILABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 def check_patch(data: bytes) -> bool:
     before, _, after = data.partition(b"\n====\n")
-    old, new = Source("/fuzzed.py", before), Source("/fuzzed.py", after)
+    old, new = FileVersion("/fuzzed.py", before), FileVersion("/fuzzed.py", after)
     with warnings.catch_warnings(action="ignore"):
         if not _compiles(old):
             return False
@@ -37,7 +37,7 @@ def check_patch(data: bytes) -> bool:
             return False
 
 
-def _patch(old: Source, new: Source) -> bool:
+def _patch(old: FileVersion, new: FileVersion) -> bool:
     file, is_valid = ImportedFile(old.path, old), _compiles(new)
     if is_valid:
         compare(old, new)
@@ -59,14 +59,14 @@ def _patch(old: Source, new: Source) -> bool:
     return True
 
 
-def _compiles(source: Source) -> bool:
+def _compiles(source: FileVersion) -> bool:
     try:
         return bool(source.code)
     except _UNCOMPILABLE:
         return False
 
 
-def _imported(source: Source) -> dict | None:
+def _imported(source: FileVersion) -> dict | None:
     if not all(map(_is_safe, ast.walk(source.parse()))):
         return None
     allowed = {name: getattr(builtins, name) for name in _BUILTINS}

@@ -32,7 +32,7 @@ _OPTIONS = [
 ]
 
 
-class Scope:
+class CommandScope:
     """The program that `--host` chooses, on each machine that `--on` names, or else on this one."""
 
     def __init__(self, host: str | None, fleet: Fleet | None = None) -> None:
@@ -69,11 +69,11 @@ def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
         far = {name: flags.pop(name) for name in ("remote_command", "namespace", "container")}
         if on:
             with _fleet(on, host, far) as fleet:
-                command(scope=Scope(host, fleet), **flags)
+                command(scope=CommandScope(host, fleet), **flags)
         elif given := [name for name, value in far.items() if value is not None]:
             raise UsageError(f"--{given[0].replace('_', '-')} needs --on")
         else:
-            command(scope=Scope(host), **flags)
+            command(scope=CommandScope(host), **flags)
 
     decorated: Callable[..., None] = run
     for option in reversed(_OPTIONS):

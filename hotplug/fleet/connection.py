@@ -14,7 +14,7 @@ from hotplug.control import sockets
 from hotplug.control.discovery import ProcessInfo
 from hotplug.control.reach import Reach
 from hotplug.fleet import frames, shapes
-from hotplug.fleet.frames import Frame, Kind
+from hotplug.fleet.frames import FrameKind, RelayFrame
 from hotplug.fleet.transports.machine import Machine
 
 CONNECT_TIMEOUT = 15.0
@@ -68,7 +68,7 @@ class Connection(FarReach):
         return self.processes
 
     def ask_for_listing(self) -> None:
-        self._channels.send(Frame(Kind.LIST))
+        self._channels.send(RelayFrame(FrameKind.LIST))
 
     def connect(self, worker: ProcessInfo) -> sockets.Socket:
         near, far = _socket.socketpair()
@@ -76,7 +76,9 @@ class Connection(FarReach):
         channel = next(self._numbers)
         # Add it first, since a refusal may come at once. It sends nothing until it is returned.
         self._channels.add(channel, far)
-        self._channels.send(Frame(Kind.OPEN, channel, worker.socket.encode(errors="replace")))
+        self._channels.send(
+            RelayFrame(FrameKind.OPEN, channel, worker.socket.encode(errors="replace"))
+        )
         if self.error:
             near.close()
             raise self.error
@@ -153,13 +155,13 @@ class Connection(FarReach):
         received, due = 0, time.monotonic() + frames.PING_EVERY
         while True:
             for frame in frames.take_frames(buffer):
-                if frame.kind is Kind.LIST:
+                if frame.kind is FrameKind.LIST:
                     self._take_listing(json.loads(frame.data))
-                elif frame.kind in (Kind.DATA, Kind.CLOSE):
+                elif frame.kind in (FrameKind.DATA, FrameKind.CLOSE):
                     self._channels.deliver(frame)
             if time.monotonic() > due:
                 due = time.monotonic() + frames.PING_EVERY
-                self._channels.send(Frame(Kind.PING))
+                self._channels.send(RelayFrame(FrameKind.PING))
             buffer += (data := self._receive())
             received += len(data)
             if self._max_bytes and received > self._max_bytes:

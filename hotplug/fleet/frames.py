@@ -31,7 +31,7 @@ _HEADER = struct.Struct("!BII")
 _CHUNK_SIZE = 1 << 16
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     """What a frame is for."""
 
     LIST = 1
@@ -41,10 +41,10 @@ class Kind(enum.IntEnum):
     PING = 5
 
 
-class Frame(NamedTuple):
+class RelayFrame(NamedTuple):
     """One message between a command and a relay."""
 
-    kind: Kind
+    kind: FrameKind
     channel: int = 0
     data: bytes = b""
 
@@ -52,17 +52,17 @@ class Frame(NamedTuple):
         return _HEADER.pack(self.kind, self.channel, len(self.data)) + self.data
 
 
-def take_frames(buffer: bytearray) -> list[Frame]:
+def take_frames(buffer: bytearray) -> list[RelayFrame]:
     """Remove the whole frames from a buffer. Raises `ValueError` for bytes that are no frame."""
     frames = []
     while len(buffer) >= _HEADER.size:
         number, channel, length = _HEADER.unpack_from(buffer)
-        kind, end = Kind(number), _HEADER.size + length
+        kind, end = FrameKind(number), _HEADER.size + length
         if length > MAX_FRAME_BYTES:
             raise ValueError("the frame is too long")
         if len(buffer) < end:
             break
-        frames.append(Frame(kind, channel, bytes(buffer[_HEADER.size : end])))
+        frames.append(RelayFrame(kind, channel, bytes(buffer[_HEADER.size : end])))
         del buffer[:end]
     return frames
 
@@ -92,7 +92,7 @@ class Channels:
         self._sockets: dict[int, sockets.Socket] = {}
         self._delivering = locks.native_lock()
 
-    def send(self, frame: Frame) -> None:
+    def send(self, frame: RelayFrame) -> None:
         """Send a frame, from any thread. If the other end has gone, the reader finds that out."""
         self.write(frame.encode())
 
@@ -106,11 +106,11 @@ class Channels:
         self._sockets[channel] = connection
         threads.spawn("channel", lambda: self._forward(channel, connection))
 
-    def deliver(self, frame: Frame) -> None:
+    def deliver(self, frame: RelayFrame) -> None:
         """Pass a DATA or CLOSE frame on to its socket, if that is still open."""
         with self._delivering, contextlib.suppress(OSError, KeyError):
             connection = self._sockets[frame.channel]
-            if frame.kind is Kind.CLOSE:
+            if frame.kind is FrameKind.CLOSE:
                 sockets.hang_up(connection)
             else:
                 connection.sendall(frame.data, sockets.NO_SIGPIPE)
@@ -127,7 +127,7 @@ class Channels:
     def _forward(self, channel: int, connection: sockets.Socket) -> None:
         with contextlib.suppress(OSError):
             while data := connection.recv(_CHUNK_SIZE):
-                self.send(Frame(Kind.DATA, channel, data))
-        self.send(Frame(Kind.CLOSE, channel))
+                self.send(RelayFrame(FrameKind.DATA, channel, data))
+        self.send(RelayFrame(FrameKind.CLOSE, channel))
         with self._delivering:
             self._sockets.pop(channel).close()

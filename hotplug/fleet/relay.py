@@ -10,7 +10,7 @@ from hotplug.control import discovery, protocol
 from hotplug.control.discovery import ProcessInfo
 from hotplug.control.reach import THIS_MACHINE
 from hotplug.fleet import frames
-from hotplug.fleet.frames import Frame, Kind
+from hotplug.fleet.frames import FrameKind, RelayFrame
 
 SILENCE_TIMEOUT = 30.0
 """A network can fail without closing a connection. After this long, the command counts as gone."""
@@ -39,12 +39,12 @@ class Relay:
         finally:
             self._channels.hang_up()
 
-    def _obey(self, frame: Frame) -> None:
-        if frame.kind is Kind.LIST:
+    def _obey(self, frame: RelayFrame) -> None:
+        if frame.kind is FrameKind.LIST:
             self._send_listing()
-        elif frame.kind is Kind.OPEN:
+        elif frame.kind is FrameKind.OPEN:
             self._open(frame.channel, frame.data.decode())
-        elif frame.kind is not Kind.PING:
+        elif frame.kind is not FrameKind.PING:
             self._channels.deliver(frame)
 
     def _send_listing(self) -> None:
@@ -55,7 +55,7 @@ class Relay:
             listing = {"error": str(error)}
         else:
             listing = {"processes": [_described(*each) for each in self._listed.items()]}
-        self._channels.send(Frame(Kind.LIST, data=protocol.encode(listing)))
+        self._channels.send(RelayFrame(FrameKind.LIST, data=protocol.encode(listing)))
 
     def _open(self, channel: int, name: str) -> None:
         """Connect only to a socket that was listed. A CLOSE alone says that its host has ended."""
@@ -65,8 +65,8 @@ class Relay:
                 return
         except (OSError, HotplugError) as error:
             refusal = {"error": f"the relay cannot connect to the process ({error})"}
-            self._channels.send(Frame(Kind.DATA, channel, protocol.encode(refusal)))
-        self._channels.send(Frame(Kind.CLOSE, channel))
+            self._channels.send(RelayFrame(FrameKind.DATA, channel, protocol.encode(refusal)))
+        self._channels.send(RelayFrame(FrameKind.CLOSE, channel))
 
 
 def _described(socket: str, worker: ProcessInfo) -> dict[str, object]:

@@ -31,7 +31,7 @@ R_co = TypeVar("R_co", covariant=True)
 Hook_co = TypeVar("Hook_co", covariant=True)
 
 
-class Options(TypedDict, total=False):
+class ImplOptions(TypedDict, total=False):
     """The options of `hookimpl` that make no difference to an implementation's type."""
 
     tryfirst: bool
@@ -90,27 +90,27 @@ class Implementing(Generic[P, R, Hook_co]):
 
 @overload
 def implements(
-    hook: Callable[P, Any], /, *, wrapper: Literal[True], **options: Unpack[Options]
+    hook: Callable[P, Any], /, *, wrapper: Literal[True], **options: Unpack[ImplOptions]
 ) -> Implementing[P, Iterator[None], Callable[P, Any]]: ...
 @overload
 def implements(
-    hook: Callable[P, Any], /, *, hookwrapper: Literal[True], **options: Unpack[Options]
+    hook: Callable[P, Any], /, *, hookwrapper: Literal[True], **options: Unpack[ImplOptions]
 ) -> Implementing[P, Iterator[None], Callable[P, Any]]: ...
 @overload
 def implements(
-    hook: Callable[P, Coroutine[Any, Any, list[R]]], /, **options: Unpack[Options]
+    hook: Callable[P, Coroutine[Any, Any, list[R]]], /, **options: Unpack[ImplOptions]
 ) -> Implementing[P, R | list[R] | Awaitable[R | list[R] | None] | None, Callable[P, Any]]: ...
 @overload
 def implements(
-    hook: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[Options]
+    hook: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[ImplOptions]
 ) -> Implementing[P, R | Awaitable[R | None] | None, Callable[P, Any]]: ...
 @overload
 def implements(
-    hook: Callable[P, list[R]], /, **options: Unpack[Options]
+    hook: Callable[P, list[R]], /, **options: Unpack[ImplOptions]
 ) -> Implementing[P, R | list[R] | None, Callable[P, Any]]: ...
 @overload
 def implements(
-    hook: Callable[P, R], /, **options: Unpack[Options]
+    hook: Callable[P, R], /, **options: Unpack[ImplOptions]
 ) -> Implementing[P, R | None, Callable[P, Any]]: ...
 def implements(hook: Callable[..., Any], /, **options: Any) -> Any:
     """Mark an implementation by a reference to its hook point, as in `@implements(app.price)`.

@@ -22,7 +22,7 @@ _ITEMS = "__hotplug_items__"
 
 
 @dataclasses.dataclass
-class Item:
+class TopLevelValue:
     """One value that top-level code has handed over, with the place of the call."""
 
     caller: str
@@ -73,11 +73,11 @@ def hand_over(caller: str, value: object) -> None:
         raise UsageError(
             f"{caller} works only while a plugin loads; import {module} at the plugin's top"
         )
-    item = Item(caller, value, frame.f_code.co_filename, frame.f_lineno)
+    item = TopLevelValue(caller, value, frame.f_code.co_filename, frame.f_lineno)
     frame.f_globals.setdefault(_ITEMS, []).append(item)
 
 
-def take(plugin: Generation, caller: str) -> list[Item]:
+def take(plugin: Generation, caller: str) -> list[TopLevelValue]:
     """Return what a plugin's top-level code has handed over through one function."""
     items = [item for module in modules_of(plugin) for item in vars(module).get(_ITEMS, ())]
     own = [item for item in items if item.caller == caller and item.plugin in (None, plugin.label)]

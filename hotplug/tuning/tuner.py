@@ -26,7 +26,7 @@ from hotplug.tuning.recorder import TOLERANCE, check_tolerance
 from hotplug.tuning.results import Dropped, Tuning
 from hotplug.tuning.router import Router
 from hotplug.tuning.winners import identity
-from hotplug.tuning.winners.candidates import REFERENCE, Candidate, candidates
+from hotplug.tuning.winners.candidates import REFERENCE, Contender, candidates
 from hotplug.tuning.winners.entries import StoredWinner
 from hotplug.values.copying import Arguments
 
@@ -92,7 +92,7 @@ class Tuner:
         self.result = Tuning(hook, options.tolerance)
         self.unsaved: list[StoredWinner] = []
         """The winners, if the cache could not take them."""
-        self._hung: list[Candidate] = []
+        self._hung: list[Contender] = []
         # If there is nothing to race, refuse now, before any input is gathered.
         self._competitors(self._registry.current)
 
@@ -172,16 +172,16 @@ class Tuner:
         self,
         workload: Hashable,
         samples: list[Arguments],
-        competitors: list[Candidate],
-        incumbent: Candidate,
+        competitors: list[Contender],
+        incumbent: Contender,
         runner: Runner,
     ) -> list[StoredWinner]:
-        def drop(candidate: Candidate, failure: Failed) -> None:
+        def drop(candidate: Contender, failure: Failed) -> None:
             if isinstance(failure, Hung):
                 self._hung.append(candidate)
             self.result.dropped.append(Dropped(workload, *candidate[:2], str(failure)))
 
-        def is_barred(candidate: Candidate) -> bool:
+        def is_barred(candidate: Contender) -> bool:
             hangs = Counter(each.strategy for each in self._hung)[candidate.strategy]
             if barred := hangs >= _MAX_HANGS or any(each is candidate for each in self._hung):
                 drop(candidate, Failed("not tried, because it hung earlier in this tuning"))
@@ -234,11 +234,11 @@ class Tuner:
             raise HotplugError(f"{latest.name} changed while its inputs were taken; tune again")
         self.spec = latest
 
-    def _strategies(self, commit: Commit) -> list[Candidate]:
+    def _strategies(self, commit: Commit) -> list[Contender]:
         impls = call_order(commit.providers, self.spec.name)
         return candidates([impl for impl in impls if not impl.wraps])
 
-    def _competitors(self, commit: Commit) -> list[Candidate]:
+    def _competitors(self, commit: Commit) -> list[Contender]:
         if found := self._strategies(commit):
             return [REFERENCE, *found]
         raise HotplugError(

@@ -13,7 +13,7 @@ import pytest
 from hotplug.control import protocol
 from hotplug.fleet import connection, frames
 from hotplug.fleet import fleet as fleet_module
-from hotplug.fleet.frames import Frame, Kind
+from hotplug.fleet.frames import FrameKind, RelayFrame
 
 from support.common import HOTPLUG, saying, wait_until, write
 from support.fleet import as_json, script
@@ -25,7 +25,7 @@ PROCESS = {"pid": 7, "name": "app", "program": "p", "cwd": "/", "started": 0, "s
 
 def listing(**changes):
     data = protocol.encode({"processes": [PROCESS | changes]})
-    return GREETING + Frame(Kind.LIST, data=data).encode()
+    return GREETING + RelayFrame(FrameKind.LIST, data=data).encode()
 
 
 def answering_with(machine, first, reply=b"", times=1):
@@ -37,7 +37,7 @@ def answering_with(machine, first, reply=b"", times=1):
     while b'"op"' not in heard and (data := os.read(0, 999)):
         heard += data
     for _ in range({times}):
-        os.write(1, {Frame(Kind.DATA, 1, reply).encode()!r})
+        os.write(1, {RelayFrame(FrameKind.DATA, 1, reply).encode()!r})
     while os.read(0, 999):
         pass
     """
@@ -232,10 +232,10 @@ def test_the_relay_opens_only_listed_sockets_and_ends_when_it_hears_nothing(host
         args = {"name": "profile", "options": {"duration": 300}}
         request = protocol.encode({"version": 1, "op": "instrument", "args": args})
         for channel, name in enumerate([str(socket), socket.name], 1):
-            relay.stdin.write(Frame(Kind.OPEN, channel, name.encode()).encode())
-            relay.stdin.write(Frame(Kind.DATA, channel, request).encode())
+            relay.stdin.write(RelayFrame(FrameKind.OPEN, channel, name.encode()).encode())
+            relay.stdin.write(RelayFrame(FrameKind.DATA, channel, request).encode())
         sent = frames.take_frames(bytearray(relay.stdout.read().removeprefix(GREETING)))
-    assert [frame.kind for frame in sent if frame.channel == 1] == [Kind.CLOSE]
+    assert [frame.kind for frame in sent if frame.channel == 1] == [FrameKind.CLOSE]
     assert any(b"attached" in frame.data for frame in sent if frame.channel == 2)
     assert json.loads(sent[0].data)["processes"][0]["pid"] == os.getpid()
     wait_until(lambda: not hosts()[0]["instruments"])

@@ -17,7 +17,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 _UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError)
 
 
-class Import(NamedTuple):
+class NeededImport(NamedTuple):
     """One import statement for one name."""
 
     module: str
@@ -28,7 +28,7 @@ class Annotator:
     """Writes the signatures of one new plugin, and collects their imports."""
 
     def __init__(self, taken: set[str]) -> None:
-        self._names: dict[str, set[Import]] = {name: set() for name in taken}
+        self._names: dict[str, set[NeededImport]] = {name: set() for name in taken}
 
     def signature(self, parameters: str, source: dict[str, Any] | None) -> str:
         """Return `(parameters) -> result`. `source` has the declaration's file, name and line."""
@@ -52,7 +52,9 @@ class Annotator:
             standard.add(_from("typing", "TYPE_CHECKING"))
         return _statements(standard), _statements(others)
 
-    def _usable(self, node: ast.expr | None, bindings: dict[str, set[Import]]) -> ast.expr | None:
+    def _usable(
+        self, node: ast.expr | None, bindings: dict[str, set[NeededImport]]
+    ) -> ast.expr | None:
         try:
             node = node and _Unquoted().visit(node)
         except SyntaxError:
@@ -94,7 +96,7 @@ def module_of(path: str) -> str:
     return ".".join(parts).removesuffix(".__init__")
 
 
-def _declaration(source: dict[str, Any]) -> tuple[Function, dict[str, set[Import]]] | None:
+def _declaration(source: dict[str, Any]) -> tuple[Function, dict[str, set[NeededImport]]] | None:
     try:
         with open(source["file"], "rb") as file:
             tree = ast.parse(file.read())
@@ -106,7 +108,7 @@ def _declaration(source: dict[str, Any]) -> tuple[Function, dict[str, set[Import
     module = source.get("module") or "__main__"
     module = module_of(source["file"]) if module in ("__main__", "__mp_main__") else module
     is_package = os.path.basename(source["file"]) == "__init__.py"
-    bindings: dict[str, set[Import]] = {}
+    bindings: dict[str, set[NeededImport]] = {}
     for name, found in _bindings(tree, module, module if is_package else module.rpartition(".")[0]):
         # `import a.b` and `import a.c` both bind `a`. Otherwise the first binding counts.
         if name not in bindings or found.statement.startswith(f"import {name}."):
@@ -114,13 +116,13 @@ def _declaration(source: dict[str, Any]) -> tuple[Function, dict[str, set[Import
     return min(named, key=lambda node: abs(node.lineno - source["line"])), bindings
 
 
-def _bindings(block: ast.AST, module: str, package: str) -> Iterator[tuple[str, Import]]:
+def _bindings(block: ast.AST, module: str, package: str) -> Iterator[tuple[str, NeededImport]]:
     """Yield the names at a module's top level, each with the way for a plugin to import it."""
     for node in ast.iter_child_nodes(block):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 name = alias.asname or alias.name.partition(".")[0]
-                yield name, Import(alias.name, f"import {ast.unparse(alias)}")
+                yield name, NeededImport(alias.name, f"import {ast.unparse(alias)}")
         elif isinstance(node, ast.ImportFrom):
             if node.level <= len(package.split(".")) * bool(package):
                 written = "." * node.level + (node.module or "")
@@ -135,13 +137,13 @@ def _bindings(block: ast.AST, module: str, package: str) -> Iterator[tuple[str, 
             yield from _bindings(node, module, package)
 
 
-def _from(module: str, name: str) -> Import:
+def _from(module: str, name: str) -> NeededImport:
     if module.startswith("hotplug_plugins"):
         module = "." + module.partition(".")[2]
-    return Import(module, f"from {module} import {name}")
+    return NeededImport(module, f"from {module} import {name}")
 
 
-def _statements(imports: set[Import]) -> list[str]:
+def _statements(imports: set[NeededImport]) -> list[str]:
     """Sort imports as isort does, with one statement for all the names of a module."""
     lines = sorted(each.statement for each in imports if each.statement.startswith("import "))
     names: dict[str, list[str]] = {}

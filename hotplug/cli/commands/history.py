@@ -13,7 +13,7 @@ from hotplug.base import log
 from hotplug.base.text import some
 from hotplug.cli import histories, output, remote
 from hotplug.cli.histories import ProgramHistory, Row
-from hotplug.cli.scope import Scope, scope_options
+from hotplug.cli.scope import CommandScope, scope_options
 from hotplug.control import identity
 from hotplug.host.state.history import SHOWN_DIGITS
 
@@ -25,7 +25,7 @@ _STYLES = {"+": "green", "-": "red", "@": "cyan"}
 @click.option("--diff", is_flag=True, help="Show what each source changed.")
 @scope_options
 @remote.json_option
-def history(name: str, diff: bool, scope: Scope, as_json: bool) -> None:
+def history(name: str, diff: bool, scope: CommandScope, as_json: bool) -> None:
     """List the last 10 sources of a plugin that served.
 
     The newest comes first. `hotplug rollback NAME --to SHA256` goes back to any of them.
@@ -79,7 +79,7 @@ def _time(row: Row) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
 
 
-def _add_diffs(scope: Scope, found: ProgramHistory, name: str) -> None:
+def _add_diffs(scope: CommandScope, found: ProgramHistory, name: str) -> None:
     """Give each row a "diff" against the source before it, or `None` if there is none."""
     exchange = scope.ask_one(found.fullest, "history", {"name": name, "texts": True})
     exchange.check()

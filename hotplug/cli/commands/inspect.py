@@ -14,7 +14,7 @@ from hotplug.cli import output
 from hotplug.cli.options import F
 from hotplug.cli.remote import ProcessInfo, Program, json_option
 from hotplug.cli.remote_instrument import Attached
-from hotplug.cli.scope import Scope, scope_options
+from hotplug.cli.scope import CommandScope, scope_options
 from hotplug.cli.views import instruments
 from hotplug.control import identity
 from hotplug.control.answers import Answers
@@ -60,7 +60,7 @@ def _duration_option(default: str) -> Callable[[F], F]:
 @click.option("--libraries", is_flag=True, help="Show the calls inside installed packages too.")
 @scope_options
 @json_option
-def trace(scope: Scope, as_json: bool, count: int | None, **options: Any) -> None:
+def trace(scope: CommandScope, as_json: bool, count: int | None, **options: Any) -> None:
     """Show each call of a function or hook point, and its tree.
 
     TARGET is module:qualname or the name of a hook point. Both may have globs, and a plugin's
@@ -152,7 +152,7 @@ def _sum_up(attached: Attached, shown: int, is_filtered: bool) -> None:
 )
 @scope_options
 @json_option
-def top(scope: Scope, as_json: bool, duration: float | None, **options: Any) -> None:
+def top(scope: CommandScope, as_json: bool, duration: float | None, **options: Any) -> None:
     """Watch each plugin's calls, times and errors, and hot lines.
 
     \b
@@ -207,7 +207,7 @@ def _snapshots(attached: Attached) -> Iterator[dict[str, Any]]:
 @click.option("--locals", "with_locals", is_flag=True, help="Show each frame's variables.")
 @scope_options
 @json_option
-def stacks(scope: Scope, as_json: bool, with_locals: bool) -> None:
+def stacks(scope: CommandScope, as_json: bool, with_locals: bool) -> None:
     """Show where every thread, asyncio task and greenlet is, now.
 
     \b
@@ -243,7 +243,7 @@ def stacks(scope: Scope, as_json: bool, with_locals: bool) -> None:
 )
 @scope_options
 @json_option
-def memory(scope: Scope, as_json: bool, **options: Any) -> None:
+def memory(scope: CommandScope, as_json: bool, **options: Any) -> None:
     """Show which lines make memory grow, or give free memory back.
 
     Code that allocates much runs many times slower while it is watched, so keep -d short.

@@ -10,7 +10,7 @@ import click
 
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.cli import output, remote
-from hotplug.cli.scope import Scope, scope_options
+from hotplug.cli.scope import CommandScope, scope_options
 from hotplug.control import client, identity
 from hotplug.health import program
 from hotplug.health.model import MAX_ERRORS, Health, error_share
@@ -31,7 +31,7 @@ _max_errors_option = click.option(
 @_max_errors_option
 @scope_options
 @remote.json_option
-def health(ready: bool, max_errors: float, scope: Scope, as_json: bool) -> None:
+def health(ready: bool, max_errors: float, scope: CommandScope, as_json: bool) -> None:
     """List what is wrong, and exit with 1 if anything is.
 
     \b
@@ -72,7 +72,7 @@ def _print_problems(found: Health) -> None:
 )
 @_max_errors_option
 @scope_options
-def metrics(listen: str | None, max_errors: float, scope: Scope) -> None:
+def metrics(listen: str | None, max_errors: float, scope: CommandScope) -> None:
     """Print or serve the program's metrics for Prometheus.
 
     Calls are counted and timed only if the program runs with --metrics.

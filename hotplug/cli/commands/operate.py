@@ -9,7 +9,7 @@ import click
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.base.text import some
 from hotplug.cli import histories, output, remote
-from hotplug.cli.scope import Scope, scope_options
+from hotplug.cli.scope import CommandScope, scope_options
 from hotplug.cli.views.outcome import conclude
 from hotplug.control import changes
 from hotplug.control.answers import Answers
@@ -28,7 +28,9 @@ _name = click.argument("name", shell_complete=remote.complete_plugin)
 )
 @scope_options
 @remote.json_option
-def reload(name: str | None, wait: bool, batch: int | None, scope: Scope, as_json: bool) -> None:
+def reload(
+    name: str | None, wait: bool, batch: int | None, scope: CommandScope, as_json: bool
+) -> None:
     """Apply what is on disk, and wait.
 
     With NAME, load that plugin even if its bytes are the same, and end its rollback or its
@@ -68,7 +70,7 @@ def reload(name: str | None, wait: bool, batch: int | None, scope: Scope, as_jso
 @click.option("--force", is_flag=True, help="Make it live even if it has been rejected.")
 @scope_options
 @remote.json_option
-def promote(name: str, force: bool, scope: Scope, as_json: bool) -> None:
+def promote(name: str, force: bool, scope: CommandScope, as_json: bool) -> None:
     """End a plugin's trial, and make the new source live.
 
     \b
@@ -99,7 +101,7 @@ def promote(name: str, force: bool, scope: Scope, as_json: bool) -> None:
 @click.option("--to", metavar="SHA256", help="A source that `history` lists; a prefix will do.")
 @scope_options
 @remote.json_option
-def rollback(name: str, to: str | None, scope: Scope, as_json: bool) -> None:
+def rollback(name: str, to: str | None, scope: CommandScope, as_json: bool) -> None:
     """Go back to a plugin's previous good source.
 
     It is loaded as a new generation, and serves until the file changes again. A second rollback
@@ -151,7 +153,7 @@ def _mention_older_sources(program: remote.Program, name: str) -> None:
 @_name
 @scope_options
 @remote.json_option
-def disable(name: str, scope: Scope, as_json: bool) -> None:
+def disable(name: str, scope: CommandScope, as_json: bool) -> None:
     """Unload a plugin without touching its file.
 
     \b
@@ -165,7 +167,7 @@ def disable(name: str, scope: Scope, as_json: bool) -> None:
 @_name
 @scope_options
 @remote.json_option
-def enable(name: str, scope: Scope, as_json: bool) -> None:
+def enable(name: str, scope: CommandScope, as_json: bool) -> None:
     """Load a disabled plugin again.
 
     \b
@@ -175,5 +177,5 @@ def enable(name: str, scope: Scope, as_json: bool) -> None:
     _apply(scope, "enable", name, as_json)
 
 
-def _apply(scope: Scope, op: str, name: str, as_json: bool) -> None:
+def _apply(scope: CommandScope, op: str, name: str, as_json: bool) -> None:
     conclude(scope.gather(lambda program: changes.send(program, op, {"name": name})), name, as_json)

@@ -16,7 +16,7 @@ from hotplug.base.text import counted
 from hotplug.cli import options, output, remote
 from hotplug.cli.options import F
 from hotplug.cli.remote_instrument import Attached
-from hotplug.cli.scope import Scope, scope_options
+from hotplug.cli.scope import CommandScope, scope_options
 from hotplug.cli.views import profile_report
 from hotplug.cli.views.profile_report import OutputOptions
 from hotplug.control import identity
@@ -97,7 +97,7 @@ def _setting(pair: str) -> tuple[str, Any]:
 @click.option("-d", "--duration", type=float, metavar="S", help="Seconds.  [default: 10]")
 @_output_options
 @scope_options
-def profile(scope: Scope, **flags: Any) -> None:
+def profile(scope: CommandScope, **flags: Any) -> None:
     """Show where a running program's time goes.
 
     Samples all threads of all its processes, prints the time by plugin, generation and line, and

@@ -11,7 +11,7 @@ import click
 from hotplug.base.errors import HotplugError, UsageError, did_you_mean
 from hotplug.base.text import counted, some
 from hotplug.cli import output, remote
-from hotplug.cli.scope import Scope, fleet_options, scope_options
+from hotplug.cli.scope import CommandScope, fleet_options, scope_options
 from hotplug.cli.views import plugin_table
 from hotplug.cli.views.plugin_table import Json
 from hotplug.control import client, identity
@@ -25,7 +25,7 @@ _MAX_DIFFERENCES = 10
 @click.command()
 @fleet_options
 @remote.json_option
-def ps(scope: Scope, as_json: bool) -> None:
+def ps(scope: CommandScope, as_json: bool) -> None:
     """List the running programs.
 
     \b
@@ -77,7 +77,7 @@ def _age(seconds: float) -> str:
 )
 @scope_options
 @remote.json_option
-def status(name: str | None, with_args: bool, scope: Scope, as_json: bool) -> None:
+def status(name: str | None, with_args: bool, scope: CommandScope, as_json: bool) -> None:
     """Show plugins and their problems, in every worker.
 
     \b
@@ -114,7 +114,7 @@ def _unanswered(answers: Answers) -> list[object]:
     return [w.identity | {"error": str(error)} if w.machine else w.pid for w, error in faults]
 
 
-def _differences(scope: Scope, name: str | None) -> list[Json]:
+def _differences(scope: CommandScope, name: str | None) -> list[Json]:
     results = scope.ask("trials", {"name": name}).results
     return [it | each.identity for each in results for it in results[each]["differences"]]
 
@@ -183,7 +183,7 @@ def _each(words: Iterable[str]) -> str:
 @click.option("-f", "--follow", is_flag=True, help="Go on printing events until Ctrl-C.")
 @scope_options
 @remote.json_option
-def events(follow: bool, scope: Scope, as_json: bool) -> None:
+def events(follow: bool, scope: CommandScope, as_json: bool) -> None:
     """Show the history of loads.
 
     With --follow, --json prints one object a line.

@@ -8,10 +8,10 @@ import functools
 from typing import Any
 
 from hotplug.extensions.inplace import codes, constants, headers, live
-from hotplug.extensions.inplace.comparison import Match
+from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Item, dotted
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.patching.attributes import ABSENT, is_a
 
 _READ_WHEN_A_CLASS_IS_MADE = (
@@ -22,7 +22,7 @@ _INDIFFERENT_TO_METHODS = ("builtins", "abc", "enum", "typing", "pydantic.", "dj
 """The metaclasses and `__init_subclass__` methods of these modules ignore a plain method."""
 
 
-def plan_addition(plan: Plan, item: Item, namespace: Namespace) -> None:
+def plan_addition(plan: PatchPlan, item: Item, namespace: Namespace) -> None:
     with headers.reporting_errors(plan, item):
         if item.context.classes:
             _plan_method(plan, item, namespace)
@@ -37,7 +37,7 @@ def plan_addition(plan: Plan, item: Item, namespace: Namespace) -> None:
         raise plan.new.refusal(item.line, f"this import gives {item.name} another meaning")
 
 
-def plan_docstring(plan: Plan, match: Match, namespace: Namespace) -> None:
+def plan_docstring(plan: PatchPlan, match: ItemPair, namespace: Namespace) -> None:
     names: Namespace = {}
     if ast.get_docstring(match.new.node, clean=False) is not None:
         exec(compile(ast.Module(match.new.node.body[:1], []), "<hotplug>", "exec"), {}, names)
@@ -49,7 +49,7 @@ def plan_docstring(plan: Plan, match: Match, namespace: Namespace) -> None:
         plan.set(owner, "__doc__", names.get("__doc__"))
 
 
-def plan_class_lines(plan: Plan, namespace: Namespace) -> None:
+def plan_class_lines(plan: PatchPlan, namespace: Namespace) -> None:
     """Move each class's `__firstlineno__`, by which `inspect` finds it from Python 3.13."""
     for key, item in plan.new.outline.items.items():
         if item.kind == "class" and (was := plan.old.outline.items[key].line) != item.line:
@@ -58,7 +58,7 @@ def plan_class_lines(plan: Plan, namespace: Namespace) -> None:
                 plan.set(found, "__firstlineno__", item.line)
 
 
-def _value_of(plan: Plan, item: Item, namespace: Namespace) -> Any:
+def _value_of(plan: PatchPlan, item: Item, namespace: Namespace) -> Any:
     if item.kind == "import":
         return headers.run_import(plan, item, namespace)
     if item.kind == "constant":
@@ -66,7 +66,7 @@ def _value_of(plan: Plan, item: Item, namespace: Namespace) -> Any:
     return _new_function(plan, item, namespace, {})
 
 
-def _new_function(plan: Plan, item: Item, namespace: Namespace, siblings: Namespace) -> Any:
+def _new_function(plan: PatchPlan, item: Item, namespace: Namespace, siblings: Namespace) -> Any:
     if decorator := headers.unknown_decorator(plan, item, namespace):
         why = f"{item.qualname}() is new, and its decorator @{ast.unparse(decorator)} would run"
         raise plan.new.refusal(item.line, why)
@@ -82,7 +82,7 @@ def _new_function(plan: Plan, item: Item, namespace: Namespace, siblings: Namesp
     return value
 
 
-def _plan_method(plan: Plan, item: Item, namespace: Namespace) -> None:
+def _plan_method(plan: PatchPlan, item: Item, namespace: Namespace) -> None:
     owner, name = headers.owner_of(item, namespace), headers.stored_name(item)
     if owner is None:
         why = f"the program has no class {item.context.classes[-1].name} to add {item.name}() to"

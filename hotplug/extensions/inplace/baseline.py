@@ -14,14 +14,14 @@ from hotplug.base.process_age import process_start
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Item
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.patching import layers, running
 
 _BYTECODE_HEADER = 16
 _SET_BY_THE_COMPILER = ("__firstlineno__", "__static_attributes__")
 
 
-def reconstruct(disk: Source, changed_at: float, namespace: Namespace) -> Source | None:
+def reconstruct(disk: FileVersion, changed_at: float, namespace: Namespace) -> FileVersion | None:
     """Return a source that stands for what was imported, or `None` if there is no telling.
 
     If only function bodies have changed since, that is the text on disk with the imported code.
@@ -49,7 +49,7 @@ def reconstruct(disk: Source, changed_at: float, namespace: Namespace) -> Source
     return None
 
 
-class EarlierBodies(Source):
+class EarlierBodies(FileVersion):
     """The text on disk, with the code of an earlier version that had other function bodies."""
 
 

@@ -9,11 +9,11 @@ from types import CodeType, FunctionType
 
 from hotplug.extensions.inplace import codes, free_variables, live, signatures
 from hotplug.extensions.inplace.codes import Pair
-from hotplug.extensions.inplace.comparison import Match
+from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition
 from hotplug.extensions.inplace.modules import CodeIndex, EarlierCode
 from hotplug.extensions.inplace.outline import dump
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.patching import layers, running
 from hotplug.patching.attributes import ABSENT, is_a
 
@@ -21,7 +21,7 @@ from hotplug.patching.attributes import ABSENT, is_a
 class BodyPlanner:
     """Adds the functions that both versions have to a plan. A place is an index in `_pairs`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PatchPlan) -> None:
         self._plan, self._file = plan, plan.file
         found = {f for each in self._file.namespaces for f in live.functions_by_name(each)}
         self._functions = self._file.own(found | set(self._file.functions))
@@ -52,7 +52,7 @@ class BodyPlanner:
                 self._note_change(pair, functions)
         self._carry_earlier_code()
 
-    def _match_of(self, pair: Pair) -> Match | None:
+    def _match_of(self, pair: Pair) -> ItemPair | None:
         is_defined = pair.new and not codes.is_nested(pair.new)
         return self._matches.get(codes.start_of(pair.new)) if pair.new and is_defined else None
 
@@ -66,7 +66,7 @@ class BodyPlanner:
         match = self._match_of(pair)
         return bool(match and not self._has_same_header_text(match) and signatures.differ(match))
 
-    def _has_same_header_text(self, match: Match) -> bool:
+    def _has_same_header_text(self, match: ItemPair) -> bool:
         """This spares comparing the trees of most signatures."""
         old, new = (
             lines[item.node.lineno - 1 : item.node.body[0].lineno]
@@ -118,12 +118,12 @@ class BodyPlanner:
 
     # Functions and methods that top-level code defines.
 
-    def _plan_definition(self, pair: Pair, match: Match, functions: list[FunctionType]) -> None:
+    def _plan_definition(self, pair: Pair, match: ItemPair, functions: list[FunctionType]) -> None:
         if pair.is_changed or signatures.differ(match):
             self._check_defined(match, functions)
             signatures.plan(self._plan, pair, match, functions)
 
-    def _check_defined(self, match: Match, functions: list[FunctionType]) -> None:
+    def _check_defined(self, match: ItemPair, functions: list[FunctionType]) -> None:
         (old, new), line = match, self._plan.running_line
         if line is not None and line <= max(old.line, old.context.loop_end):
             why = f"the running top-level code has not yet defined {new.qualname}()"

@@ -6,12 +6,12 @@ import ast
 from typing import NamedTuple
 
 from hotplug.extensions.inplace.outline import Item, Key, dump
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 
 _NOUNS = {"function": "function", "class": "class", "import": "import of", "constant": "constant"}
 
 
-class Match(NamedTuple):
+class ItemPair(NamedTuple):
     """One item in both versions."""
 
     old: Item
@@ -21,16 +21,16 @@ class Match(NamedTuple):
 class Edit(NamedTuple):
     """How two versions differ, if their text gives no reason to refuse."""
 
-    old: Source
-    new: Source
-    functions: list[Match]
+    old: FileVersion
+    new: FileVersion
+    functions: list[ItemPair]
     """These are all that both versions have. Their code tells which have changed."""
-    constants: list[Match]
-    docstrings: list[Match]
+    constants: list[ItemPair]
+    docstrings: list[ItemPair]
     added: list[Item]
 
 
-def compare(old: Source, new: Source) -> Edit:
+def compare(old: FileVersion, new: FileVersion) -> Edit:
     """Raises `LoadError` for a difference that needs a restart."""
     before, after = old.outline.items, new.outline.items
     removed = {key: item for key, item in before.items() if key not in after}
@@ -41,7 +41,7 @@ def compare(old: Source, new: Source) -> Edit:
     for key, item in removed.items():
         raise new.refusal(_line_after(key, old, new), f"{_describe(item)} was removed")
     _check_order(old, new)
-    matches = [Match(item, after[key]) for key, item in before.items()]
+    matches = [ItemPair(item, after[key]) for key, item in before.items()]
     return Edit(
         old,
         new,
@@ -52,7 +52,7 @@ def compare(old: Source, new: Source) -> Edit:
     )
 
 
-def _why_not_added(item: Item, removed: list[Item], new: Source) -> str | None:
+def _why_not_added(item: Item, removed: list[Item], new: FileVersion) -> str | None:
     was = next((each for each in removed if item.name and each.qualname == item.qualname), None)
     if was and was.kind == item.kind == "function" and _differ_in_decorators(was, item):
         return f"a decorator of {item.qualname}() has changed"
@@ -78,13 +78,13 @@ def _why_not_added(item: Item, removed: list[Item], new: Source) -> str | None:
     return None
 
 
-def _is_in_a_function_header(line: int, source: Source) -> bool:
+def _is_in_a_function_header(line: int, source: FileVersion) -> bool:
     """Whether a line is a function's own. The patch evaluates those that are new or changed."""
     key = source.outline.key_at(line)
     return key is not None and source.outline.items[key].kind == "function"
 
 
-def _check_order(old: Source, new: Source) -> None:
+def _check_order(old: FileVersion, new: FileVersion) -> None:
     before = list(old.outline.items)
     after = [key for key in new.outline.items if key in old.outline.items]
     if before == after:
@@ -97,14 +97,14 @@ def _check_order(old: Source, new: Source) -> None:
             raise new.refusal(line, "top-level statements have changed their order")
 
 
-def _may_move(item: Item, source: Source) -> bool:
+def _may_move(item: Item, source: FileVersion) -> bool:
     """Whether an item does the same wherever it stands."""
     if item.kind not in ("function", "constant") or getattr(item.node, "decorator_list", None):
         return False
     return source.outline.count(item.qualname) == 1 and not source.usage.top_level_read(item.name)
 
 
-def _line_after(key: Key, old: Source, new: Source) -> int:
+def _line_after(key: Key, old: FileVersion, new: FileVersion) -> int:
     """Return the line of the new version at which a removed item would have stood."""
     keys, kept = list(old.outline.items), new.outline.items
     index = keys.index(key)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from hotplug.base import paths
 from hotplug.extensions.inplace import headers, live
-from hotplug.extensions.inplace.comparison import Match
+from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition, Dependents
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.modules import ImportedFile, mentioning
 from hotplug.extensions.inplace.outline import Item
-from hotplug.extensions.inplace.plan import Plan
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.plan import PatchPlan
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.extensions.inplace.usage import FromImport, Use
 from hotplug.patching import attributes
 from hotplug.patching.attributes import is_a
@@ -32,7 +32,7 @@ class Binding(NamedTuple):
     name: str
 
 
-def plan_constant(plan: Plan, match: Match, namespace: Namespace) -> None:
+def plan_constant(plan: PatchPlan, match: ItemPair, namespace: Namespace) -> None:
     item = match.new
     if why := _why_not_constant(plan, match, namespace):
         raise plan.new.refusal(item.line, why)
@@ -53,7 +53,7 @@ def plan_constant(plan: Plan, match: Match, namespace: Namespace) -> None:
     plan.readers += readers
 
 
-def check_new_readers(plan: Plan, together: list[Plan]) -> None:
+def check_new_readers(plan: PatchPlan, together: list[PatchPlan]) -> None:
     """Refuse if another file of the same save gains a default such as `config.RATE`."""
     for item in (match.new for match in plan.edit.constants):
         for other in (each for each in together if each is not plan):
@@ -64,12 +64,12 @@ def check_new_readers(plan: Plan, together: list[Plan]) -> None:
                     raise plan.new.refusal(item.line, f"{why} {item.name}")
 
 
-def _top_level_uses(source: Source, name: str) -> list[Use]:
+def _top_level_uses(source: FileVersion, name: str) -> list[Use]:
     uses = source.usage.uses.get(name, []) if source.mentions(name) else []
     return [use for use in uses if not use.position.owner]
 
 
-def plan_new_name(plan: Plan, item: Item, namespace: Namespace, value: object) -> None:
+def plan_new_name(plan: PatchPlan, item: Item, namespace: Namespace, value: object) -> None:
     """Bind a new name, also in the modules that import `*` from this one."""
     if item.name.isupper() and (holder := _settings_holder(plan, namespace)):
         why = f"{item.name} is new, and {holder} has already copied this module's settings"
@@ -87,7 +87,7 @@ def plan_new_name(plan: Plan, item: Item, namespace: Namespace, value: object) -
             pending.append(importer)
 
 
-def _why_not_constant(plan: Plan, match: Match, namespace: Namespace) -> str | None:
+def _why_not_constant(plan: PatchPlan, match: ItemPair, namespace: Namespace) -> str | None:
     name, line = match.new.name, plan.running_line
     if name not in namespace or (line is not None and line <= match.old.line):
         return (
@@ -104,7 +104,7 @@ def _why_not_constant(plan: Plan, match: Match, namespace: Namespace) -> str | N
     return None
 
 
-def _with_copies(plan: Plan, original: Binding) -> list[Binding]:
+def _with_copies(plan: PatchPlan, original: Binding) -> list[Binding]:
     found, value = [original], original.namespace[original.name]
     for _, namespace, name in found:
         wanted = [name, "*"] if _is_exported(namespace, name) else [name]
@@ -120,19 +120,19 @@ def _with_copies(plan: Plan, original: Binding) -> list[Binding]:
     return found
 
 
-def _check_copy(plan: Plan, name: str, copy: Binding, statement: FromImport) -> None:
+def _check_copy(plan: PatchPlan, name: str, copy: Binding, statement: FromImport) -> None:
     source = copy.file.serving
     if source and source.usage.bindings[copy.name] > (statement.name != "*"):
         why = f"{source.place(statement.line)} imports {name}, and that module assigns it as well"
         raise plan.new.refusal(_line_of(plan, name), why)
 
 
-def _line_of(plan: Plan, name: str) -> int:
+def _line_of(plan: PatchPlan, name: str) -> int:
     return next(match.new.line for match in plan.edit.constants if match.new.name == name)
 
 
 def _importers(
-    plan: Plan, exporter: Namespace, name: str
+    plan: PatchPlan, exporter: Namespace, name: str
 ) -> Iterator[tuple[ImportedFile, Namespace, FromImport]]:
     """Yield each top-level statement that imports a name, or `*`, from a module."""
     for file, source in mentioning(plan.files, name):
@@ -148,7 +148,7 @@ def _is_exported(namespace: Namespace, name: str) -> bool:
     return name in namespace["__all__"] if "__all__" in namespace else not name.startswith("_")
 
 
-def _readers(plan: Plan, item: Item, binding: Binding) -> Iterator[Definition]:
+def _readers(plan: PatchPlan, item: Item, binding: Binding) -> Iterator[Definition]:
     """Yield the functions that read a name. Refuse if top-level code has kept its value."""
     for file, source in mentioning(plan.files, binding.name):
         for use in source.usage.uses.get(binding.name, ()):
@@ -174,7 +174,7 @@ def _reads_again(use: Use, file: ImportedFile) -> bool:
     return use.position.is_in_loop and line is not None and line <= use.position.ends_at
 
 
-def _other_holder(plan: Plan, name: str, namespace: Namespace) -> str | None:
+def _other_holder(plan: PatchPlan, name: str, namespace: Namespace) -> str | None:
     """Name what has a copy of this constant outside the covered files, as settings objects do."""
     for table in _tables_with_copies(plan, {name: namespace[name]}):
         if "__builtins__" in table:
@@ -187,12 +187,12 @@ def _other_holder(plan: Plan, name: str, namespace: Namespace) -> str | None:
     return None
 
 
-def _settings_holder(plan: Plan, namespace: Namespace) -> str | None:
+def _settings_holder(plan: PatchPlan, namespace: Namespace) -> str | None:
     tables = _tables_with_copies(plan, _settings(namespace))
     return next(filter(None, (_describe_settings(table, namespace) for table in tables)), None)
 
 
-def _tables_with_copies(plan: Plan, values: Namespace) -> Iterator[Any]:
+def _tables_with_copies(plan: PatchPlan, values: Namespace) -> Iterator[Any]:
     """Yield the dictionaries, outside the covered files, that have any of these very entries."""
     known = [values, *plan.bound.values(), *(n for file in plan.files for n in file.namespaces)]
     ids = set(map(id, known))

@@ -11,13 +11,13 @@ from types import CodeType
 
 from hotplug.extensions.inplace import codes
 from hotplug.extensions.inplace.outline import Function, dotted, first_line
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 
 _CLASS = "the class goes here"
 
 
 def fitted(
-    code: CodeType, wanted: tuple[str, ...], source: Source, owner: type | None
+    code: CodeType, wanted: tuple[str, ...], source: FileVersion, owner: type | None
 ) -> CodeType | None:
     """Return code that does what `code` does, with these free variables, if that can be."""
     tree, start = source.parse(), codes.start_of(code)

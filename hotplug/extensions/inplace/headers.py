@@ -15,7 +15,7 @@ from hotplug.base.errors import LoadError
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Function, Item, dotted
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.patching.attributes import is_a
 
 _PLAIN_DECORATORS = {
@@ -28,7 +28,7 @@ _PLAIN_DECORATORS = {
 
 
 @contextlib.contextmanager
-def reporting_errors(plan: Plan, item: Item) -> Iterator[None]:
+def reporting_errors(plan: PatchPlan, item: Item) -> Iterator[None]:
     """Turn an exception of the program's code into the problem of this save."""
     try:
         yield
@@ -45,13 +45,13 @@ def owner_of(item: Item, namespace: Namespace) -> type | None:
     return found if is_a(found, type) and found.__qualname__ == ".".join(names) else None
 
 
-def visible_names(plan: Plan, item: Item, namespace: Namespace) -> Namespace:
+def visible_names(plan: PatchPlan, item: Item, namespace: Namespace) -> Namespace:
     """Return the names, besides the module's own, that an item's header can refer to."""
     owner = owner_of(item, namespace)
     return plan.bound_in(namespace) | (dict(vars(owner)) if owner else {})
 
 
-def run_import(plan: Plan, item: Item, namespace: Namespace) -> Any:
+def run_import(plan: PatchPlan, item: Item, namespace: Namespace) -> Any:
     """Return what an import gives, once the other files of the same save are patched too."""
     if isinstance(node := item.node, ast.ImportFrom):
         exporter = live.imported_namespace("." * node.level + (node.module or ""), namespace)
@@ -62,7 +62,9 @@ def run_import(plan: Plan, item: Item, namespace: Namespace) -> Any:
     return names[item.name]
 
 
-def make_function(plan: Plan, item: Item, node: Function, namespace: Namespace) -> FunctionType:
+def make_function(
+    plan: PatchPlan, item: Item, node: Function, namespace: Namespace
+) -> FunctionType:
     """Run a `def` without its decorators, as if it stood in the place of `item`."""
     statement: Any = copy.copy(node)
     statement.decorator_list = []
@@ -88,7 +90,7 @@ def stored_name(item: Item) -> str:
     return item.name
 
 
-def unknown_decorator(plan: Plan, item: Item, namespace: Namespace) -> ast.expr | None:
+def unknown_decorator(plan: PatchPlan, item: Item, namespace: Namespace) -> ast.expr | None:
     """Return the first of an item's decorators that may do more than wrap it."""
     names = namespace | plan.bound_in(namespace)
     for decorator in item.node.decorator_list:

@@ -13,7 +13,7 @@ from hotplug.extensions.inplace import baseline
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.recording import ImportRecorder
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.patching.attributes import is_a, namespace_of
 from hotplug.sources.files import reading
 
@@ -49,7 +49,7 @@ class ImportedFiles:
                 file.add_namespace(namespace)
         return list(found.values())
 
-    def _new_modules(self, fresh: dict[str, Source]) -> Iterator[tuple[str, Namespace]]:
+    def _new_modules(self, fresh: dict[str, FileVersion]) -> Iterator[tuple[str, Namespace]]:
         for name, module in list(sys.modules.items()):
             if self._seen.get(name) == id(module):
                 continue
@@ -86,7 +86,7 @@ class ImportedFiles:
                     self._seen.pop(name, None)
 
     def _file_for(
-        self, path: str, recorded: Source | None, namespace: Namespace
+        self, path: str, recorded: FileVersion | None, namespace: Namespace
     ) -> ImportedFile | None:
         known = self.by_path.get(path)
         if recorded and known and known.serving and known.serving.data == recorded.data:
@@ -102,7 +102,7 @@ class ImportedFiles:
         if contents is None:
             return None
         changed_at = contents.signature[-1] / 1e9
-        disk = Source(namespace["__file__"], contents.data)
+        disk = FileVersion(namespace["__file__"], contents.data)
         return ImportedFile(path, baseline.reconstruct(disk, changed_at, namespace))
 
 

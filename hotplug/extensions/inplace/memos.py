@@ -10,8 +10,8 @@ from hotplug.extensions.inplace import live
 from hotplug.extensions.inplace.dependents import Definition, Dependents
 from hotplug.extensions.inplace.modules import mentioning
 from hotplug.extensions.inplace.outline import Function, dotted, dump
-from hotplug.extensions.inplace.plan import Plan
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.plan import PatchPlan
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.extensions.inplace.usage import local_names
 from hotplug.patching import attributes
 from hotplug.patching.attributes import is_a
@@ -26,7 +26,7 @@ _CAPTURES = (
 _HTTP_HEADERS = ("never_cache", "no_cache", "nocache", "cache_control")
 
 
-def kept_results(plan: Plan, callers: Dependents) -> Iterator[str]:
+def kept_results(plan: PatchPlan, callers: Dependents) -> Iterator[str]:
     """Describe each place that may still hold a result of the code that a plan has replaced."""
     for definition in callers.functions:
         if source := definition.file.serving:
@@ -38,7 +38,7 @@ def kept_results(plan: Plan, callers: Dependents) -> Iterator[str]:
         yield from _callers_through_variables(plan, method, callers)
 
 
-def captured_models(plan: Plan, callers: Dependents) -> Iterator[str]:
+def captured_models(plan: PatchPlan, callers: Dependents) -> Iterator[str]:
     """Describe each call that may have turned the old code into a graph of its own."""
     base = live.resolve(attributes.namespace_of(sys.modules.get("torch.nn")), ["Module"])
     if not is_a(base, type) or not any(_is_method_of(each, base) for each in callers.functions):
@@ -56,7 +56,7 @@ def _is_method_of(definition: Definition, base: type) -> bool:
     return any(is_a(owner, type) and base in owner.__mro__ for owner in owners)
 
 
-def _callers_through_variables(plan: Plan, method: str, known: Dependents) -> Iterator[str]:
+def _callers_through_variables(plan: PatchPlan, method: str, known: Dependents) -> Iterator[str]:
     """Find caches round a call such as `cart.total()`. Only the method's name says what it runs."""
     for file, source in mentioning(plan.files, f".{method}"):
         if not any(sign.encode() in source.data.lower() for sign in _SIGNS):
@@ -69,7 +69,7 @@ def _callers_through_variables(plan: Plan, method: str, known: Dependents) -> It
                     yield f"{name}() uses .{method} and keeps its result in {place}"
 
 
-def _functions(source: Source) -> Iterator[tuple[str, Function]]:
+def _functions(source: FileVersion) -> Iterator[tuple[str, Function]]:
     items = source.outline.items.values()
     return ((item.qualname, item.node) for item in items if item.kind == "function")
 

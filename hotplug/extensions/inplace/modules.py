@@ -12,7 +12,7 @@ from hotplug.base.errors import Problem
 from hotplug.base.origin import source_lines
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.patching import running
 
 
@@ -29,7 +29,7 @@ class EarlierCode(NamedTuple):
 class ImportedFile:
     """One source file, with the modules that were made from it. There is usually one."""
 
-    def __init__(self, path: str, source: Source | None) -> None:
+    def __init__(self, path: str, source: FileVersion | None) -> None:
         self.path = path
         self.imported = self.serving = source
         """These are `None` if the file changed before hotplug saw it, in ways unknown."""
@@ -93,7 +93,7 @@ class ImportedFile:
 class CodeIndex:
     """Finds the code of a file's serving version that any live code object stands for."""
 
-    def __init__(self, file: ImportedFile, serving: Source) -> None:
+    def __init__(self, file: ImportedFile, serving: FileVersion) -> None:
         self._file = file
         self._places: dict[tuple[str, CodeType], int] = {
             (code.co_qualname, code): place for place, code in enumerate(codes.walk(serving.code))
@@ -106,7 +106,9 @@ class CodeIndex:
         return self._places.get((code.co_qualname, code))
 
 
-def mentioning(files: Iterable[ImportedFile], name: str) -> Iterator[tuple[ImportedFile, Source]]:
+def mentioning(
+    files: Iterable[ImportedFile], name: str
+) -> Iterator[tuple[ImportedFile, FileVersion]]:
     for file in files:
         if file.serving and file.serving.mentions(name):
             yield file, file.serving

@@ -15,7 +15,7 @@ from hotplug.extensions.inplace.modules import EarlierCode, ImportedFile
 from hotplug.patching import layers
 
 
-class Plan:
+class PatchPlan:
     """The assignments that turn one file's serving version into the new one."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Plan:
         self.writes.append((assign, target, name, value))
 
 
-def apply(plans: list[Plan]) -> None:
+def apply(plans: list[PatchPlan]) -> None:
     """Apply the plans of one or more files in a single step."""
     codes = {function: code for plan in plans for function, code in plan.codes.items()}
     layers.set_together(codes, [write for plan in plans for write in plan.writes])

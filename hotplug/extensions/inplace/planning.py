@@ -15,8 +15,8 @@ from hotplug.extensions.inplace.comparison import compare
 from hotplug.extensions.inplace.dependents import COMPILERS, Dependents
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.modules import ImportedFile
-from hotplug.extensions.inplace.plan import Plan
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.plan import PatchPlan
+from hotplug.extensions.inplace.source import FileVersion
 
 
 class Planner:
@@ -26,18 +26,18 @@ class Planner:
     """
 
     def __init__(self, files: list[ImportedFile]) -> None:
-        self.plans: list[Plan] = []
+        self.plans: list[PatchPlan] = []
         self.problems: dict[ImportedFile, Problem] = {}
         self._files = files
         self._bound: dict[int, Namespace] = {}
 
-    def add(self, file: ImportedFile, new: Source) -> None:
+    def add(self, file: ImportedFile, new: FileVersion) -> None:
         with self._noting_problems(file, new):
             _compile(new)
             if file.serving is None:
                 why = "a version of this file that hotplug has not seen, or two versions"
                 raise new.refusal(None, f"the program runs {why}")
-            self.plans.append(Plan(file, compare(file.serving, new), self._files, self._bound))
+            self.plans.append(PatchPlan(file, compare(file.serving, new), self._files, self._bound))
 
     def finish(self) -> None:
         """Plan constants first, so that a new import of one in any file gets its new value."""
@@ -84,7 +84,7 @@ class Planner:
                 _check_compiled(plan)
 
     @contextlib.contextmanager
-    def _noting_problems(self, file: ImportedFile, new: Source) -> Iterator[None]:
+    def _noting_problems(self, file: ImportedFile, new: FileVersion) -> Iterator[None]:
         try:
             yield
         except LoadError as error:
@@ -95,7 +95,7 @@ class Planner:
             self.problems[file] = new.refusal(None, why).problem
 
 
-def _compile(new: Source) -> None:
+def _compile(new: FileVersion) -> None:
     try:
         _ = new.code
     except SyntaxError as error:
@@ -106,7 +106,7 @@ def _compile(new: Source) -> None:
         raise LoadError(Problem("syntax", f"{type(error).__name__}: {error}", new.path)) from None
 
 
-def _check_compiled(plan: Plan) -> None:
+def _check_compiled(plan: PatchPlan) -> None:
     if not any(name in sys.modules for name in COMPILERS):
         return
     dependents = Dependents(plan.files, plan.changed)

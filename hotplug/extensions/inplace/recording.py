@@ -18,7 +18,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from hotplug.extensions.inplace.folders import PatchFolders
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.host.state.settings import Settings
 from hotplug.sources.files import reading
 
@@ -30,7 +30,7 @@ class ImportRecorder:
 
     def __init__(self, folders: PatchFolders) -> None:
         self.folders = folders
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, FileVersion] = {}
         """By path, what was imported last. The patcher takes each one out."""
         self.inherited: dict[str, bytes] = {}
         """By path, what a spawned worker imports in place of a save that its parent refused."""
@@ -52,7 +52,7 @@ class ImportRecorder:
         return None
 
     def compile_script(self, path: str, data: bytes) -> CodeType:
-        source = Source(path, self.inherited.pop(path, data))
+        source = FileVersion(path, self.inherited.pop(path, data))
         code = source.code
         if self.folders.covers(path):
             self.sources[path] = source
@@ -62,7 +62,7 @@ class ImportRecorder:
         """Stand in for a loader's method, once."""
         vars(loader).pop("get_code", None)
         if (data := self.inherited.pop(loader.path, None)) is not None:
-            source = Source(loader.path, data)
+            source = FileVersion(loader.path, data)
         else:
             source = _load(loader, name)
         code = source.code
@@ -111,7 +111,7 @@ def inheriting(settings: Settings, sources: Mapping[str, bytes]) -> Iterator[Non
         vars(runpy)["_get_code_from_file"] = usual
 
 
-def _load(loader: SourceFileLoader, name: str) -> Source:
+def _load(loader: SourceFileLoader, name: str) -> FileVersion:
     """Load a module's code as usual, together with the bytes that it was compiled from."""
     with open(loader.path, "rb") as file:
         status, data = os.fstat(file.fileno()), file.read()
@@ -119,7 +119,7 @@ def _load(loader: SourceFileLoader, name: str) -> Source:
     if _discard_doubtful_bytecode(loader.path, status):
         code = loader.get_code(name)
     is_same = reading.signature(os.stat(loader.path)) == reading.signature(status)
-    return Source(loader.path, data, code if is_same else None)
+    return FileVersion(loader.path, data, code if is_same else None)
 
 
 def _discard_doubtful_bytecode(path: str, status: os.stat_result) -> bool:

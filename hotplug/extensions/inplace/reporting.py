@@ -14,13 +14,13 @@ from hotplug.concurrency import threads
 from hotplug.extensions.inplace import live, memos, supervision
 from hotplug.extensions.inplace.dependents import Dependents
 from hotplug.extensions.inplace.modules import ImportedFile
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.host.engine import Engine
 from hotplug.host.events import Event, Kind
 from hotplug.patching import running
 
 
-def applied(plan: Plan) -> None:
+def applied(plan: PatchPlan) -> None:
     names = some(dict.fromkeys(plan.names))
     log.info(f"{plan.file.name}: patched{f' ({names})' if names else ''}")
 
@@ -72,7 +72,7 @@ def mixed(patched: list[ImportedFile], stale: list[ImportedFile]) -> None:
     )
 
 
-def what_a_patch_missed(plan: Plan, dependents: Dependents) -> None:
+def what_a_patch_missed(plan: PatchPlan, dependents: Dependents) -> None:
     """Warn of each thing that goes on with the old code or its results."""
     notes = list(dict.fromkeys(plan.notes))
     if kept := sorted(set(memos.kept_results(plan, dependents))):

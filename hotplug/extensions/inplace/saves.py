@@ -12,9 +12,9 @@ from hotplug.extensions.inplace.batch import Saves, data_of
 from hotplug.extensions.inplace.folders import PatchFolders
 from hotplug.extensions.inplace.imported import ImportedFiles
 from hotplug.extensions.inplace.modules import ImportedFile
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.extensions.inplace.planning import Planner
-from hotplug.extensions.inplace.source import Source
+from hotplug.extensions.inplace.source import FileVersion
 from hotplug.host.engine import Engine
 from hotplug.sources.files import permissions
 from hotplug.sources.files.reading import FileContents
@@ -77,7 +77,7 @@ class SaveHandler:
         if self._mark_stale(file, None, problem):
             reporting.refused(self._engine, file, problem)
 
-    def finish(self, applied: list[Plan]) -> None:
+    def finish(self, applied: list[PatchPlan]) -> None:
         """Deal with what has used the old code. This may read many files, so the patch is live."""
         callers = {}
         for plan in applied:
@@ -100,8 +100,10 @@ class SaveHandler:
         if stale and patched and not recent.keys() >= set(latest):
             reporting.mixed(patched, stale)
 
-    def _source_of(self, file: ImportedFile, contents: FileContents | None) -> Source:
-        new = Source(file.serving.path if file.serving else file.path, data_of(contents) or b"")
+    def _source_of(self, file: ImportedFile, contents: FileContents | None) -> FileVersion:
+        new = FileVersion(
+            file.serving.path if file.serving else file.path, data_of(contents) or b""
+        )
         if contents is None:
             raise new.refusal(None, "the file is gone, but the program has imported it")
         if not self._engine.settings.allow_world_writable:
@@ -110,7 +112,7 @@ class SaveHandler:
             self._folders.check_permissions(file.path)
         return new
 
-    def _apply(self, ready: list[Plan]) -> None:
+    def _apply(self, ready: list[PatchPlan]) -> None:
         supervision.report_patch()  # This comes first, as the new code may crash at once.
         with self._engine.state.lock:
             plans.apply(ready)

@@ -14,18 +14,18 @@ from typing import Any
 from hotplug.base import paths
 from hotplug.extensions.inplace import codes, headers, live
 from hotplug.extensions.inplace.codes import Pair
-from hotplug.extensions.inplace.comparison import Match
+from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition
 from hotplug.extensions.inplace.outline import Function, does_nothing, dump
-from hotplug.extensions.inplace.plan import Plan
+from hotplug.extensions.inplace.plan import PatchPlan
 from hotplug.patching import attributes, layers
 
 
-def differ(match: Match) -> bool:
+def differ(match: ItemPair) -> bool:
     return _header(match.old.node) != _header(match.new.node)
 
 
-def plan(plan: Plan, pair: Pair, match: Match, functions: list[FunctionType]) -> None:
+def plan(plan: PatchPlan, pair: Pair, match: ItemPair, functions: list[FunctionType]) -> None:
     """Add what a changed function needs besides its code."""
     old, new = match.old.node, match.new.node
     changes_kind = bool(pair.new and (pair.old.co_flags ^ pair.new.co_flags) & layers.KINDS)
@@ -67,7 +67,9 @@ def _is_empty(node: Function) -> bool:
     return all(map(does_nothing, node.body))
 
 
-def _check_decorators(plan: Plan, match: Match, function: FunctionType, is_kind: bool) -> None:
+def _check_decorators(
+    plan: PatchPlan, match: ItemPair, function: FunctionType, is_kind: bool
+) -> None:
     name, line = match.new.qualname, match.new.node.lineno
     if decorator := headers.unknown_decorator(plan, match.new, function.__globals__):
         why = f"the signature of {name}() has changed, and @{ast.unparse(decorator)} has seen it"
@@ -77,7 +79,7 @@ def _check_decorators(plan: Plan, match: Match, function: FunctionType, is_kind:
         raise plan.new.refusal(line, why)
 
 
-def _check_holders(plan: Plan, match: Match, function: FunctionType) -> None:
+def _check_holders(plan: PatchPlan, match: ItemPair, function: FunctionType) -> None:
     """Refuse if a library holds the function. It may have read the signature, as for a route."""
     start: list[object] = [function]
     if match.new.name == "__init__":
@@ -95,7 +97,7 @@ def _check_holders(plan: Plan, match: Match, function: FunctionType) -> None:
         raise plan.new.refusal(match.new.node.lineno, why)
 
 
-def _check_hook_point(plan: Plan, match: Match, function: FunctionType) -> None:
+def _check_hook_point(plan: PatchPlan, match: ItemPair, function: FunctionType) -> None:
     """Refuse to give a hook point its first body, or to take it away: that changes its calls."""
     value = live.resolve(function.__globals__, match.new.qualname.split("."))
     if type(value) is FunctionType and paths.is_machinery(layers.original_code(value).co_filename):
@@ -103,7 +105,7 @@ def _check_hook_point(plan: Plan, match: Match, function: FunctionType) -> None:
         raise plan.new.refusal(match.new.line, why)
 
 
-def _has_read_signature(holder: Any, plan: Plan) -> bool:
+def _has_read_signature(holder: Any, plan: PatchPlan) -> bool:
     if type(holder) is FunctionType:
         contents = (each for cell in holder.__closure__ or () for each in _contents(cell))
         return any(type(each) is inspect.Signature for each in contents)
@@ -122,7 +124,7 @@ def _contents(cell: Any) -> list[object]:
         return []
 
 
-def _plan_attributes(plan: Plan, match: Match, function: FunctionType) -> None:
+def _plan_attributes(plan: PatchPlan, match: ItemPair, function: FunctionType) -> None:
     """Evaluate only the defaults that have changed. Another may be a list that is in use."""
     node, kept = _without_kept_defaults(match, function)
     made = headers.make_function(plan, match.new, node, function.__globals__)
@@ -150,7 +152,9 @@ def _has_copied_doc(wrapper: Any, function: FunctionType) -> bool:
     ) and wrapper.__doc__ == function.__doc__
 
 
-def _without_kept_defaults(match: Match, function: FunctionType) -> tuple[Function, dict[str, Any]]:
+def _without_kept_defaults(
+    match: ItemPair, function: FunctionType
+) -> tuple[Function, dict[str, Any]]:
     """Return the new `def` with `None` for each unchanged default, and the values of those."""
     node = copy.copy(match.new.node)
     node.args = copy.deepcopy(node.args)

@@ -14,7 +14,7 @@ from hotplug.extensions.inplace.outline import Outline
 from hotplug.extensions.inplace.usage import Usage
 
 
-class Source:
+class FileVersion:
     """The bytes of a file at one time. Each derived form is made on first use."""
 
     def __init__(self, path: str, data: bytes, code: CodeType | None = None) -> None:

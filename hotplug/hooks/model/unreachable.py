@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any
 from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 from hotplug.hooks.model.impls import own_attributes
 from hotplug.hooks.model.provider import Impl

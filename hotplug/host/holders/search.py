@@ -38,11 +38,11 @@ _CACHE = type(functools.cache(len))
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 
-class Link(NamedTuple):
+class Reached(NamedTuple):
     """An object that the search has reached, and the one through which it did."""
 
     value: object
-    parent: Link | None
+    parent: Reached | None
     cost: int
     is_cached: bool = False
     """Whether the chain passes through an `lru_cache`, which holds code but does not call it."""
@@ -67,7 +67,7 @@ class HolderSearch:
         self._targets = {id(reference()): reference for reference in self.missing if reference()}
         self._seen: set[tuple[int, bool]] = set()
         self._module_names: dict[int, str] = {}
-        self._queue: list[tuple[int, int, Link]] = []
+        self._queue: list[tuple[int, int, Reached]] = []
         self._order, self._steps = itertools.count(), itertools.count()
         self._plugin_modules = {
             generation.root + suffix
@@ -94,19 +94,19 @@ class HolderSearch:
                 is_own = name in ("__main__", "logging") or (
                     type(file) is str and not is_library(file)
                 )
-                self._add(Link(namespace, None, 0 if is_own else _LIBRARY_COST))
+                self._add(Reached(namespace, None, 0 if is_own else _LIBRARY_COST))
 
-    def _add(self, link: Link) -> None:
+    def _add(self, link: Reached) -> None:
         priority = 0 if self._is_plugin_code(link) else link.cost
         heapq.heappush(self._queue, (priority, next(self._order), link))
 
-    def _is_plugin_code(self, link: Link) -> bool:
+    def _is_plugin_code(self, link: Reached) -> bool:
         value = link.value
         if type(value) is _CACHE:
             value = vars(value).get("__wrapped__")
         return naming.defined_in(value) in self._plugin_modules
 
-    def _follow(self, link: Link) -> None:
+    def _follow(self, link: Reached) -> None:
         # A cached function of the plugin's own is not such a cache: somebody calls it.
         is_cached = link.is_cached or (
             type(link.value) is _CACHE and not self._is_plugin_code(link)
@@ -118,13 +118,13 @@ class HolderSearch:
             # A generation is held through the globals of one of its modules.
             owner = id(value.get(MARK)) if type(value) is dict else 0
             if owner in self._targets:
-                self._note(self._targets[owner], Link(value, link, 0, is_cached))
+                self._note(self._targets[owner], Reached(value, link, 0, is_cached))
             elif (id(value), is_cached) not in self._seen:
                 self._seen.add((id(value), is_cached))
                 if (cost := _cost(value)) is not None:
-                    self._add(Link(value, link, link.cost + cost, is_cached))
+                    self._add(Reached(value, link, link.cost + cost, is_cached))
 
-    def _note(self, reference: weakref.ref[Generation], end: Link) -> None:
+    def _note(self, reference: weakref.ref[Generation], end: Reached) -> None:
         generation = reference()
         if generation is None or reference in self.found:
             return

@@ -24,7 +24,7 @@ CHANGED = "(the file has changed since it was imported)"
 _MAX_SIZE = 2**21
 
 
-class SourceFile:
+class QuotedFile:
     """A file as it is now, and which of its lines are those that run."""
 
     def __init__(self, path: str, relinked_at: float) -> None:
@@ -71,7 +71,7 @@ class SourceFile:
         return found
 
 
-class SourceFiles(dict[str, SourceFile]):
+class SourceFiles(dict[str, QuotedFile]):
     """The files that one run of an instrument quotes, by path. Each is read when first needed.
 
     Beside busy threads every system call means a wait for the GIL, so none is made twice.
@@ -80,8 +80,8 @@ class SourceFiles(dict[str, SourceFile]):
     def __init__(self) -> None:
         self._links: dict[str, float] = {}
 
-    def __missing__(self, path: str) -> SourceFile:
-        found = self[path] = SourceFile(path, 0.0 if in_stdlib(path) else self._relinked_at(path))
+    def __missing__(self, path: str) -> QuotedFile:
+        found = self[path] = QuotedFile(path, 0.0 if in_stdlib(path) else self._relinked_at(path))
         return found
 
     def drop_outdated(self) -> None:

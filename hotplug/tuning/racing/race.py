@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from hotplug.tuning.racing.runner import Failed
 from hotplug.tuning.racing.trials import MAX_TIMED, Run, Trials
 from hotplug.tuning.recorder import Measurement
-from hotplug.tuning.winners.candidates import Candidate
+from hotplug.tuning.winners.candidates import Contender
 
 _BATCH_SECONDS = 0.001
 """Quick calls are timed in batches of about this long."""
@@ -34,7 +34,7 @@ _ERROR_OF_MEDIAN = 1.858
 class Lane:
     """One candidate in one race."""
 
-    def __init__(self, candidate: Candidate, run: Run) -> None:
+    def __init__(self, candidate: Contender, run: Run) -> None:
         self.candidate, self.run = candidate, run
         self.best = math.inf
         """Its least time so far, in a round or in warming up."""
@@ -78,15 +78,15 @@ class Race:
         self,
         trials: Trials,
         tolerance: float,
-        drop: Callable[[Candidate, Failed], None],
-        is_barred: Callable[[Candidate], bool],
+        drop: Callable[[Contender, Failed], None],
+        is_barred: Callable[[Contender], bool],
     ) -> None:
         self.lanes: list[Lane] = []
         """The lanes that have not failed, the reference first. Slow ones stay in this list."""
         self._trials, self._tolerance = trials, tolerance
         self._drop, self._is_barred = drop, is_barred
 
-    def run(self, lanes: Sequence[Lane], incumbent: Candidate) -> Lane:
+    def run(self, lanes: Sequence[Lane], incumbent: Contender) -> Lane:
         """Find the winner. The reference comes first; if that fails, this raises `Failed`."""
         reference = lanes[0]
         reference.best = self._trials.learn(reference.run)
@@ -133,7 +133,7 @@ class Race:
         limit = leader.seconds * (_WITHIN_REACH + self._tolerance)
         return [x for x in self.lanes if len(x.times) < _MIN_ROUNDS and x.best <= limit]
 
-    def _verdict(self, finalists: list[Lane], incumbent: Candidate) -> Lane:
+    def _verdict(self, finalists: list[Lane], incumbent: Contender) -> Lane:
         """Prefer the past winner if it is a finalist. If it failed, prefer the reference."""
         holder = next((x for x in self.lanes if x.candidate is incumbent), self.lanes[0])
         return holder if holder in finalists else _leader(finalists)

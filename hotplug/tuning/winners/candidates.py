@@ -15,7 +15,7 @@ from hotplug.tuning.winners.entries import StoredWinner
 DEFAULT = "default"
 
 
-class Candidate(NamedTuple):
+class Contender(NamedTuple):
     """One strategy with one of its configs, or the reference."""
 
     strategy: str
@@ -36,10 +36,10 @@ class Candidate(NamedTuple):
         return self.impl is None or identity.has_sources(self.impl.provider, entry.sources)
 
 
-REFERENCE = Candidate(DEFAULT, {}, None, {})
+REFERENCE = Contender(DEFAULT, {}, None, {})
 
 
-def candidates(strategies: Sequence[Impl]) -> list[Candidate]:
+def candidates(strategies: Sequence[Impl]) -> list[Contender]:
     """List every config of every strategy.
 
     `strategies` is in call order, without the wrappers. It may hold an interceptor's copies, so
@@ -64,7 +64,7 @@ def _names(provider: Provider, hook: str) -> list[str]:
     return _distinct([f"{provider.label}.{getattr(i.function, '__name__', hook)}" for i in own])
 
 
-def _configs(strategy: str, impl: Impl) -> list[Candidate]:
+def _configs(strategy: str, impl: Impl) -> list[Contender]:
     choices = [
         list(
             zip(_distinct([forms.stored_config({"": v})[""] for v in values]), values, strict=True)
@@ -75,7 +75,7 @@ def _configs(strategy: str, impl: Impl) -> list[Candidate]:
     for pairs in itertools.product(*choices):
         named = list(zip(impl.variants, pairs, strict=True))
         config = {name: form for name, (form, _) in named}
-        found.append(Candidate(strategy, config, impl, {name: value for name, (_, value) in named}))
+        found.append(Contender(strategy, config, impl, {name: value for name, (_, value) in named}))
     return found
 
 

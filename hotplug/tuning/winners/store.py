@@ -16,7 +16,7 @@ from hotplug.hooks.model.spec import Spec
 from hotplug.host.engine import Engine
 from hotplug.tuning import forms
 from hotplug.tuning.winners import cache, identity
-from hotplug.tuning.winners.candidates import Candidate, candidates
+from hotplug.tuning.winners.candidates import Contender, candidates
 from hotplug.tuning.winners.entries import StoredWinner
 
 _POLL_INTERVAL = 0.5
@@ -47,11 +47,11 @@ class Store:
                 winners[workload] = runs[id(winner)]
         return routing.Plan(winners, forms.stored)
 
-    def winners(self, spec: Spec, competitors: Sequence[Candidate]) -> dict[object, Candidate]:
+    def winners(self, spec: Spec, competitors: Sequence[Contender]) -> dict[object, Contender]:
         """For each workload, the competitor that won it with this source on this machine."""
         wanted = (spec.name, identity.reference(spec), identity.machine())
         by_name = {(each.strategy, frozenset(each.config.items())): each for each in competitors}
-        found: dict[object, Candidate] = {}
+        found: dict[object, Contender] = {}
         for entry in self.entries():
             if (entry.hook, entry.reference, entry.machine) == wanted:
                 named = by_name.get((entry.strategy, frozenset(entry.config.items())))

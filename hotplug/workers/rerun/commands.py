@@ -30,7 +30,7 @@ class Match(NamedTuple):
     """This says whether it repeats the whole line that started this process."""
 
 
-class Program:
+class ProgramNames:
     """The names under which the running program may run itself."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ from hotplug.host.engine import Engine
 from hotplug.host.state import snapshot
 from hotplug.workers import hosts
 from hotplug.workers.rerun import launching
-from hotplug.workers.rerun.commands import Command, Match, Program
+from hotplug.workers.rerun.commands import Command, Match, ProgramNames
 
 _VARIABLE = "HOTPLUG_RERUN"
 _VERSION = 1
@@ -51,7 +51,7 @@ class Predecessor(NamedTuple):
     overrides: snapshot.OverridesSnapshot
 
 
-_program: Program | None = None
+_program: ProgramNames | None = None
 _serving: Serving | None = None
 _engine: Engine | None = None
 _first: Supervisor | None = None
@@ -63,7 +63,7 @@ def prepare(serving: Serving | None = None) -> None:
     if _program is None:
         launching.intercept(_replace, _warn_of_shell)
     if serving or not _serving:
-        _program, _serving = Program(), serving
+        _program, _serving = ProgramNames(), serving
 
 
 def offer(engine: Engine, first: Supervisor | None = None) -> None:
