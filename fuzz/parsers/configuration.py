@@ -86,7 +86,7 @@ def check_config(data: bytes) -> bool:
         table = toml_file.parse(file)
         json.dumps(as_shown(table), allow_nan=False)
         with warnings.catch_warnings(action="ignore"), _reporting(file):
-            result = Converter(lambda kind, name: Secret("text")).convert(table, Everything)
+            result = Converter(lambda kind, name: Secret("k3y-9f")).convert(table, Everything)
     except LoadError as refusal:
         assert refusal.problem.reason == "config"
         assert 1 <= (refusal.problem.line or 1) <= len(data.splitlines()) + 1
