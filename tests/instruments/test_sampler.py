@@ -99,7 +99,7 @@ def test_idle_threads_and_hotplugs_own_are_left_out(host):
         lock.release()
         for _ in idlers:
             jobs.put(None)
-    assert "idle threads" in profile.notes[0]
+    assert [note for note in profile.notes if "idle threads" in note]
     assert not [track for track in whole.tracks if track.name.startswith("hotplug")]
 
 
