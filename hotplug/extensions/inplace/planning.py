@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem
-from hotplug.extensions.inplace import additions, constants
-from hotplug.extensions.inplace.bodies import BodyPlanner
+from hotplug.extensions.inplace.changes import additions, constants
+from hotplug.extensions.inplace.changes.bodies import BodyPlanner
 from hotplug.extensions.inplace.comparison import compare
 from hotplug.extensions.inplace.dependents import COMPILERS, Dependents
 from hotplug.extensions.inplace.live import Namespace

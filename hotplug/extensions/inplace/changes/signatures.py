@@ -12,7 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from hotplug.base import paths
-from hotplug.extensions.inplace import codes, headers, live
+from hotplug.extensions.inplace import codes, live
+from hotplug.extensions.inplace.changes import headers
 from hotplug.extensions.inplace.codes import Pair
 from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition

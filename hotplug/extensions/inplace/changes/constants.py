@@ -8,7 +8,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from hotplug.base import paths
-from hotplug.extensions.inplace import headers, live
+from hotplug.extensions.inplace import live
+from hotplug.extensions.inplace.changes import headers
 from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition, Dependents
 from hotplug.extensions.inplace.live import Namespace

@@ -7,7 +7,8 @@ import ast
 import functools
 from typing import Any
 
-from hotplug.extensions.inplace import codes, constants, headers, live
+from hotplug.extensions.inplace import codes, live
+from hotplug.extensions.inplace.changes import constants, headers
 from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Item, dotted

@@ -7,7 +7,8 @@ import weakref
 from collections import defaultdict
 from types import CodeType, FunctionType
 
-from hotplug.extensions.inplace import codes, free_variables, live, signatures
+from hotplug.extensions.inplace import codes, live
+from hotplug.extensions.inplace.changes import free_variables, signatures
 from hotplug.extensions.inplace.codes import Pair
 from hotplug.extensions.inplace.comparison import ItemPair
 from hotplug.extensions.inplace.dependents import Definition
