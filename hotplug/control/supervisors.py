@@ -7,11 +7,10 @@ import os
 import re
 from typing import NamedTuple
 
+from hotplug.base.processes import START_TIME, stat_field
+
 _SHARED_FILE = r"(\d{1,9})-(\d+)-[0-9a-f]{16}\.(?:first|orders|counts(?:-lock|-draft)?|draft-\d+)"
 """The names of the files that sibling workers share in the runtime folder."""
-
-FLAGS, START_TIME = 6, 19
-"""These index the fields of /proc/PID/stat, counting from the one after the command's name."""
 
 
 class Supervisor(NamedTuple):
@@ -33,15 +32,6 @@ class Supervisor(NamedTuple):
 
 def of_pid(pid: int) -> Supervisor:
     return Supervisor(pid, stat_field(pid, START_TIME))
-
-
-def stat_field(pid: int, field: int) -> int:
-    """Read one number from /proc/PID/stat. Return 0 where the system does not say."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[field])
-    except (OSError, ValueError, IndexError):
-        return 0
 
 
 def sweep(folder: str) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import sys
 
-from hotplug.control.supervisors import FLAGS, of_pid, stat_field
+from hotplug.base.processes import FLAGS, FORKED_WITHOUT_EXEC, stat_field
 from hotplug.control.supervisors import Supervisor as Supervisor
+from hotplug.control.supervisors import of_pid
 from hotplug.host.shutdown.exit_handlers import is_multiprocessing_child
 
-_EXITING, _FORKED_WITHOUT_EXEC = 0x04, 0x40
+_EXITING = 0x04
 
 declared: int | None = None
 """This is the supervisor's pid, where one such as Ray starts its workers as ordinary commands."""
@@ -26,7 +27,7 @@ def find() -> Supervisor | None:
 def is_fork(pid: int) -> bool:
     """Whether a process is running and has made no `exec`. Without /proc, only the first counts."""
     if flags := stat_field(pid, FLAGS):
-        return flags & (_FORKED_WITHOUT_EXEC | _EXITING) == _FORKED_WITHOUT_EXEC
+        return flags & (FORKED_WITHOUT_EXEC | _EXITING) == FORKED_WITHOUT_EXEC
     return sys.platform != "linux" and Supervisor(pid, 0).is_running()
 
 
@@ -37,7 +38,7 @@ def _is_fork_of(parent: int) -> bool:
             return False
     except OSError:
         return False
-    if stat_field(os.getpid(), FLAGS) & _FORKED_WITHOUT_EXEC:
+    if stat_field(os.getpid(), FLAGS) & FORKED_WITHOUT_EXEC:
         return True
     import traceback
 

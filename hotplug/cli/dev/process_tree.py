@@ -12,6 +12,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
+from hotplug.base.processes import PARENT, stat_field
+
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _STEP = 0.005
 
@@ -70,8 +72,7 @@ def _parents() -> Iterator[tuple[int, int]]:
         yield from ((pid, parent) for pid, parent in rows if pid != ps.pid)
         return
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            yield int(name), int(file.read().rpartition(b")")[2].split()[1])
+        yield int(name), stat_field(name, PARENT)
 
 
 def _prctl(option: int, value: int) -> None:

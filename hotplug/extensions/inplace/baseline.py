@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 from hotplug.base import log
-from hotplug.base.process_age import process_start
+from hotplug.base.processes import process_start
 from hotplug.extensions.inplace import codes, live
 from hotplug.extensions.inplace.live import Namespace
 from hotplug.extensions.inplace.outline import Item

@@ -18,7 +18,7 @@ from types import CodeType
 
 from hotplug.base.origin import IMPORTED_AT, source_lines
 from hotplug.base.paths import in_stdlib, is_users
-from hotplug.base.process_age import process_start
+from hotplug.base.processes import process_start
 
 CHANGED = "(the file has changed since it was imported)"
 _MAX_SIZE = 2**21

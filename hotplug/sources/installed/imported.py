@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
 from hotplug.base.origin import origin_of
+from hotplug.base.processes import process_age
 from hotplug.sources.installed import distributions
 from hotplug.sources.installed.distributions import Distribution
 from hotplug.sources.installed.locate import is_legacy_namespace
@@ -60,7 +60,7 @@ def note_at_start(installed: list[Distribution]) -> None:
 
     What an install replaced before that scan was never seen, so only `__version__` can tell.
     """
-    running_for = _process_age()
+    running_for = process_age()
     for distribution in installed:
         is_new = distribution.project not in _on_disk
         note(distribution)
@@ -116,13 +116,3 @@ def _namespace(module: object) -> dict[str, object]:
 def _own_version(module: ModuleType) -> str | None:
     version = _namespace(module).get("__version__")
     return version if isinstance(version, str) else None
-
-
-def _process_age() -> float:
-    """Seconds since this process began, or 0 where the system does not say."""
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19])
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, ValueError, IndexError, AttributeError):
-        return 0.0
