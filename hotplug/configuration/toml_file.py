@@ -22,6 +22,7 @@ def parse(file: SourceFile) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
         if not _is_deeper(table, _MAX_DEPTH):
+            repr(table)  # Python refuses to spell out a huge number, even one that it read as hex.
             return table
         raise RecursionError
     except RecursionError:

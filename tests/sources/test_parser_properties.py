@@ -41,6 +41,10 @@ def test_a_pattern_too_large_to_compile_is_a_mistake_in_the_file(pattern):
     assert not PARSERS["config"].check(f"pattern = '{pattern}'".encode())
 
 
+def test_a_number_too_long_to_spell_out_is_a_mistake_in_the_file():
+    assert not PARSERS["config"].check(b"max_amount = 0x" + b"f" * 5000)
+
+
 ODD_VALUES = [None, True, 0, -1, 1e30, 10**400, float("nan"), "", "x", [], [1], [[]], {}, {"a": 1}]
 
 
