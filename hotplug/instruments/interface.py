@@ -22,7 +22,7 @@ from _queue import SimpleQueue
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar
 
-from hotplug.base import reports
+from hotplug.base import exceptions, reports
 from hotplug.base.errors import HotplugError, UsageError
 
 if TYPE_CHECKING:
@@ -136,7 +136,8 @@ class Session:
 
 def explain(name: str, error: BaseException) -> HotplugError:
     """Return an instrument's error as one that holds no traceback, and so no generation."""
-    if isinstance(error, HotplugError):
-        return (UsageError if isinstance(error, UsageError) else HotplugError)(str(error))
+    if exceptions.is_a(error, HotplugError):
+        kind = UsageError if exceptions.is_a(error, UsageError) else HotplugError
+        return kind(exceptions.message(error))
     headline = f"the instrument {name!r} failed and was detached; the program carries on"
     return HotplugError(reports.render(headline, reports.from_error(error)))
