@@ -155,6 +155,36 @@ def test_a_random_few_stand_for_many_tasks(host):
     assert 200 < (leaves + others) / sum(profile.duration for profile in profiles) <= 2002
 
 
+def test_ended_tasks_that_the_program_keeps_do_not_hide_the_others(host):
+    async def main():
+        kept = [asyncio.create_task(asyncio.sleep(0)) for _ in range(5000)]
+        await asyncio.gather(*kept)
+        tasks = [asyncio.create_task(each) for each in (leaf(), through_gather())]
+        for _ in range(20):
+            await asyncio.sleep(0)
+        return await asyncio.to_thread(sampled, host, 1, mode="tasks"), tasks
+
+    profile, _ = asyncio.run(main())
+    share = pytest.approx(profile.seconds / 3)
+    assert own_paths(profile) == {"leaf": share, "through_gather/leaf": share}
+
+
+def test_ended_greenlets_that_the_program_keeps_do_not_hide_the_others(host):
+    greenlet = pytest.importorskip("greenlet")
+
+    def first():
+        greenlet.getcurrent().parent.switch()
+
+    def second():
+        greenlet.getcurrent().parent.switch()
+
+    kept = [greenlet.greenlet(each) for each in (first, second, *[int] * 5000)]
+    for each in kept:
+        each.switch()
+    found = own_paths(sampled(host, 1, mode="tasks"))
+    assert found["first"] == pytest.approx(found["second"])
+
+
 def test_tasks_that_wait_in_a_circle_or_come_and_go_do_no_harm(host):
     async def waits_for(others):
         await others.pop()

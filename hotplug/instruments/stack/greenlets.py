@@ -65,6 +65,11 @@ def waiting_stack(greenlet: object) -> list[RawFrame]:
     return read_stack_from(call(_attribute("gr_frame"), greenlet))
 
 
+def is_inactive(greenlet: object) -> bool:
+    """Whether a greenlet has ended, or has not begun."""
+    return not _greenlet_class().__bool__(greenlet)
+
+
 def _search(found: list[Any]) -> list[Step]:
     """Return the steps that add every greenlet to a list. Only the collector knows them all.
 

@@ -1,7 +1,8 @@
 """The instrument `profile` in the mode "tasks": samples where tasks and greenlets wait.
 
 Of many tasks, each sample reads a random few, which stand for all. So a sample's cost hardly grows
-with their number, and the shares are right on average.
+with their number, and the shares are right on average. The lists also hold what has ended, for as
+long as the program keeps it. Where that is most of a list, it is left out before the choice.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
+from operator import methodcaller
 from types import FrameType
 from typing import Any
 
@@ -27,6 +29,8 @@ from hotplug.instruments.stack.symbolize import Symbolizer
 _CPU_SHARE = 0.04
 _MAX_READ = 32
 """How many tasks, and how many greenlets, one sample reads."""
+_PROBED, _MIN_UNFINISHED = 12, 3
+"""If fewer than the second number of so many are unfinished, a list counts as mostly ended."""
 _MAX_ANCESTORS = 32
 
 
@@ -60,9 +64,9 @@ class TaskSampler(Instrument):
         assert pacer is not None
         in_turn([(wait, ()) for wait in pacer.until_samples(0)], [True])
         since, self._last = self._last, time.perf_counter()
-        chosen, weight = self._choose(self._finder.tasks())
+        chosen, weight = self._choose(self._finder.tasks(), methodcaller("done"))
         self._charge("asyncio tasks", self._task_stacks(chosen), weight * (self._last - since))
-        chosen, weight = self._choose(self._finder.greenlets())
+        chosen, weight = self._choose(self._finder.greenlets(), greenlets.is_inactive)
         self._charge("greenlets", self._greenlet_stacks(chosen), weight * (self._last - since))
         self._profile.samples += 1
         # As between busy threads, the switch interval is short only just before each sample.
@@ -87,8 +91,19 @@ class TaskSampler(Instrument):
         self._symbolizer.gather_sources()
         return profile
 
-    def _choose(self, references: Sequence[Callable[[], Any]]) -> tuple[list[Any], float]:
+    def _choose(
+        self, references: Sequence[Callable[[], Any]], has_ended: Callable[[Any], bool]
+    ) -> tuple[list[Any], float]:
         """Return those to read, and for how many each of them stands."""
+
+        def is_unfinished(reference: Callable[[], Any]) -> bool:
+            return (each := reference()) is not None and not has_ended(each)
+
+        if len(references) > _MAX_READ:
+            # The probe is a draw of its own, as keeping only the lucky draws would inflate totals.
+            probed = self._random.choices(references, k=_PROBED)
+            if sum(map(is_unfinished, probed)) < _MIN_UNFINISHED:
+                references = list(filter(is_unfinished, references))
         chosen = references
         if len(references) > _MAX_READ:
             chosen = self._random.sample(references, _MAX_READ)
