@@ -77,6 +77,19 @@ def test_after_an_edit_the_line_that_ran_is_quoted_or_none(host, tmp_path, monke
     assert found == {name: expected for name, (_, expected) in EDITS.items()}
 
 
+@pytest.mark.parametrize("quoted", [in_stacks, in_profile, in_trace, in_memory])
+def test_an_edit_inside_a_lambda_or_generator_expression_changes_its_line(
+    host, tmp_path, monkeypatch, quoted
+):
+    source = JOB.replace("200_000", "sum((lambda: 200_000)() for _ in 'a')")
+    job = make_module("job", source, tmp_path, monkeypatch)
+    write(tmp_path / "job.py", f"# A note.{source}")
+    assert "200_000" in quoted(host, job)
+    job.KEPT.clear()
+    write(tmp_path / "job.py", source.replace("200", "300"))
+    assert quoted(host, job) == CHANGED
+
+
 def test_memory_does_not_quote_a_line_on_which_two_generations_differ(host, greet):
     host.write("leak.py", answering("KEPT.append(bytes(900_000))", "KEPT = []"))
     with host.attach("memory", duration=600) as watch:

@@ -44,13 +44,14 @@ class QuotedFile:
         return self._known[code]
 
     def _find_lines(self, code: CodeType) -> dict[int, str]:
-        shift = 0
+        shift, numbers = 0, _line_numbers(code)
         if not self.is_unchanged:
             same = [each for each in self._compiled.get(code.co_qualname, ()) if _same(each, code)]
             if not same:
                 return {}
-            shift = min((each.co_firstlineno - code.co_firstlineno for each in same), key=abs)
-        numbers = _line_numbers(code)
+            nearest = min(same, key=lambda each: abs(each.co_firstlineno - code.co_firstlineno))
+            shift = nearest.co_firstlineno - code.co_firstlineno
+            numbers -= _edited_inside(code, nearest)
         return {n: self.lines[n + shift - 1] for n in numbers if 0 < n + shift <= len(self.lines)}
 
     def line(self, number: int, codes: Iterable[CodeType]) -> str:
@@ -116,6 +117,18 @@ def _same(one: CodeType, other: CodeType) -> bool:
     The table of positions counts from the first line, and has columns, so the layout is the same.
     """
     return _outline(one) == _outline(other)
+
+
+def _edited_inside(code: CodeType, alike: CodeType) -> set[int]:
+    """Return the lines of the functions inside `code` that differ in `alike`.
+
+    A lambda or a comprehension shares its lines with the function around it.
+    """
+    found: set[int] = set()
+    for inner, other in zip(code.co_consts, alike.co_consts, strict=True):
+        if type(inner) is CodeType:
+            found |= _edited_inside(inner, other) if _same(inner, other) else _line_numbers(inner)
+    return found
 
 
 def _outline(code: CodeType) -> object:
