@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import warnings
 
 import pytest
 
@@ -88,6 +89,17 @@ def test_an_edit_inside_a_lambda_or_generator_expression_changes_its_line(
     job.KEPT.clear()
     write(tmp_path / "job.py", source.replace("200", "300"))
     assert quoted(host, job) == CHANGED
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_comparing_a_file_gives_the_program_no_warning(host, tmp_path, monkeypatch, action):
+    job = make_module("job", JOB, tmp_path, monkeypatch)
+    write(tmp_path / "job.py", JOB + "def other(n): return n is 1, '\\d'\n")
+    with warnings.catch_warnings(record=True, action=action) as given:
+        filters = list(warnings.filters)
+        assert in_stacks(host, job) == RAN
+        assert warnings.filters == filters
+    assert given == []
 
 
 def test_memory_does_not_quote_a_line_on_which_two_generations_differ(host, greet):

@@ -12,9 +12,12 @@ import functools
 import linecache
 import math
 import os
+import re
 import stat
+import warnings
 from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import Any
 
 from hotplug.base.origin import IMPORTED_AT, source_lines
 from hotplug.base.paths import in_stdlib, is_users
@@ -22,6 +25,8 @@ from hotplug.base.processes import process_start
 
 CHANGED = "(the file has changed since it was imported)"
 _MAX_SIZE = 2**21
+_COMPARED = "<hotplug comparison>"
+_IGNORE_COMPARED = ("ignore", None, Warning, re.compile(_COMPARED), 0)
 
 
 class QuotedFile:
@@ -67,7 +72,7 @@ class QuotedFile:
         found: dict[str, list[CodeType]] = {}
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
             source = self._data or "".join(self.lines)
-            for code in with_nested(compile(source, self._path, "exec", dont_inherit=True)):
+            for code in with_nested(_compile_quietly(source)):
                 found.setdefault(code.co_qualname, []).append(code)
         return found
 
@@ -105,6 +110,20 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
     for const in code.co_consts:
         if type(const) is CodeType:
             yield from with_nested(const)
+
+
+def _compile_quietly(source: str | bytes) -> CodeType:
+    """Compile without the compiler's warnings, which would go to the program's stderr.
+
+    `catch_warnings` would also hide those of other threads, and undo their changes to the filters.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_COMPARED)
+    try:
+        return compile(source, _COMPARED, "exec", dont_inherit=True)
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(_IGNORE_COMPARED)
 
 
 def _line_numbers(code: CodeType) -> set[int]:
