@@ -50,8 +50,10 @@ def is_library(frame: FrameType) -> bool:
 
 def is_awaiting(frame: FrameType) -> bool:
     """Whether a frame that is being suspended is at an `await`, and not at a `yield`."""
-    following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 4]
-    return following[0] == _RESUME and following[1] & _AFTER_AWAIT == _AFTER_AWAIT
+    code, at = frame.f_code.co_code, frame.f_lasti
+    if code[at] != _RESUME:  # On Python 3.13.0 the frame has already moved on to the `RESUME`.
+        at += 2
+    return code[at] == _RESUME and code[at + 1] & _AFTER_AWAIT == _AFTER_AWAIT
 
 
 def package_of(frame: FrameType) -> str:
