@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 import warnings
 
 import pytest
@@ -165,4 +166,21 @@ def test_a_link_that_now_leads_to_an_older_release_counts_as_a_change(launch, tm
     wait_until(lambda: texts_in_stacks(tmp_path)[-1:] == ["time.sleep(0.05)"])
     (tmp_path / "current").unlink()
     (tmp_path / "current").symlink_to("old")
+    wait_until(lambda: texts_in_stacks(tmp_path)[-2:] == ["step()", CHANGED])
+
+
+def test_a_folder_that_was_swapped_for_an_older_release_counts_as_a_change(launch, tmp_path):
+    write(tmp_path / "current/app.py", APP + "main()")
+    write(tmp_path / "old/app.py", APP.replace("0.05", "0.06") + "main()")
+    write(
+        tmp_path / "start.py",
+        "import os, sys\nsys.path.insert(0, os.path.abspath('current'))\nimport app",
+    )
+    (tmp_path / "plugins").mkdir()
+    # The start of a process is known only to a tick of the system's clock.
+    wait_until(lambda: time.time() > (tmp_path / "old/app.py").stat().st_ctime + 0.1)
+    launch("serve", "start.py")
+    wait_until(lambda: texts_in_stacks(tmp_path)[-1:] == ["time.sleep(0.05)"])
+    (tmp_path / "current").rename(tmp_path / "new")
+    (tmp_path / "old").rename(tmp_path / "current")
     wait_until(lambda: texts_in_stacks(tmp_path)[-2:] == ["step()", CHANGED])

@@ -97,10 +97,10 @@ class SourceFiles(dict[str, QuotedFile]):
                 del self[path]
 
     def _relinked_at(self, path: str) -> float:
-        """Return when a link on the way to a file last changed, as a deployment's may, or 0."""
+        """Return when a deployment may last have swapped a link or folder above a file, or 0."""
         if path not in self._links:
             status, above = _status(path, follow=False), os.path.dirname(path)
-            own = status.st_ctime if status and stat.S_ISLNK(status.st_mode) else 0.0
+            own = status.st_ctime if status and _may_be_swapped(status) else 0.0
             self._links[path] = max(own, self._relinked_at(above) if above != path else 0.0)
         return self._links[path]
 
@@ -165,6 +165,12 @@ def _status(path: str, follow: bool = True) -> os.stat_result | None:
     with contextlib.suppress(OSError, ValueError):
         return os.stat(path, follow_symlinks=follow)
     return None
+
+
+def _may_be_swapped(status: os.stat_result) -> bool:
+    """Whether this is a link, or a folder whose last change was not one of its entries."""
+    is_moved = stat.S_ISDIR(status.st_mode) and status.st_ctime_ns != status.st_mtime_ns
+    return is_moved or stat.S_ISLNK(status.st_mode)
 
 
 def _changed_at(status: os.stat_result | None) -> float:
