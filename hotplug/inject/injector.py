@@ -130,21 +130,24 @@ def _waiting_place(process: Process) -> tuple[int, int, str] | None:
     return int(rest[-2], 16), int(rest[-1], 16), process.status()["voluntary_ctxt_switches"]
 
 
-def _remote_exec(process: Process, script: str) -> None:
-    """Python's own way, which needs the same minor version at both ends."""
-    try:
+def _remote_exec(process: Process, script: str) -> bool:
+    """Queue the script in Python's own way, and return False if it has to be done by ptrace."""
+    if not checks.has_remote_exec(process, checks.check(process)):
+        return False
+    try:  # It needs the same minor version at both ends.
         process.run_its_python(_REMOTE_EXEC, str(process.pid), script)
     except HotplugError as error:
         if "PermissionError" in str(error):
             raise PermissionError from None
+        if "main thread" in str(error) and checks.can_call_functions():
+            return False  # It finds none in a child that another thread has forked.
         raise HotplugError(f"sys.remote_exec cannot reach process {process.pid}: {error}") from None
+    return True
 
 
 def inject(process: Process, script: str, ticket: str) -> None:
     caller = None
-    if checks.has_remote_exec(process, checks.check(process)):
-        _remote_exec(process, script)
-    else:
+    if not _remote_exec(process, script):
         (caller := _Caller(process, script)).queue()
     place, since, parent = None, time.monotonic(), os.getppid()
     while checks.can_call_functions() and os.path.exists(ticket) and os.getppid() == parent:
