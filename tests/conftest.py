@@ -22,8 +22,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# A shell's background jobs ignore SIGINT, and the programs under test would inherit that.
+# Background jobs ignore SIGINT, and `nohup` SIGHUP. The programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 STARTING_A_PROCESS = [
     "multiprocessing.util.spawnv_passfds",

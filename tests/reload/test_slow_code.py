@@ -52,7 +52,9 @@ def test_those_that_share_a_helper_wait_for_the_slow_one(host, greet, probe, gat
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_a_release_is_one_commit_and_waits_for_only_one_hang(make_host, tmp_path, gate, hangs):
+def test_a_release_is_one_commit_and_waits_for_only_one_hang(
+    make_host, tmp_path, gate, logged, hangs
+):
     for release, above in (("one", ""), ("two", GATED)):
         (tmp_path / release).mkdir()
         for name in "abc":
@@ -70,7 +72,10 @@ def test_a_release_is_one_commit_and_waits_for_only_one_hang(make_host, tmp_path
             gate.set()
         wait_until(lambda: greet()[-1] == "two")
     if hangs:
-        assert list(states(host).values()).count("stale") < 3
+        live = "hotplug: z: generation 2 is live"
+        wait_until(lambda: live in logged)
+        earlier = logged[: logged.index(live)]
+        assert sum("reload failed" in message for message in earlier) < 3
     else:
         assert seen <= {repr(["one"] * 4), repr(["two"] * 4)}
 
