@@ -146,7 +146,8 @@ def test_a_row_goes_when_its_implementation_has(host, greet):
 
 
 def test_the_hottest_line(host, greet):
-    host.write("hot.py", answering("sum(n * n for n in range(200_000))"))
+    # A snapshot has few samples, so a call must last many turns of the GIL to be sure of them.
+    host.write("hot.py", answering("sum(n * n for n in range(2_000_000))"))
     with hammering(greet), host.attach("top", every=0.3, duration=60) as top:
         line = next(snapshot["lines"][0] for snapshot in top if snapshot["lines"])
     assert (line["plugin"], line["line"]) == ("hot", 4)

@@ -59,6 +59,7 @@ def test_a_call_past_its_timeout_is_stuck_until_it_returns(host, pool, probe, lo
 
 @pytest.mark.parametrize("timeout", [None, 0.05])
 def test_health_does_not_list_all_threads_for_each_stuck_call(host, probe, timeout):
+    pytest.importorskip("greenlet")  # Once it is imported, each call is also a greenlet's.
     probe.gate = threading.Event()
     greet = declare_greet(host, timeout=timeout)
     host.write("a.py", WAITS)

@@ -29,7 +29,8 @@ _MAX_ITEMS = 100_000
 """Larger containers are skipped, since listing one would hold up the program's threads."""
 _STEPS_PER_CHECK = 64
 """Reading the thread's CPU time takes a system call, so it is not done for each object."""
-_LIBRARY_COST = 16
+_LIBRARY_COST = 24
+"""Libraries' modules wait until the routes of the program's own application have been reached."""
 _SMALL_BITS = 6
 """A container with more than 2 ** 6 items is probably data, so each doubling costs triple."""
 _CODE_COST = 5

@@ -98,7 +98,7 @@ def place_of(call: Call) -> Place:
 def _runner_stack(runner: Any) -> Stack:
     """Return the stack of a greenlet or coroutine that is suspended."""
     if hasattr(runner, "gr_frame"):
-        return read_running_stack(runner.gr_frame)
+        return read_running_stack(top) if (top := runner.gr_frame) else []
     return [] if getattr(runner, "cr_running", True) else _coroutine_stack(runner)
 
 
