@@ -4,7 +4,7 @@ VENV ?= .venv$(if $(filter python3,$(PYTHON)),,-$(shell $(PYTHON) -c 'import sys
 BIN := $(VENV)/bin
 PYTEST_ARGS ?= -n 3
 
-.PHONY: demo demo-trial test test-quick test-all lint bench soak clean
+.PHONY: demo demo-trial test test-quick test-long test-all lint bytecode bench soak clean
 
 demo: $(VENV)/.product
 	@echo "Edit plugins/hello.py while this runs: change it, break it, delete it. Ctrl-C stops."
@@ -13,15 +13,18 @@ demo: $(VENV)/.product
 demo-trial: $(VENV)/.product
 	@$(BIN)/python examples/trial/shop.py
 
-test: lint $(VENV)/.optional
-	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+test: lint bytecode $(VENV)/.optional
+	$(BIN)/python -m pytest -m "not long and not slow" $(PYTEST_ARGS)
 
 # Only the tests that start no process, and no lint.
 test-quick: $(VENV)/.test $(VENV)/.optional
-	$(BIN)/python -m pytest -m "not process" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not process and not long" $(PYTEST_ARGS)
+
+test-long: bytecode $(VENV)/.test $(VENV)/.optional
+	$(BIN)/python -m pytest -m "long and not slow" $(PYTEST_ARGS)
 
 # Also needs the system programs that .ci/run installs.
-test-all: test $(VENV)/.slow
+test-all: test test-long $(VENV)/.slow
 	$(BIN)/python -m pytest -m slow
 
 lint: $(VENV)/.test
@@ -30,12 +33,16 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+bytecode: $(VENV)/.product
+	@$(BIN)/python -m compileall -q hotplug
+
 # `make bench ONLY="calls reloads"` runs some.
-bench: $(VENV)/.bench
+bench: bytecode $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 # Ten minutes. `make soak SOAK_ARGS="--seconds 60 --seed 7"` changes that.
-soak: $(VENV)/.test
+soak: bytecode $(VENV)/.test
 	$(BIN)/python soak/run.py $(SOAK_ARGS)
 
 clean:

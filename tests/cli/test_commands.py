@@ -206,6 +206,7 @@ def test_a_host_that_is_stopping_still_shows_its_plugins(make_host):
     assert seen == ["live"]
 
 
+@pytest.mark.long
 def test_status_shows_the_others_when_one_worker_is_frozen(launch, tmp_path):
     write(tmp_path / "app.py", "import os, time\nos.fork()\ntime.sleep(600)")
     program = launch("serve", "app.py")

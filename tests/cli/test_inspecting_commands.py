@@ -86,6 +86,7 @@ def attached(ask):
     ]
 
 
+@pytest.mark.long
 def test_each_command_reads_well(serve, ask):
     serve("app.py")
     text = ask("trace", "app:step", "-n", 2, "--args", "--lines")
@@ -102,6 +103,7 @@ def test_each_command_reads_well(serve, ask):
     assert "back to the system" in ask("memory", "--trim")
 
 
+@pytest.mark.long
 def test_each_command_reaches_every_worker(serve, ask):
     serve("app:main", "--", "fork")
     wait_until(lambda: len(json.loads(ask("status", "--json"))["hosts"]) == 2)
@@ -134,6 +136,7 @@ def test_bad_targets_have_their_exit_codes(serve, tmp_path):
     assert "did you mean 'step'" in missing.stderr
 
 
+@pytest.mark.long
 def test_top_ends_by_itself_in_a_pipe_and_redraws_on_a_terminal(serve, ask, tmp_path):
     serve("app:main")
     assert ask("top").count("calls/s") >= 2

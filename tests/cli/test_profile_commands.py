@@ -59,6 +59,7 @@ def attached(folder):
     return [name for host in hosts for name in host["instruments"]]
 
 
+@pytest.mark.long
 def test_profile_prints_a_summary_and_writes_each_format(app, tmp_path):
     kinds = [word for name in FILES for word in ("-f", name)]
     done = run("profile", "-d", "0.5", "-o", "out", *kinds, cwd=tmp_path)

@@ -102,6 +102,7 @@ def test_a_program_that_starts_the_host_itself_gets_the_same_one(tmp_path, sourc
     assert (done.stdout, done.stderr) == ("['hi'] app:main\n", "hotplug: live: hello\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("target", "message"),
     [

@@ -85,6 +85,7 @@ def program(launch):
     return process
 
 
+@pytest.mark.long
 def test_tune_then_show_dump_and_clear(tmp_path, launch, command):
     write(tmp_path / "plugins/meddles.py", strategy("0", "items.append(0)"))
     write(tmp_path / "plugins/rude.py", strategy("0", r"raise OSError('\x1b[2J[bold]')"))
@@ -113,6 +114,7 @@ def test_tune_then_show_dump_and_clear(tmp_path, launch, command):
     assert [winner["strategy"] for winner in listed["winners"]] == ["fast"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cache", ["winners.json", "plugins"], ids=["stored", "unwritable"])
 def test_inputs_come_from_every_worker_and_all_get_the_winners(launch, command, cache):
     program = launch("serve", "app:workers", "--tuning-cache", cache)
@@ -128,6 +130,7 @@ def test_inputs_come_from_every_worker_and_all_get_the_winners(launch, command, 
     program.has_printed("4:fast")
 
 
+@pytest.mark.long
 def test_what_cannot_be_tuned_is_explained(program, command):
     assert "did you mean 'total'" in command("tune", "totl", code=2).stderr
     assert "did not call unused in 0.1 s" in command("tune", "unused", "-d", 0.1, code=1).stderr
@@ -163,6 +166,7 @@ def test_live_arguments_that_cannot_be_copied(launch, command):
     assert program.popen.poll() is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_tuning_ends_with_its_command(program, launch, command, tmp_path, number):
     hangs = strategy("0", "print('racing', file=sys.stderr); time.sleep(999)", "import sys")
@@ -176,6 +180,7 @@ def test_a_tuning_ends_with_its_command(program, launch, command, tmp_path, numb
     program.prints("2:fast")
 
 
+@pytest.mark.long
 def test_a_program_ends_promptly_in_the_middle_of_a_race(program, launch, command, tmp_path):
     above = "import sys\non_unload(lambda: print('cleaned', file=sys.stderr))"
     hangs = strategy("0", "print('racing', file=sys.stderr); time.sleep(999)", above)
@@ -189,6 +194,7 @@ def test_a_program_ends_promptly_in_the_middle_of_a_race(program, launch, comman
     assert "Traceback" not in client.stderr
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar(program, tmp_path):
     ours, theirs = pty.openpty()
     arguments, seen = [*HOTPLUG, "tune", "total", "-d", "1"], b""
@@ -203,6 +209,7 @@ def test_a_terminal_gets_a_progress_bar(program, tmp_path):
     assert b"1 of 1 workloads" in seen
 
 
+@pytest.mark.long
 def test_the_matrix_example(tmp_path, launch, command):
     shutil.copytree(ROOT / "examples/matrix", tmp_path / "matrix")
     launch("serve", "app:main", cwd=tmp_path / "matrix").prints("µs")

@@ -70,6 +70,7 @@ def test_a_command_keeps_its_flags(command, run):
     assert set(FLAGS[command].split()) <= set(re.findall(r"--?[a-z][\w-]*", " ".join(headings)))
 
 
+@pytest.mark.long
 def test_the_operating_commands_keep_their_keys(served, lost_keys):
     assert not lost_keys("ps")
     assert not lost_keys("status")
@@ -83,6 +84,7 @@ def test_the_operating_commands_keep_their_keys(served, lost_keys):
     assert not lost_keys("check", "app:main", code=1)
 
 
+@pytest.mark.long
 def test_the_measuring_commands_keep_their_keys(served, lost_keys):
     assert not lost_keys("profile", "-d", "0.5", "-f", "chrome")
     assert not lost_keys("merge", "profile.trace.json", "-o", "all.json")
@@ -92,6 +94,7 @@ def test_the_measuring_commands_keep_their_keys(served, lost_keys):
     assert not lost_keys("memory", "-d", "0.2", "--trim")
 
 
+@pytest.mark.long
 def test_the_tuning_commands_keep_their_keys(served, lost_keys):
     assert not lost_keys("tune", "double", "-d", "1")
     assert not lost_keys("cache show")

@@ -160,6 +160,7 @@ def test_a_handler_learns_that_its_client_has_gone(host, operation):
     assert wait_until(lambda: seen) == [[True, True, True]]
 
 
+@pytest.mark.long
 def test_a_slow_operation_is_not_taken_for_a_frozen_host(host, operation):
     operation(lambda engine, request: request.ending.wait(5))
     assert list(client.ask(client.choose(None), "test", silence=4).results.values()) == [False]

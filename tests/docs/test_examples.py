@@ -72,6 +72,7 @@ def test_the_fastapi_service(tmp_path, launch):
     wait_until(lambda: get("/stats/quotes") == {"detail": "Not Found"})
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_the_fastapi_service_s_own_tests(tmp_path):
     copy("fastapi_service", tmp_path)

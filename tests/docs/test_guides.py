@@ -36,6 +36,7 @@ def shop(tmp_path):
     write(tmp_path / "shop.py", files(TUTORIAL)["shop.py"].replace("sleep(0.01)", "sleep(0.0005)"))
 
 
+@pytest.mark.long
 def test_the_tutorial(shop, launch, tmp_path):
     first, second = (code for _, code in blocks(TUTORIAL) if code.startswith("# plugins/fraud.py"))
     served = launch("serve", "shop:main")
@@ -70,6 +71,7 @@ def test_the_tutorial(shop, launch, tmp_path):
     assert "1 passed" in shell("pytest", tmp_path).stdout
 
 
+@pytest.mark.long
 def test_a_deploy_by_the_checklist_and_an_incident(shop, launch, tmp_path):
     def here(text):
         return text.replace("/srv/shop", str(tmp_path)).replace("/var/lib/shop", str(tmp_path))

@@ -132,6 +132,7 @@ def test_attaching_from_python(host, tmp_path, monkeypatch):
     assert {"profile.html", "profile.speedscope.json"} <= set(os.listdir("out"))
 
 
+@pytest.mark.long
 def test_the_inspecting_instruments_from_python(host, tmp_path, monkeypatch, capsys):
     write(tmp_path / "shop/pricing.py", "import time\ndef total(): time.sleep(0.01)")
     monkeypatch.syspath_prepend(tmp_path)

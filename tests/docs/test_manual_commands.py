@@ -112,6 +112,7 @@ def test_every_line_is_run():
     assert all((ROOT / "tests" / file).exists() for file in ELSEWHERE.values())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("line", ASKING)
 def test_asking_a_running_program(line, hello, terminal, tmp_path):
     app = files(README)["app.py"].replace("time.sleep(1)", "Cart().total(2); time.sleep(0.01)")
@@ -151,6 +152,7 @@ def test_recording_and_merging(tmp_path):
     assert "from 3 traces" in shell(f"{copies}; {MERGE}", tmp_path)
 
 
+@pytest.mark.long
 def test_tuning_the_matrix_example(terminal, tmp_path):
     shutil.copytree(ROOT / "examples/matrix", tmp_path, dirs_exist_ok=True)
     terminal("hotplug serve app:main", XDG_CACHE_HOME=str(tmp_path / "cache")).prints("µs")

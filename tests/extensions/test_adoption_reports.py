@@ -25,6 +25,7 @@ def test_status_names_what_has_not_been_called_since_it_loaded(host, manager):
     assert plugin(host, "a").uncalled == ["label"]
 
 
+@pytest.mark.long
 def test_a_project_that_never_appears_is_warned_of_once(make_host, manager, logged):
     with make_host(adopt="shopp"):
         wait_until(lambda: logged)
@@ -41,6 +42,7 @@ def test_a_plugin_for_a_project_that_is_not_adopted_gets_a_hint(make_host, logge
     assert "--adopt shop" in logged[0]
 
 
+@pytest.mark.long
 def test_names_that_appear_after_the_warning_are_listed_too(tmp_path, launch):
     source = "import pluggy, sys\nprint('up')\ninput()\npluggy.PluginManager('shop')\ninput()"
     write(tmp_path / "app.py", source)

@@ -14,6 +14,7 @@ from support.fleet import as_json
 from support.operating import command
 
 
+@pytest.mark.long
 def test_status_groups_the_machines_that_agree(fleet, monkeypatch):
     _web1, _, web3 = fleet.serving(3, "--no-watch")
     monkeypatch.setenv("HOTPLUG_ON", "ssh:web1,web2 ssh:web3,web1")

@@ -36,6 +36,7 @@ def test_a_batch_waits_for_the_one_before_and_a_second_run_finishes_the_job(flee
     assert [host["plugins"][0]["generation"] for host in hosts] == [2, 2, 2]
 
 
+@pytest.mark.long
 def test_a_rejection_takes_back_the_machines_before_it(fleet):
     web1, _, web3 = fleet.serving(3, *TRIALS)
     fleet.save(answering("'two' if 'web2' not in __file__ else 1 / 0"))

@@ -97,6 +97,7 @@ def compare(plugins, firstresult, probe):
                 assert outcome(lambda: asyncio.run(ours(1, 2, c=3)), probe) == expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("firstresult", [False, True])
 @settings(max_examples=250)
 @given(plugins=st.lists(st.lists(implementations(), max_size=3), max_size=5))

@@ -164,6 +164,7 @@ def test_implements_refuses_what_it_cannot_do(host, greet):
         hotplug.implements(leave)(hotplug.implements(greet)(lambda name: name))
 
 
+@pytest.mark.long
 @pytest.mark.process
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
 def test_type_checkers_reject_the_wrong_implementations_and_no_others(checker, tmp_path):

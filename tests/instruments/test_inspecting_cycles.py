@@ -18,6 +18,7 @@ OPTIONS = {
 HEAVY = [pytest.param(name, 200, marks=pytest.mark.slow) for name in ("stacks", "memory")]
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("name", "cycles"), [("trace", 200), ("top", 200), ("stacks", 20), ("memory", 20), *HEAVY]

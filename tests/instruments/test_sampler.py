@@ -299,6 +299,7 @@ def test_the_lines_of_a_thread_that_already_runs_can_be_followed():
     assert not seen and threading.gettrace() is None
 
 
+@pytest.mark.long
 def test_a_short_wait_after_a_long_one_on_the_same_line_counts_for_its_own_caller(host):
     def wait(seconds):
         time.sleep(seconds)

@@ -110,6 +110,7 @@ def test_tasks_are_found_after_the_program_froze_its_heap(host):
     assert "frozen" in asyncio.run(main())
 
 
+@pytest.mark.long
 def test_tasks_that_come_and_go_on_other_threads_are_read_safely(host):
     async def steps(depth):
         await (steps(depth - 1) if depth else asyncio.sleep(0))

@@ -135,6 +135,7 @@ def test_a_task_that_blocks_its_loop_shows_the_blocking_call(host, run_loop):
     assert any(path.startswith("handler/blocking") for path in own_paths(run_loop(handler())))
 
 
+@pytest.mark.long
 def test_a_random_few_stand_for_many_tasks(host):
     async def other():
         await asyncio.sleep(600)
@@ -237,6 +238,7 @@ def main():
 """
 
 
+@pytest.mark.long
 def test_the_command_shows_where_short_lived_greenlets_wait(launch, tmp_path):
     pytest.importorskip("gevent")
     write(tmp_path / "app.py", GEVENT)

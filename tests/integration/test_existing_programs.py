@@ -89,6 +89,7 @@ def test_a_datasette_plugin_is_added_edited_and_removed(tmp_path, datasette):
     assert listed(port) == {}
 
 
+@pytest.mark.long
 def test_no_request_gets_past_a_datasette_guard_in_200_swaps(tmp_path, datasette):
     guard = (
         "from datasette import hookimpl\n@hookimpl\ndef permission_allowed(action):\n"
@@ -155,6 +156,7 @@ def test_a_published_datasette_plugin_in_the_folder_serves_its_files(
     wait_until(lambda: get(port, link[1]) == (200, script), explain=app.explain)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_running", [False, True])
 def test_datasette_follows_a_plugins_static_files_and_templates(tmp_path, datasette, is_running):
     package = tmp_path / "plugins/datasette_shop"

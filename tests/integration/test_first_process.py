@@ -42,6 +42,7 @@ def replace_workers(server, old):
     wait_until(lambda: not set(old) & set(processes(3, server.explain)))
 
 
+@pytest.mark.long
 @both_servers
 def test_it_judges_a_wrong_signature_as_its_workers_do(serve, tmp_path, line):
     server, port = serve(line, saying("one"))
@@ -75,6 +76,7 @@ def test_a_deployment_may_change_a_signature_together_with_a_required_plugin(ser
     wait_until(lambda: all_have("state", "live", 3), explain=hosts)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "plugin", "code"),
     [

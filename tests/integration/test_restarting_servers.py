@@ -51,6 +51,7 @@ def test_gunicorn_s_upgrade_keeps_the_plugins_and_a_rollback(launch, tmp_path, t
     all_answer(port, ["three"], server)
 
 
+@pytest.mark.long
 def test_celery_s_restart_keeps_the_plugins(launch, tmp_path):
     write(tmp_path / "tasks.py", TASKS.format(start=""))
     (tmp_path / "queue").mkdir()

@@ -11,6 +11,7 @@ from support.operating import HOOKS, command, hosts, processes
 from support.servers import GUNICORN, JOB, PATCHED, START, TASKS, UVICORN, WEB, all_answer, all_have
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "start", "count"),
     [
@@ -59,6 +60,7 @@ def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, cou
     assert "Traceback" not in server.stderr and "internal error" not in server.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["", START], ids=["serve", "start"])
 def test_every_process_of_a_celery_worker_follows(launch, tmp_path, start):
     write(tmp_path / "hooks.py", HOOKS)

@@ -81,6 +81,7 @@ def test_a_clean_up_may_need_a_lock_that_the_signalled_thread_holds(tmp_path):
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "cleaned\n")
 
 
+@pytest.mark.long
 def test_a_clean_up_that_holds_up_the_exit_is_named(tmp_path, launch):
     program(tmp_path, "hotplug.start()", "hotplug.on_unload(lambda: input())")
     ending = launch("app.py", command=[sys.executable])

@@ -116,6 +116,7 @@ def test_nothing_running_is_neither_healthy_nor_ready(make_host):
     assert command("health").exit_code == 1
 
 
+@pytest.mark.long
 def test_workers_that_are_frozen_or_disagree(launch, tmp_path):
     write(tmp_path / "app.py", FORKS)
     write(tmp_path / "plugins/a.py", saying("hi"))

@@ -44,6 +44,7 @@ def test_states_loads_and_errors_need_no_option(host, greet):
     assert runtime_files() == []
 
 
+@pytest.mark.long
 def test_old_code_that_is_held_has_a_gauge_and_is_not_unhealthy(host, probe):
     probe.__file__, probe.receivers = "/srv/probe.py", []
     host.write("a.py", "import probe\nprobe.receivers.append(lambda: 1)")

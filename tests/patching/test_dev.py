@@ -79,6 +79,7 @@ def test_after_a_crash_the_next_save_starts_the_program_again(dev, app):
     dev.prints("new 1")
 
 
+@pytest.mark.long
 def test_a_patch_that_crashes_the_script_at_once_is_not_run_a_second_time(tmp_path, launch):
     """The patcher has a long file to read before it reports, and the crash comes first."""
     write(tmp_path / "long.py", "def unused():\n" + "    label()\n" * 20_000)
@@ -123,6 +124,7 @@ def test_a_plugin_reloads_without_a_restart(dev, tmp_path):
     assert "restarting" not in dev.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_ends_every_process(dev, number):
     pids = pids_of(dev)
@@ -130,6 +132,7 @@ def test_a_signal_ends_every_process(dev, number):
     assert (any(map(is_running, pids)), runtime_files()) == (False, [])
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_a_program_that_finishes_ends_dev_and_bad_usage_does_too(tmp_path):
     write(tmp_path / "app.py", "print('done')\n")

@@ -24,6 +24,7 @@ def test_the_history_outlasts_a_restart_and_any_of_it_can_be_gone_back_to(progra
     assert program.greet() == ["good"]
 
 
+@pytest.mark.long
 def test_only_ten_sources_are_kept(program):
     program.start()
     digests = program.save(*map(str, range(14)))

@@ -181,6 +181,7 @@ def test_two_copies_of_a_program_do_not_undo_each_other(program):
     assert states(program.start()) == {"a": "live", "b": "disabled"} and len(history()) == 3
 
 
+@pytest.mark.long
 def test_a_process_forgets_the_blobs_that_another_has_deleted(program, monkeypatch):
     monkeypatch.setattr(folder, "MAX_REMEMBERED", 12)
     program.start({"a.py": saying("one")})

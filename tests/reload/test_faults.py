@@ -49,6 +49,7 @@ def limit_descriptors(program, most):
     resource.prlimit(program.pid, resource.RLIMIT_NOFILE, (most or usual[0], usual[1]))
 
 
+@pytest.mark.long
 def test_a_save_while_no_descriptor_is_left_loads_once_there_is_one(launch, hello, tmp_path):
     site = tmp_path / "site-packages"
     site.mkdir()

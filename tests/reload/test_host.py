@@ -138,6 +138,7 @@ def test_wrong_arguments_and_variables(monkeypatch):
         hotplug.Host()
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_what_type_checkers_see(tmp_path):
     arguments = ["--strict", "--cache-dir", tmp_path, ROOT / "tests" / "typing" / "usage.py"]

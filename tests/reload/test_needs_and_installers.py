@@ -92,6 +92,7 @@ def hotplug_install(env):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long
 def test_a_url_is_met_only_by_what_came_from_it(env):
     other = release(env, 1).rename(env.folder / "plugins" / "acme-1-py3-none-any.whl")
     env.tool("uv", "install", other)

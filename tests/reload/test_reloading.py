@@ -287,6 +287,7 @@ def test_a_commit_is_one_step_across_hook_points(host):
     assert seen == {"True"}
 
 
+@pytest.mark.long
 def test_retired_generations_are_freed_and_held_ones_are_counted(host, greet):
     source = answering(
         "A", "import typing\nclass A:\n  def f(self): ...\nX = typing.Optional[A]\n# {}"

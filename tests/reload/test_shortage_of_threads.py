@@ -86,6 +86,7 @@ def test_a_load_that_could_not_start_its_own_thread_is_tried_again(host, greet):
     wait_until(lambda: greet() == ["a"])
 
 
+@pytest.mark.long
 def test_many_clean_ups_share_a_few_threads(host, probe):
     clean_up = "on_unload(lambda: (time.sleep(0.02), note(threading.active_count())))"
     host.write("_shared.py", "X = 1")

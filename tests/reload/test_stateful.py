@@ -139,5 +139,5 @@ def short_grace(monkeypatch):
     monkeypatch.setattr("hotplug.sources.folder.GRACE", 0.001)
 
 
-TestFolder = Folder.TestCase
+TestFolder = pytest.mark.long(Folder.TestCase)
 TestFolder.settings = settings(max_examples=25, stateful_step_count=16)

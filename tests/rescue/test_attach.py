@@ -203,6 +203,7 @@ def test_detach_leaves_no_thread_descriptor_or_file(target, hotplug, tmp_path):
     assert "hotplug.rescue" not in hook + ask(process, "sys.excepthook.__module__")
 
 
+@pytest.mark.long
 def test_a_process_that_runs_no_python_in_time_never_gets_a_host(target, hotplug):
     holding_the_gil = "import ctypes\nprint('ready')\nctypes.PyDLL(None).pause()\n"
     handler = "import signal\nsignal.signal(signal.SIGUSR1, lambda *_: None)\n"
@@ -263,6 +264,7 @@ def test_children_that_are_out_of_reach_are_named_and_can_be_attached_to(target,
     assert "Traceback" not in process.stderr
 
 
+@pytest.mark.long
 def test_a_main_thread_that_waits_long_for_the_gil_is_not_deadlocked(target, hotplug):
     spin = "def spin():\n    while 'hotplug' not in sys.modules and time.time() < end: pass\n"
     begin = "sys.setswitchinterval(1)\nend = time.time() + 6\nprint('ready')\n"

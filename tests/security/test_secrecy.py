@@ -6,6 +6,8 @@ Each plugin has a plain twin. That the twin's text does show proves that the che
 import os
 from pathlib import Path
 
+import pytest
+
 from support.common import wait_until, write
 from support.operating import command, hosts
 from support.trust import xor
@@ -80,6 +82,7 @@ def files_under(*folders):
     return {path.name: path.read_text("latin-1") for path in paths}
 
 
+@pytest.mark.long
 def test_no_command_and_no_file_has_plain_text_or_the_key(tmp_path, launch, monkeypatch):
     write(tmp_path / "app.py", APP)
     save(tmp_path / "plugins", PLUGIN)

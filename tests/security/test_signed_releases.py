@@ -63,6 +63,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_changes_nothing_and_stops_a_start(site, probe, logged, cause):
     site.release(1)

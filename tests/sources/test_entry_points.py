@@ -34,6 +34,7 @@ def env(tmp_path, launch):
     return Scratch(tmp_path, launch)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tool", ["pip", "uv"])
 def test_a_wheel_is_installed_upgraded_and_removed(env, tool):
     served = env.serve()
@@ -48,6 +49,7 @@ def test_a_wheel_is_installed_upgraded_and_removed(env, tool):
     assert env.ask("[name for name in sys.modules if 'acme' in name]") == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("tool", "backend"), [("pip", "setuptools"), ("uv", "hatchling")])
 def test_an_editable_install_reloads_on_save(env, tool, backend):
     source = env.folder / "source"

@@ -41,6 +41,7 @@ def hotplug():
     return [*WITHOUT_PROC, sys.executable, "-c", DISGUISED]
 
 
+@pytest.mark.long
 def test_serving_steering_and_instruments_need_nothing_of_linux(hotplug, launch, tmp_path):
     write(tmp_path / "app.py", APP)
     hello = write(tmp_path / "plugins/hello.py", saying("one"))

@@ -99,6 +99,7 @@ def by_swapping_folders(path, text):
     new.rename(path.parent)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "save",
     [
@@ -150,6 +151,7 @@ def test_a_file_that_vanishes_or_turns_empty_is_unloaded_after_a_moment(host, gr
     assert states(host) == {}
 
 
+@pytest.mark.long
 def test_a_file_left_open_loads_once_it_is_still(host, greet):
     with (host.folder / "hello.py").open("w") as file:
         began = time.monotonic()

@@ -96,6 +96,7 @@ def test_passes_afterwards():
 START = "host = hotplug.start('plugins')"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("start", "head"),
     [

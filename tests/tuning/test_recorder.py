@@ -78,6 +78,7 @@ def test_files_have_only_the_best_configs_unless_all_are_asked_for(recorder, tmp
 HOSTILE = ["best", "Best", "../up", "a/b", "a_b", "A_B", "", ".", "-rf", "x" * 400, "\0", "\ud800"]
 
 
+@pytest.mark.long
 @given(st.sets(st.sampled_from(HOSTILE) | st.text(max_size=4), min_size=1, max_size=4))
 def test_any_name_gets_a_file_of_its_own_inside_the_folder(tmp_path_factory, names):
     folder, recorder = tmp_path_factory.mktemp("names"), Recorder()

@@ -58,6 +58,7 @@ def test_workers_follow_each_save(tmp_path, launch, method, target):
     app.prints("worker [] own")
 
 
+@pytest.mark.long
 def test_check_top_profile_and_trace_cover_both(tmp_path, launch):
     def hotplug_says(*arguments):
         return run(*arguments, cwd=tmp_path)

@@ -189,6 +189,7 @@ def test_a_strategy_that_hangs_is_named_and_ended(tmp_path):
     assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:4\n")
 
 
+@pytest.mark.long
 @either_order
 def test_a_load_that_spins_is_named_and_ended(tmp_path, opening):
     write(tmp_path / "plugins/hello.py", saying("hi"))
@@ -196,6 +197,7 @@ def test_a_load_that_spins_is_named_and_ended(tmp_path, opening):
     assert program(opening + RELOADING_A_HANG, tmp_path, HOTPLUG_LOAD_TIMEOUT="2") == "4\n"
 
 
+@pytest.mark.long
 @either_order
 def test_a_load_that_sleeps_is_named(tmp_path, opening):
     write(tmp_path / "plugins/hello.py", saying("hi"))

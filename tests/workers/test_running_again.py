@@ -50,6 +50,7 @@ def go_on(program):
     program.popen.stdin.flush()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("again", "target", "count"),
     [

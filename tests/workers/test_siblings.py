@@ -126,6 +126,7 @@ def test_a_worker_that_is_starting_during_a_command_catches_up(launch, tmp_path)
     supervisor.process.prints("[]")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_once_jobs_run_in_one_worker_and_pass_to_another(launch, tmp_path, ending):
     write(tmp_path / "plugins/hello.py", ONCE)

@@ -71,6 +71,7 @@ def test_a_fork_from_c_is_reported(start):
     assert result.exit_code == 1 and "--lazy-apps" in result.stderr
 
 
+@pytest.mark.long
 def test_an_ordinary_fork_is_no_problem(start):
     program = start("lambda: None")
     processes(2, program.explain)

@@ -49,6 +49,7 @@ def ask(program, worker):
     return program.out[-1].partition(" ")[2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["serve", "top", "guarded"])
 @pytest.mark.parametrize("method", METHODS)
 def test_pool_workers_follow_edits_and_commands(launch, tmp_path, method, how):
