@@ -36,6 +36,8 @@ class SecretRenewal:
     def _outdated(self) -> dict[Generation, Secrets]:
         """Return the serving generations that no reload will renew, with their present secrets."""
         state, found = self._state, {}
+        if any(each.verdict == "promoted" for each in state.candidates.current):
+            return {}  # What serves is about to change, and falling back to it would undo that.
         names = {plugin.name for each in state.candidates.current for plugin in each.plugins}
         rejected = {each.plugin for each in state.overrides.rejections}
         names |= {name for name in rejected if state.overrides.rejection_of(name, state.units)}

@@ -1,6 +1,10 @@
 """Trials of configuration, data files and signed releases, and secrets that change meanwhile."""
 
+import threading
+
 import pytest
+
+from hotplug.host.reload.transaction import Reload
 
 from support.common import answering, declare_greet, plugin, stays, wait_until
 from support.configuration import KEYED, configured
@@ -10,6 +14,7 @@ from support.trust import EVIL, Site, needs_ssh_keygen
 DIVIDING = configured("1000 // limits.max_amount")
 REVEALING = configured("'old ' + limits.api_key.reveal()", KEYED)
 WITH_SECRET = {"a.py": REVEALING, "a.toml": "api_key = { file = 'key' }", "key": "first"}
+NOTING = "\nimport probe\n@hotplug.while_live\ndef note():\n    probe.note(greet(0))\n    yield\n"
 READING_LATE = answering("hotplug.read_text('word.txt')", "import hotplug")
 
 
@@ -72,6 +77,31 @@ def test_both_sides_of_a_trial_get_a_changed_secret(start, together):
     wanted = {"['old second']", "['new second']"}
     wait_until(lambda: answers(greet) == wanted, explain=lambda: answers(greet))
     assert host.promote("a") and answers(greet) == {"['new second']"}
+
+
+def test_a_secret_that_changes_during_a_promotion_brings_no_old_code_back(
+    start, probe, monkeypatch
+):
+    source = REVEALING + NOTING
+    host = start(WITH_SECRET | {"a.py": source}, auto_promote=False, watch=True)
+    greet = declare_greet(host)
+    host.write("a.py", source.replace("old", "new"))
+    has_begun, may_commit, prepare = threading.Event(), threading.Event(), Reload.prepare
+
+    def prepare_slowly(reload):
+        prepare(reload)
+        has_begun.set()
+        may_commit.wait(60)
+
+    monkeypatch.setattr(Reload, "prepare", prepare_slowly)
+    threading.Thread(target=host.promote, args=["a"], daemon=True).start()
+    wait_until(has_begun.is_set)
+    host.write("key", "second", sync=False)
+    stays(lambda: probe.seen == ["old first"])
+    may_commit.set()
+    wait_until(lambda: "new second" in probe.seen, explain=lambda: probe.seen)
+    assert probe.seen == ["old first", "new first", "new second"]
+    assert answers(greet) == {"['new second']"}
 
 
 def test_a_changed_secret_leaves_no_gap_for_a_plugin_that_is_renamed_on_trial(start):
