@@ -80,6 +80,8 @@ class Served:
         self.log: deque[str] = deque(maxlen=150)
         self.hears_stderr = True
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("HOTPLUG_", "XDG_"))}
+        # Each of glibc's arenas stays as large as it has ever been, which would hide a leak.
+        self.env.setdefault("MALLOC_ARENA_MAX", "1")
         self.env |= {"HOME": str(folder / "home"), "HOTPLUG_RUNTIME_DIR": str(folder / function)}
 
     def start(self) -> None:

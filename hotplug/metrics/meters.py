@@ -19,7 +19,8 @@ Any number of implementations may share a meter, and proxies may be nested.
 | `--metrics` | `SampledMeter`s in `totals.py`. Every call is counted, and only some are timed |
 
 A trial's serving side, which sees most calls, has lighter proxies: see `rollout/proxies.py`.
-Each thread only adds to counters of its own, and a reader takes differences, so neither locks.
+A thread borrows a tally to add to, and a reader takes differences, so neither locks. There are
+only as many tallies as threads have added at the same instant, however many threads there are.
 """
 
 from __future__ import annotations
@@ -29,11 +30,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hotplug.concurrency.gevent_compat import original
-
 _STEPS = 16
 """Buckets for each doubling of time, so that a percentile is right to about 2%."""
-_thread_id = original("get_ident")
+_Tally = defaultdict[int | str, int]
+"""This has the calls in each bucket, and "errors", "overruns" and "nanoseconds"."""
 
 
 class Reading(NamedTuple):
@@ -63,32 +63,42 @@ class Meter:
     """The counts and times of some calls. Any thread may add to it or read it."""
 
     def __init__(self) -> None:
-        self._tallies: dict[int, defaultdict[int | str, int]] = {}
-        """By thread: the calls in each bucket, and "errors", "overruns" and "nanoseconds"."""
+        self._tallies: list[_Tally] = []
+        self._unused: list[_Tally] = []
 
     def add(self, nanoseconds: int, calls: int = 1) -> None:
         """Count calls that have ended, each after this time."""
-        tally = self._tallies.get(_thread_id()) or self._own()
+        tally = self._borrow()
         tally["nanoseconds"] += nanoseconds * calls
         tally[int(math.log2(nanoseconds or 1) * _STEPS)] += calls
+        self._unused.append(tally)
 
     def count_error(self) -> None:
-        self._own()["errors"] += 1
+        self._count("errors")
 
     def count_overrun(self) -> None:
-        self._own()["overruns"] += 1
+        self._count("overruns")
 
     def read(self) -> Reading:
         """Return all that it has measured so far."""
         total: Counter[int | str] = Counter()
-        for tally in self._tallies.copy().values():
+        for tally in self._tallies.copy():
             total.update(dict.copy(tally))
         errors, overruns = total.pop("errors", 0), total.pop("overruns", 0)
         seconds = total.pop("nanoseconds", 0) / 1e9
         return Reading(errors, overruns, seconds, {str(b): count for b, count in total.items()})
 
-    def _own(self) -> defaultdict[int | str, int]:
-        return self._tallies.setdefault(_thread_id(), defaultdict(int))
+    def _count(self, what: str) -> None:
+        tally = self._borrow()
+        tally[what] += 1
+        self._unused.append(tally)
+
+    def _borrow(self) -> _Tally:
+        try:
+            return self._unused.pop()
+        except IndexError:
+            self._tallies.append(tally := _Tally(int))
+            return tally
 
 
 def seconds_of(bucket: str) -> float:

@@ -7,6 +7,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import tracemalloc
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +72,27 @@ def test_every_call_is_counted_through_reloads_and_threads(counting, others):
     found = samples()
     assert found[CALLS, "greet", "a"] == 20_000
     assert 18_000 < found["hotplug_call_duration_seconds_count", "greet", "a"] < 22_000
+
+
+def test_the_counts_take_no_room_for_each_thread(counting):
+    greet, one_at_a_time = declare_greet(counting), threading.Lock()
+    counting.write("a.py", answering("time.sleep(0.002)", "import time"))
+    all_have_called = threading.Barrier(100)
+
+    def call(_):
+        with one_at_a_time:
+            greet()
+        all_have_called.wait()
+
+    tracemalloc.start()
+    try:
+        with ThreadPoolExecutor(100) as pool:
+            list(pool.map(call, range(100)))
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/meters.py")])
+    finally:
+        tracemalloc.stop()
+    assert samples()["hotplug_call_duration_seconds_count", "greet", "a"] > 90
+    assert 0 < sum(trace.size for trace in held.traces) < 10_000
 
 
 def test_slow_calls_are_all_timed(counting):
