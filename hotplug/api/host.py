@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from hotplug.api import signal_handlers, startup
@@ -147,7 +147,7 @@ class Host:
 
     def sync(self) -> None:
         """Scan now, and return once all that is on disk is live or reported."""
-        self._command(Engine.sync, None)
+        self._command(Engine.sync, None, merge_as="sync")
 
     def status(self) -> HostStatus:
         engine = self._engine
@@ -187,7 +187,9 @@ class Host:
 
     def reload(self, name: str | None = None) -> bool:
         """Apply what is on disk; load `name` even if unchanged. False if a load failed."""
-        return self._command(lambda engine: operations.reload(engine, name), True)
+        return self._command(
+            lambda engine: operations.reload(engine, name), True, merge_as=("reload", name)
+        )
 
     def rollback(self, name: str, to: str | None = None) -> None:
         """Load the previous good source as a new generation, until the file changes again.
@@ -263,7 +265,9 @@ class Host:
         if engine:
             engine.stop()
 
-    def _command(self, command: Callable[[Engine], T], if_unfinished: T) -> T:
+    def _command(
+        self, command: Callable[[Engine], T], if_unfinished: T, merge_as: Hashable = None
+    ) -> T:
         engine = self._running()
 
         def run() -> T:
@@ -272,7 +276,7 @@ class Host:
             finally:
                 engine.flush()
 
-        return signal_handlers.run_command(engine, run, if_unfinished)
+        return signal_handlers.run_command(engine, run, if_unfinished, merge_as)
 
     def _after_fork(self) -> None:
         self._lock.after_fork()

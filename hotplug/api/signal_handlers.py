@@ -8,10 +8,13 @@ the handler waits for it only briefly.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import functools
+import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
 from typing import TypeVar
 
@@ -24,8 +27,47 @@ T = TypeVar("T")
 _TIMEOUT = 2.0
 
 
-def run_command(engine: Engine, command: Callable[[], T], if_unfinished: T) -> T:
-    """Run a command that waits for the host, and return its result."""
+class _Backlog:
+    """The commands for which no handler waits. They run in order, and share one thread."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._waiting: OrderedDict[Hashable, threads.Work] = OrderedDict()
+        self._draining = locks.native_lock()
+
+    def add(self, engine: Engine, key: Hashable, work: threads.Work) -> None:
+        """Queue `work`, in place of any with the same key that has not begun."""
+        self._waiting.pop(key, None)
+        self._waiting[key] = work
+        self._start(engine)
+
+    def _start(self, engine: Engine) -> None:
+        if self._waiting and self._draining.acquire(blocking=False):
+            engine.runtime.pool.submit(lambda: self._drain(engine))
+
+    def _drain(self, engine: Engine) -> None:
+        try:
+            with contextlib.suppress(KeyError):  # Nothing is left.
+                while True:
+                    self._waiting.popitem(last=False)[1]()
+        finally:
+            self._draining.release()
+            self._start(engine)
+
+
+_backlog = _Backlog()
+os.register_at_fork(after_in_child=_backlog.clear)
+
+
+def run_command(
+    engine: Engine, command: Callable[[], T], if_unfinished: T, merge_as: Hashable = None
+) -> T:
+    """Run a command that waits for the host, and return its result.
+
+    In a burst of signals, one run serves all the waiting commands that have the same `merge_as`.
+    """
     if not _is_in_handler(sys._getframe()):
         return command()
     results: list[T] = []
@@ -43,7 +85,7 @@ def run_command(engine: Engine, command: Callable[[], T], if_unfinished: T) -> T
 
     if _is_nested():  # If each handler waited inside the last, a burst would overflow the stack.
         has_left.set()
-        engine.runtime.pool.submit(run)
+        _backlog.add(engine, (engine, merge_as or run), run)
         return if_unfinished
     with engine.registry.loop.blocking():
         engine.runtime.pool.submit(run, urgent=True)

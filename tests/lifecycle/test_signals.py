@@ -201,6 +201,35 @@ def test_a_burst_of_sighups_neither_crashes_the_program_nor_loses_a_reload(tmp_p
     assert run("serve", "--no-watch", "app.py", cwd=tmp_path).stdout == "done\n"
 
 
+@pytest.mark.process
+def test_a_burst_of_sighups_during_a_slow_load_piles_up_no_threads_or_reloads(tmp_path):
+    gated = "import sys\nif gate := getattr(sys, 'gate', None):\n    gate.wait()"
+    write(tmp_path / "plugins/a.py", gated)
+    write(
+        tmp_path / "app.py",
+        """
+        import hotplug, os, signal, sys, threading, time
+        host, sys.gate = hotplug.start(), threading.Event()
+        signal.signal(signal.SIGHUP, lambda *_: host.reload("a"))
+        signal.signal(signal.SIGUSR1, lambda *_: host.disable("a"))
+        def burst():
+            before = threading.active_count()
+            for number in [signal.SIGHUP] * 100 + [signal.SIGUSR1]:
+                os.kill(os.getpid(), number)
+                time.sleep(0.005)
+            print(threading.active_count() - before)
+            sys.gate.set()
+        (thread := threading.Thread(target=burst)).start()
+        thread.join()
+        while host.status().plugin("a").state != "disabled":
+            time.sleep(0.01)
+        print(sum(event.kind == "reloaded" for event in host.events))
+        """,
+    )
+    threads, reloads = map(int, run("serve", "--no-watch", "app.py", cwd=tmp_path).stdout.split())
+    assert threads <= 4 and 1 <= reloads <= 5
+
+
 @linux_only
 @pytest.mark.process
 def test_a_handler_that_c_code_has_set_stays_in_the_program_and_its_fork(tmp_path):
