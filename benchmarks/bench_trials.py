@@ -66,11 +66,15 @@ def cost(plugins: int, pure: bool) -> None:
     report(what, ours, f"pluggy {duration(theirs)}", figure, "1", trying < theirs)
 
 
+class SimulatedPlugin:
+    name = "a"
+
+
 class SimulatedWorker:
     """A real trial, whose meters are given made-up calls."""
 
     def __init__(self, settings) -> None:
-        self.verdict, self.plugins, self.failed = None, [types.SimpleNamespace(name="a")], 0
+        self.verdict, self.plugins, self.failed = None, [SimulatedPlugin()], 0
         self.trial = Trial(self, settings, wake=lambda: None)
         self.compared = self.trial.comparison(None, "point")
         self.compared.has_serving_code = True
