@@ -108,10 +108,13 @@ def main() -> None:
     )
 
     using = "from hotplug import hookimpl, hookpoint"  # a bare import puts off nearly all its work
-    times = [(import_time(using), import_time("import pluggy")) for _ in range(15)]
-    ours, theirs = map(min, zip(*times, strict=True))
+    statements = using, f"{using}; hookpoint(name='a')(lambda: None)", "import pluggy"
+    times = [list(map(import_time, statements)) for _ in range(15)]
+    ours, declared, theirs = map(min, zip(*times, strict=True))
     peer, ratio = f"pluggy {duration(theirs)}", ours / theirs
     report("import", duration(ours), peer, f"{ratio:.2f} times", "at most 1.5", ratio <= 1.5)
+    figure = f"{declared / theirs:.2f} times"
+    report("import, and a first hook point", duration(declared), peer, figure, "", True)
 
     with tempfile.TemporaryDirectory() as folder:
         memory, threads, descriptors = fresh(f"reload_often({folder!r})")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Hashable
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from hotplug.hooks.model.provider import owner_of
 from hotplug.hooks.model.spec import Errors, describe, tunable, with_call_options
-from hotplug.hooks.registry import Registry
+
+if TYPE_CHECKING:
+    from hotplug.hooks.registry import Registry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,8 +44,16 @@ class HookPointDecorator:
     concurrent: run async implementations at the same time. The results keep the plugins' order.
     """
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
+    def __init__(self, registry: Registry | None = None) -> None:
+        self._registry = registry
+
+    @property
+    def registry(self) -> Registry:
+        if self._registry is None:
+            from hotplug.hooks.default_registry import REGISTRY
+
+            self._registry = REGISTRY
+        return self._registry
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -111,5 +121,5 @@ class HookPointDecorator:
         return declare if function is None else declare(function)
 
 
-hookpoint = HookPointDecorator(Registry())
+hookpoint = HookPointDecorator()
 """Declares hook points on the process's default host."""

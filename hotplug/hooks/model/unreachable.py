@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from hotplug.base.origin import MARK
 from hotplug.hooks.model.impls import own_attributes
 from hotplug.hooks.model.provider import Impl
 
 Finding = tuple[str, str]
 """A finding is the name of some marked code, and why nothing calls it."""
+_SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__", MARK})
 
 
 class UnreachableSearch:
@@ -63,7 +65,8 @@ class UnreachableSearch:
     def _classes(self) -> list[type]:
         """Return the classes that the plugin defines, and those of the objects at its top level."""
         found: dict[int, type] = {}
-        values = [value for module in self._modules for value in list(vars(module).values())]
+        members = (each for module in self._modules for each in list(vars(module).items()))
+        values = [value for name, value in members if name not in _SET_BY_IMPORT]
         for value in values:
             is_class = issubclass(type(value), type)
             kind = value if is_class else type(value)
@@ -71,8 +74,8 @@ class UnreachableSearch:
                 continue
             found |= {id(base): base for base in _of_class(kind, "__mro__")}
             if is_class:
-                members = _of_class(kind, "__dict__").values()
-                values += (each for each in members if issubclass(type(each), type))
+                inner = _of_class(kind, "__dict__").values()
+                values += (each for each in inner if issubclass(type(each), type))
         return [kind for kind in found.values() if _module_of(kind) != "builtins"]
 
 
