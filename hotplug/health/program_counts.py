@@ -38,6 +38,7 @@ class ProgramCounts:
         """This much of what the process has counted is in the file, or was its parent's."""
         self._stored: Series = {}
         """This is the file as the process last wrote it."""
+        self._saved_version: object = None
 
     def begin_in_worker(self) -> None:
         if self._engine.settings.metrics:
@@ -62,10 +63,15 @@ class ProgramCounts:
             return self._stored, series.growth(now, self._saved)
 
     def _save_if_changed(self, timeout: float) -> None:
+        totals = self._engine.registry.totals
+        if (version := totals.version) is self._saved_version and not totals.counts_calls:
+            return  # Reading takes time in proportion to the plugins, which an idle host must not.
         if self._lock.acquire(timeout=timeout):
             try:
-                if (now := series.read(self._engine.registry.totals)) != self._saved:
+                if (now := series.read(totals)) != self._saved:
                     self._save(now, timeout)
+                if now == self._saved:
+                    self._saved_version = version
             finally:
                 self._lock.release()
 

@@ -28,6 +28,8 @@ class Totals:
         """They are by plugin and result. The host's state lock guards the writing."""
         self.meters: dict[str, dict[str, SampledMeter]] = {}
         """They are by plugin and hook point."""
+        self.version = object()
+        """This is replaced after each load and each error. Calls leave it as it is."""
         self._errors: dict[tuple[str, str], itertools.count[int]] = {}
         self._recent: dict[str, tuple[int, deque[int]]] = {}
         """A plugin's number of calls when its generation went live, and at its latest errors."""
@@ -37,6 +39,7 @@ class Totals:
         if hook.startswith("hotplug_"):
             return None
         self._errors.setdefault((plugin, hook), itertools.count())
+        self.version = object()
         if not self.counts_calls:
             return None
         from hotplug.metrics.sampled import SampledMeter  # Most programs count no calls.
@@ -46,6 +49,7 @@ class Totals:
     def count_event(self, plugin: str, kind: str) -> None:
         if result := _LOAD_RESULTS.get(kind):
             self.loads[plugin, result] = self.loads.get((plugin, result), 0) + 1
+            self.version = object()
         if result == "live" and self.counts_calls:
             self._recent[plugin] = (self._calls(plugin), deque(maxlen=RECENT_CALLS))
         elif kind in ("unloaded", "disabled"):
@@ -54,6 +58,7 @@ class Totals:
     def count_error(self, plugin: str, hook: str, is_serving: bool) -> None:
         if errors := self._errors.get((plugin, hook)):
             next(errors)
+            self.version = object()
         if is_serving and (recent := self._recent.get(plugin)):
             recent[1].append(self._calls(plugin))
 
