@@ -76,7 +76,7 @@ class SimulatedWorker:
     def __init__(self, settings) -> None:
         self.verdict, self.plugins, self.failed = None, [SimulatedPlugin()], 0
         self.trial = Trial(self, settings, wake=lambda: None)
-        self.compared = self.trial.comparison(None, "point")
+        self.compared = self.trial.comparison(self.plugins[0], "point")
         self.compared.has_serving_code = True
         self.compared.place = Place("a.py", 1, "point")
 
