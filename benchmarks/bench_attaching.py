@@ -55,6 +55,7 @@ def cycle(name, folder):
         measured = 0
         for number in range(WARM_UP + CYCLES):
             if number == WARM_UP:
+                time.sleep(0.5)  # The last reload may still have the switch interval lowered.
                 before = held()
             with host.attach(name) as attachment:
                 plugin.write_text(plugin_source(number))
