@@ -107,6 +107,7 @@ def test_a_dropped_in_file_adds_an_instrument(app, tmp_path):
     assert done.returncode == 1 and "not JSON" in done.stderr
 
 
+@pytest.mark.long
 def test_bad_usage_is_explained(app, tmp_path):
     for arguments, code, message in [
         (["--using", "troch"], 2, "did you mean 'torch'"),
@@ -126,6 +127,7 @@ def test_without_torch_the_message_has_the_install_command(tmp_path, launch):
     assert done.returncode == 1 and "-m pip install torch" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ending", "code"),
     [
@@ -176,6 +178,7 @@ def pids_and_names(folder):
     return burning, {event["name"] for event in events}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_record_merges_workers(tmp_path, method):
     write(tmp_path / "job.py", WORKERS)
@@ -185,6 +188,7 @@ def test_record_merges_workers(tmp_path, method):
     assert len(pids) == 2 and "in_worker" in names, done.stderr
 
 
+@pytest.mark.long
 def test_profile_merges_workers(tmp_path, launch):
     write(tmp_path / "job.py", WORKERS.replace("burn(0.2)", "burn(600)"))
     launch("serve", "job.py", "--", "fork", "600").prints("worker ready")

@@ -217,6 +217,7 @@ def make_wheel(folder):
         wheel.writestr(f"{info}/RECORD", f"tiny_need.py,,\n{info}/METADATA,,\n{info}/RECORD,,\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_install_goes_into_the_program_s_environment(launch, tmp_path, monkeypatch, installer):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)

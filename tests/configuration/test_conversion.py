@@ -156,6 +156,7 @@ def test_a_class_can_refuse_values_itself(host, nested):
     assert re.search(r"fraud.toml.* max_amount.*(negative|equal to 0)", problem(host).message)
 
 
+@pytest.mark.long
 def test_the_file_may_be_saved_and_spelt_in_several_ways(host, greet, nested):
     host.write("fraud.py", configured(classes=nested))
     forms = [b"\xef\xbb\xbfmax_amount = %d", b"# a\r\nmax_amount = %d\r\n", b"#\rmax_amount = %d\r"]

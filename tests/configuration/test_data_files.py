@@ -189,6 +189,7 @@ def test_the_forms_of_a_pattern(host, greet, pattern):
         assert greet() == [text]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pattern", ["templates/*.html", "**/*.html"])
 def test_a_declared_file_reloads_its_plugin(watching, pattern):
     host, greet = watching

@@ -78,6 +78,7 @@ def start_pool(launch, folder, method, *flags):
     return ask
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_follow_volumes_bad_edits_and_rollbacks(launch, tmp_path, method):
     def release(version, amount):
@@ -262,6 +263,7 @@ def test_a_release_of_the_first_version_loads_beside_unlisted_files(make_host, t
     assert states(host) == {"hello": "live", "shop": "live"}
 
 
+@pytest.mark.long
 def test_an_installed_plugin(tmp_path, launch):
     def files(words):
         return {"acme/__init__.py": SIGNED, "acme/words.txt": words}

@@ -78,6 +78,7 @@ def test_only_a_files_final_newline_is_dropped(host, greet, key_file, data, text
     assert greet() == [text]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "message"),
     [

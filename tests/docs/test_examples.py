@@ -30,6 +30,7 @@ def test_the_demo(launch):
     served.logs("hotplug: live: hello, log_levels, memory_alarm")
 
 
+@pytest.mark.long
 def test_the_demo_of_a_trial(launch):
     demo = launch(ROOT / "examples/trial/shop.py", command=[sys.executable])
     assert demo.wait() == 0

@@ -66,6 +66,7 @@ def test_the_first_screen(launch, tmp_path):
     served.logs("hotplug: hello: unloaded")
 
 
+@pytest.mark.long
 @pytest.mark.process
 @pytest.mark.parametrize(("sources", "lines"), list(transcripts()))
 def test_transcripts(sources, lines, tmp_path):

@@ -51,6 +51,7 @@ def test_order_is_pluggys_and_no_swap_moves_it(host, manager, options, loads):
     assert manager.hook.label(item=0) == stock.hook.label(item=0)
 
 
+@pytest.mark.long
 def test_swaps_have_no_gap_and_no_mix_and_the_listing_holds(host, manager):
     def version(number):
         return impl(number) + impl(number, "price(item)")

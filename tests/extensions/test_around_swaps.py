@@ -96,6 +96,7 @@ def test_a_required_plugin_cannot_drop_its_wrapper(make_host, shop):
     assert shop.name() == "guard(own)"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first_off", ["trace", "plugin"])
 @pytest.mark.parametrize("first_on", ["trace", "plugin"])
 def test_the_trace_command_and_a_wrapper_come_and_go_in_any_order(

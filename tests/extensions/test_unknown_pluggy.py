@@ -18,6 +18,7 @@ APP = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [

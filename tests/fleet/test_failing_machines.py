@@ -221,6 +221,7 @@ def test_connections_are_bounded(tmp_path, monkeypatch, launch):
     assert max(itertools.accumulate(map(int, log.read_text().split()))) <= 3
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_the_relay_opens_only_listed_sockets_and_ends_when_it_hears_nothing(host):
     code = "from hotplug.fleet import relay; relay.SILENCE_TIMEOUT = 2; relay.Relay(0, 1).run()"

@@ -58,6 +58,7 @@ def test_the_suggestion_also_comes_with_a_late_declaration(host, logged):
 DECLARER = "import hotplug\n@hotplug.hookpoint(firstresult=True)\ndef rate(): return {}\n"
 
 
+@pytest.mark.long
 def test_a_plugin_declares_a_hook_point(host, greet):
     host.write("base.py", DECLARER.format(1) + answering("AT_LOAD, rate()", "AT_LOAD = rate()"))
     rate = sys.modules["hotplug_plugins.base"].rate

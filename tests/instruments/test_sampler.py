@@ -248,6 +248,7 @@ def test_span_as_a_decorator_keeps_each_kind_of_function():
         hotplug.span(numbers)
 
 
+@pytest.mark.long
 def test_nothing_is_left_after_detaching(host):
     def state():
         return sys.getswitchinterval(), sys.gettrace(), gc.isenabled(), random.getstate()

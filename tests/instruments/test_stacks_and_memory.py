@@ -213,6 +213,7 @@ def test_a_second_watch_is_told_why_not(host):
         host.attach("memory")
 
 
+@pytest.mark.long
 def test_threads_that_allocate_without_the_gil_survive_the_end(host):
     packed = zlib.compress(bytes(100_000))
     with hammering(lambda: len(zlib.decompress(packed)), threads=3) as seen:

@@ -154,6 +154,7 @@ def test_the_hottest_line(host, greet):
     assert line["text"].startswith("return sum(")
 
 
+@pytest.mark.long
 def test_a_c_call_just_before_a_sleep_is_the_hottest_line(host, greet):
     host.write("hot.py", answering("sum(range(500_000))"))
     with (

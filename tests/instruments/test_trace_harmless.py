@@ -268,6 +268,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_a_child_that_is_forked_during_a_trace_can_call_the_target_at_once(tmp_path):
     done = run("-c", FORKING, command=[sys.executable], cwd=tmp_path)

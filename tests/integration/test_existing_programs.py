@@ -176,6 +176,7 @@ def test_datasette_follows_a_plugins_static_files_and_templates(tmp_path, datase
     assert get(port, "/")[1] != "our shop"
 
 
+@pytest.mark.long
 def test_a_route_that_datasette_keeps_from_its_start_makes_the_plugin_stale(tmp_path, datasette):
     source = (
         "from datasette import Response, hookimpl\n@hookimpl\ndef register_routes():\n"
@@ -217,6 +218,7 @@ class Editor:
         return self._replies.get(timeout=START)["result"]
 
 
+@pytest.mark.long
 @pytest.mark.process
 def test_python_lsp_server_which_makes_a_subclass_inside_a_function(tmp_path):
     source = example("plugins/hover.py")

@@ -114,6 +114,7 @@ def test_the_kubernetes_example_follows_its_config_map(launch, tmp_path):
     assert [launch(*words).wait() for words in probes] == [1, 1]
 
 
+@pytest.mark.long
 def test_a_link_that_is_re_pointed_as_by_git_sync_is_followed(launch, tmp_path):
     folder = tmp_path / "current/plugins"
     program = launch("serve", "app:main", "-p", folder, cwd=ROOT / "examples/greeter")

@@ -32,6 +32,7 @@ def files(tmp_path):
     write(tmp_path / "plugins/hello.py", saying("one"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["-m gunicorn", "gunicorn"])
 def test_gunicorn_s_upgrade_keeps_the_plugins_and_a_rollback(launch, tmp_path, target):
     write(tmp_path / "web.py", WEB.format(start=""))

@@ -73,6 +73,7 @@ def test_after_sigterm_no_call_reaches_what_has_been_cleaned_up(tmp_path, launch
     assert "Error" not in served.stderr
 
 
+@pytest.mark.long
 def test_a_clean_up_may_need_a_lock_that_the_signalled_thread_holds(tmp_path):
     main = "LOCK = threading.Lock()\ndef main():\n  with LOCK: signal.raise_signal(15)\n"
     main += "  time.sleep(60)"

@@ -29,6 +29,7 @@ def app(probe):
     return probe
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "holder"),
     [
@@ -52,6 +53,7 @@ def test_the_holder_is_named_in_the_status_and_once_in_the_log(host, app, logged
     assert (plugin(host, "a").warnings, held(logged)) == ([warning], [f"hotplug: a: {warning}"])
 
 
+@pytest.mark.long
 def test_a_log_handler_is_named_unasked_and_off_the_loaders_thread(host, logged, caplog):
     root = logging.getLogger()
     before = list(root.handlers)
@@ -139,6 +141,7 @@ def test_a_search_that_runs_out_of_time_says_so(host, app, monkeypatch):
     assert "held by something that a short search did not find" in warning
 
 
+@pytest.mark.long
 def test_a_weakly_held_receiver_goes_even_where_collections_are_costly(host, app, monkeypatch):
     monkeypatch.setattr("hotplug.host.lifecycle.collector._CHEAP", -1)
     app.receivers = weakref.WeakSet()

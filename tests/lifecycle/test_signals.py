@@ -120,6 +120,7 @@ def test_a_reload_on_sighup_works_while_the_main_thread_asks_for_status(tmp_path
     assert run("serve", "--no-watch", "app.py", cwd=tmp_path).stdout == "True\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lock", ["registry", "history"])
 def test_a_command_from_a_handler_that_interrupted_a_lock_ends_later(host, greet, logged, lock):
     registry = host.hookpoint.registry

@@ -85,6 +85,7 @@ def test_deleting_a_file_ends_its_history(program):
     assert states(program.start({"a.py": BROKEN})) == {"a": "failed"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"canary": 0.1}, {"require": "a"}])
 @pytest.mark.parametrize("bad", [BROKEN, "1 / 0", "import nowhere_at_all", MISFIT])
 def test_a_start_on_a_broken_file_serves_the_last_good_source(program, settings, bad):

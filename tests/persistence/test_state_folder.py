@@ -36,6 +36,7 @@ def test_only_its_owner_can_enter_it(program):
     assert json.loads(program.entry().read_text())["version"] == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", [".", "*-*", "*/plugins", "*/blobs", "*/plugins/*"])
 @pytest.mark.parametrize("bit", [stat.S_IWGRP, stat.S_IWOTH])
 def test_what_others_can_write_to_is_not_read(program, warnings, part, bit):

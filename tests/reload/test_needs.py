@@ -81,6 +81,7 @@ def test_an_upgrade_of_what_the_program_has_imported_needs_a_restart(host, insta
     del sys.modules["acme_old"]
 
 
+@pytest.mark.long
 def test_an_undeclared_import_is_retried_once_it_is_installed(make_host, install):
     host = make_host(watch=True).start()
     host.write("p.py", "import acme_undeclared")

@@ -107,6 +107,7 @@ def test_a_url_is_met_only_by_what_came_from_it(env):
     assert add_plugin(env, f"acme @ {other.as_uri()}")["problem"]["reason"] == "restart-needed"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tool", ["pip", "uv"])
 def test_a_git_url_is_met_by_its_revision(env, tool):
     source = env.folder / "source"
@@ -123,6 +124,7 @@ def test_a_git_url_is_met_by_its_revision(env, tool):
     assert add_plugin(env, url % "v1")["state"] == "live"
 
 
+@pytest.mark.long
 def test_install_takes_a_package_from_its_source(env):
     served, wheel = env.serve(), release(env, 1)
     add_plugin(env, "acme>=1", "acme", "[tool.uv.sources]", f'acme.path = "../{wheel.name}"')

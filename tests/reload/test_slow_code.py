@@ -93,6 +93,7 @@ def test_a_command_does_not_wait_for_another_plugins_load(host, greet, probe, ga
     assert "hung" not in states(host)
 
 
+@pytest.mark.long
 def test_a_blocking_finalizer_stops_neither_reloads_nor_status(host, greet, probe, gate, logged):
     finalizer = "class C:\n    def __del__(self): probe.note(0), probe.gate.wait(60)\nc = C()"
     host.write("a.py", saying("one", f"import probe\n{finalizer}"))
@@ -184,6 +185,7 @@ def test_a_blocking_finalizer_in_a_failed_load_holds_up_nothing(host, greet, pro
     assert states(host) == {"a": "failed", "b": "live"}
 
 
+@pytest.mark.long
 def test_any_number_of_hung_loads_lets_the_rest_go_live(host, greet, gate, monkeypatch):
     monkeypatch.setattr("hotplug.host.reload.queue._MANY_RELOADS", 2)
     for name in "abc":

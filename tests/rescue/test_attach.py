@@ -110,6 +110,7 @@ def attaches_wraps_and_detaches(process, hotplug, tmp_path):
     assert process.end(signal.SIGINT) == -signal.SIGINT
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_attach_wraps_a_function_and_detach_undoes_it(target, hotplug, tmp_path, kind):
     attaches_wraps_and_detaches(target(KINDS[kind]), hotplug, tmp_path)

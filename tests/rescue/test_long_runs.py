@@ -127,6 +127,7 @@ WAYS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("way", "number"), [*((way, signal.SIGTERM) for way in WAYS), ("script", signal.SIGINT)]
 )

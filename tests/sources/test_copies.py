@@ -171,6 +171,7 @@ def test_a_file_that_stays_open_does_not_hold_up_a_later_save(make_host):
         assert states(host) == {"hello": "live"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("poll", [False, True])
 def test_settle_waits_while_any_file_is_being_copied(make_host, poll):
     host = make_host(watch=True, poll=poll, settle=0.6)
@@ -188,6 +189,7 @@ def test_settle_waits_while_any_file_is_being_copied(make_host, poll):
     assert seen <= {"['aa']", "['bb']"}
 
 
+@pytest.mark.long
 def test_settle_names_a_file_that_never_stops_changing(make_host, logged):
     host = make_host(watch=True, settle=0.2).start()
     with (host.folder / "audit.log").open("a", buffering=1) as audit:

@@ -143,6 +143,7 @@ def test_what_cannot_be_reloaded_needs_a_restart(env, why):
     assert served.out == [result(1)]
 
 
+@pytest.mark.long
 def test_the_example_package(env):
     source = shutil.copytree(ROOT / "examples" / "installable", env.folder / "source")
     served = env.serve()

@@ -267,6 +267,7 @@ def test_without_watching_changes_wait_for_sync(make_host):
     assert (greet(), host.status().watcher) == (["one"], "off")
 
 
+@pytest.mark.long
 @linux_only
 def test_a_change_without_an_event_turns_on_polling(make_host, tmp_path, logged):
     host = make_host(watch=True)

@@ -91,6 +91,7 @@ def test_winners_are_used_at_the_next_start_until_their_source_changes(app, tmp_
     assert answer(tmp_path, "app:main") == "reference"
 
 
+@pytest.mark.long
 @pytest.mark.process
 @pytest.mark.parametrize(
     ("statement", "use"),
@@ -162,6 +163,7 @@ def test_another_machines_winners_are_kept_but_not_used(start, file):
     assert workloads(file) == [1, 1]
 
 
+@pytest.mark.long
 def test_running_hosts_follow_the_file(start, file):
     (host, total), (_, other) = start(), start()
     host.tune(total, ONE)

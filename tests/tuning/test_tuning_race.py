@@ -68,6 +68,7 @@ def test_a_strategy_that_is_right_only_at_first_does_not_win(host, total):
     assert total([1]) == (1, "reference")
 
 
+@pytest.mark.long
 def test_hung_strategies_hold_up_neither_calls_nor_the_next_tuning(host, total, probe):
     probe.gate = threading.Event()
     host.write("spins.py", strategy("0", "while True: pass"))

@@ -170,6 +170,7 @@ def serve(launch, tmp_path):
         yield start
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("program", "line"),
     [

@@ -40,6 +40,7 @@ WORKERS = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("target", ["app:main", "app.py"])
 def test_workers_follow_each_save(tmp_path, launch, method, target):

@@ -63,6 +63,7 @@ def test_commands_fail_during_a_shortage_and_the_worker_catches_up_after(start, 
     assert not hosts()[0]["problems"] and "internal error" not in program.stderr
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's children")
 def test_a_fork_from_c_is_reported(start):
     program = start("lambda: None", fork="ctypes.PyDLL(None).fork()")
