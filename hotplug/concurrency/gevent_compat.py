@@ -26,9 +26,20 @@ def original(name: str, module: ModuleType = _thread) -> Any:
     return saved.get(module.__name__, {}).get(name, now)
 
 
+def greenlet_finder() -> Callable[[], object] | None:
+    """Return `greenlet.getcurrent`, if the program has imported it and it is safe to call.
+
+    A call gives the thread a main greenlet. On a free-threaded build, greenlet can crash when it
+    frees that of an ended thread, so there only a program that has imported gevent is asked.
+    """
+    if "t" in sys.abiflags and "gevent" not in sys.modules:
+        return None
+    return getattr(sys.modules.get("greenlet"), "getcurrent", None)
+
+
 def current_greenlet() -> object:
-    """Return the running greenlet, or `None` in a process that has not imported greenlet."""
-    find = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    """Return the running greenlet, or `None` if `greenlet_finder` has no way to it."""
+    find = greenlet_finder()
     return find() if find else None
 
 

@@ -9,13 +9,12 @@ import copy
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Awaitable, Callable
 from time import perf_counter_ns
 from typing import Any, Protocol, TypeVar
 
 from hotplug.base import exceptions
-from hotplug.concurrency.gevent_compat import original
+from hotplug.concurrency.gevent_compat import greenlet_finder, original
 from hotplug.metrics.meters import Meter
 from hotplug.metrics.under_way import RUNNING
 
@@ -53,7 +52,7 @@ def proxy(impl: Measurable, function: Function, meter: Meter, weight: int = 1) -
 
 def _plain(impl: Measurable, function: Function, meter: Meter, weight: int, limit: float) -> Any:
     """Meter a plain function, which may be a decorator over an `async def`."""
-    greenlet = getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    greenlet = greenlet_finder()
     may_await = impl.awaited == "maybe"
 
     def measured(*args: Any, **kwargs: Any) -> Any:
