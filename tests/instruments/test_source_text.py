@@ -153,14 +153,18 @@ def test_a_patched_function_shows_its_new_text(launch, tmp_path):
     wait_until(lambda: texts_in_stacks(tmp_path) == ["step()", "time.sleep(0.06)"])
 
 
-def test_a_link_that_now_leads_to_an_older_release_counts_as_a_change(launch, tmp_path):
-    write(tmp_path / "new/app.py", APP + "main()")
+def write_two_releases(tmp_path, newer):
+    write(tmp_path / newer / "app.py", APP + "main()")
     write(tmp_path / "old/app.py", APP.replace("0.05", "0.06") + "main()")
     write(
         tmp_path / "start.py",
         "import os, sys\nsys.path.insert(0, os.path.abspath('current'))\nimport app",
     )
     (tmp_path / "plugins").mkdir()
+
+
+def test_a_link_that_now_leads_to_an_older_release_counts_as_a_change(launch, tmp_path):
+    write_two_releases(tmp_path, "new")
     (tmp_path / "current").symlink_to("new")
     launch("serve", "start.py")
     wait_until(lambda: texts_in_stacks(tmp_path)[-1:] == ["time.sleep(0.05)"])
@@ -170,13 +174,7 @@ def test_a_link_that_now_leads_to_an_older_release_counts_as_a_change(launch, tm
 
 
 def test_a_folder_that_was_swapped_for_an_older_release_counts_as_a_change(launch, tmp_path):
-    write(tmp_path / "current/app.py", APP + "main()")
-    write(tmp_path / "old/app.py", APP.replace("0.05", "0.06") + "main()")
-    write(
-        tmp_path / "start.py",
-        "import os, sys\nsys.path.insert(0, os.path.abspath('current'))\nimport app",
-    )
-    (tmp_path / "plugins").mkdir()
+    write_two_releases(tmp_path, "current")
     # The start of a process is known only to a tick of the system's clock.
     wait_until(lambda: time.time() > (tmp_path / "old/app.py").stat().st_ctime + 0.1)
     launch("serve", "start.py")
