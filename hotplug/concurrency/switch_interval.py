@@ -15,7 +15,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Iterator
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple
 
 from hotplug.concurrency import locks
@@ -31,7 +31,8 @@ _DORMANT_WEIGHT = 1 / 8
 _lock = locks.native_rlock()
 _counter = ThreadCounter()
 _requests: dict[object, float] = {}
-_dips: dict[object, float] = {}
+_dips: dict[object, Dip] = {}
+"""Dips take no lock, so either interval of each may be in force at any moment."""
 _program = 0.0  # This is the interval that the program chose.
 _applied = 0.0  # This is the interval that we last set, as the interpreter reports it.
 
@@ -45,6 +46,7 @@ def lower(owner: object, seconds: float) -> float:
         floor = _floor()
         _notice_program()
         _requests[owner] = seconds
+        _dips.pop(owner, None)
         _apply(floor)
         return _applied
 
@@ -70,8 +72,8 @@ def lower_with_dips(owner: object, seconds: float, briefly: float) -> Dip:
     with _lock:
         usual = lower(owner, seconds)
         # This is the very number that the interpreter will report.
-        _dips[owner] = min(usual, 1e-6 * round(max(briefly, _floor()) * 1e6))
-        return Dip(usual, _dips[owner])
+        _dips[owner] = Dip(usual, min(usual, 1e-6 * round(max(briefly, _floor()) * 1e6)))
+        return _dips[owner]
 
 
 def _replace(old: float, new: float) -> Iterator[None]:
@@ -110,7 +112,7 @@ def _floor() -> float:
 def _notice_program() -> None:
     global _program
     current = sys.getswitchinterval()
-    if not _requests or current not in (_applied, *_dips.values()):
+    if not _requests or current not in chain([_applied], *_dips.values()):
         _program = current
 
 

@@ -363,3 +363,17 @@ def test_a_dip_of_the_switch_interval_is_not_taken_for_the_programs_own():
         assert sys.getswitchinterval() == 0.25
     finally:
         sys.setswitchinterval(before + 1e-9)
+
+
+def test_the_end_of_a_dip_is_not_taken_for_the_programs_own_interval():
+    before = sys.getswitchinterval()
+    try:
+        dip = switch_interval.lower_with_dips("sampler", 2e-3, 101e-6)
+        list(dip.down())
+        switch_interval.lower("second sampler", dip.short)
+        list(dip.up())
+        switch_interval.restore("sampler")
+        switch_interval.restore("second sampler")
+        assert sys.getswitchinterval() == before
+    finally:
+        sys.setswitchinterval(before + 1e-9)
