@@ -21,10 +21,7 @@ def at_rest(served: Served) -> Holdings:
             (host["pid"], each)
             for host in served.status()
             for each in host["instruments"] + host["plugins"]
-            if isinstance(each, str)
-            or each["state"] != "live"
-            or each["lingering"]
-            or each["trial"]
+            if isinstance(each, str) or not _is_settled(each)
         ]
 
     try:

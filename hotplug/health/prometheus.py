@@ -16,7 +16,8 @@ from hotplug.control.answers import Answers
 from hotplug.control.client import Program
 from hotplug.health import program, series
 from hotplug.health.model import Kind
-from hotplug.health.series import BOUNDS, Series
+from hotplug.health.series import Series
+from hotplug.metrics.meters import BOUNDS
 
 _STATES = ("live", "stale", "failed", "waiting", "disabled", "trial")
 _RESULTS = ("live", "failed", "rejected")

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Iterable
 from typing import Any
 
-from hotplug.metrics.meters import seconds_of
+from hotplug.metrics.meters import BOUNDS
 from hotplug.metrics.totals import Totals
-
-BOUNDS = (
-    *(1e-6, 1e-5, 1e-4, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
-    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf")),
-)
-"""These are the upper bounds of the histogram's buckets, in seconds."""
 
 Key = tuple[str, str, str]
 """A key has what is counted, the plugin, and the hook point or the result of the loads.
@@ -33,8 +26,7 @@ def read(totals: Totals) -> Series:
             series["calls", plugin, hook] = meter.calls
             series["seconds", plugin, hook] = times.seconds
             for bucket, count in times.histogram.items():
-                key = (str(BOUNDS[bisect.bisect_left(BOUNDS, seconds_of(bucket))]), plugin, hook)
-                series[key] = series.get(key, 0) + count
+                series[str(BOUNDS[int(bucket)]), plugin, hook] = count
     return series
 
 

@@ -27,9 +27,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+BOUNDS = (
+    *(1e-6, 1e-5, 1e-4, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf")),
+)
+"""These are the upper bounds of the buckets that `--metrics` reports, in seconds."""
 _STEPS = 16
 """Buckets for each doubling of time, so that a percentile is right to about 2%."""
 _Tally = defaultdict[int | str, int]
@@ -59,10 +64,16 @@ class Reading(NamedTuple):
         )
 
 
+def _fine_bucket(nanoseconds: int) -> int:
+    return int(math.log2(nanoseconds or 1) * _STEPS)
+
+
 class Meter:
     """The counts and times of some calls. Any thread may add to it or read it."""
 
-    def __init__(self) -> None:
+    def __init__(self, bucket_of: Callable[[int], int] = _fine_bucket) -> None:
+        self._bucket_of = bucket_of
+        """It numbers the bucket of some nanoseconds. `seconds_of` knows only the default's."""
         self._tallies: list[_Tally] = []
         self._unused: list[_Tally] = []
 
@@ -70,7 +81,7 @@ class Meter:
         """Count calls that have ended, each after this time."""
         tally = self._borrow()
         tally["nanoseconds"] += nanoseconds * calls
-        tally[int(math.log2(nanoseconds or 1) * _STEPS)] += calls
+        tally[self._bucket_of(nanoseconds)] += calls
         self._unused.append(tally)
 
     def count_error(self) -> None:
