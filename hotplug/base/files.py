@@ -1,4 +1,4 @@
-"""Writes files so that no reader sees one half done, and makes safe file names."""
+"""Writes files so that no reader sees one half done, and makes and compares file names."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ import stat
 from collections.abc import Iterable
 
 _MAX_NAME_LENGTH = 100
+
+
+def is_inside(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(os.path.join(directory, ""))
 
 
 def replace(

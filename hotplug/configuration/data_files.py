@@ -9,12 +9,12 @@ import sys
 
 from hotplug.base import log
 from hotplug.base.errors import LoadError, Problem, UsageError
+from hotplug.base.files import is_inside
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading import resources
 from hotplug.loading.caller import being_loaded, plugin_frames
 from hotplug.loading.generation import Generation, executing
 from hotplug.sources import resource_names
-from hotplug.sources.resource_names import is_inside
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:

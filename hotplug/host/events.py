@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
-from hotplug.base import log, reports
+from hotplug.base import files, log, reports
 from hotplug.base.errors import Problem, did_you_mean
 from hotplug.base.text import some
 from hotplug.concurrency import locks
@@ -114,7 +114,8 @@ class EventPublisher:
                 failed.setdefault(step.failure.problem[:4], []).append(step)
         if loaded:
             self._unwritten.append(functools.partial(log.info, f"live: {some(loaded, _MAX_NAMES)}"))
-        self._unwritten.extend(map(_failure_report, failed.values()))
+        for group in failed.values():
+            self._unwritten.append(_failure_report(max(group, key=self._blame), group))
         if new := [s.after for s in transitions if s.after and s.after is not s.before]:
             self._unwritten.append(functools.partial(self.warn_of_unmatched, new))
 
@@ -159,6 +160,12 @@ class EventPublisher:
                 return "reloaded" if step.before else "loaded"
             return "disabled" if self._state.overrides.is_disabled(step.name) else "unloaded"
         return "restored" if step.earlier and step.after else None
+
+    def _blame(self, step: Transition) -> tuple[bool, bool]:
+        """Rank the plugins that one problem stopped. A trial rejects several for a line of one."""
+        assert step.failure is not None
+        unit, file = self._state.units.get(step.name), step.failure.problem.file
+        return not step.failure.culprit, bool(unit and file and files.is_inside(file, unit.path))
 
     def _is_news(self, record: PluginRecord, failure: Failure) -> bool:
         unit = self._state.units.get(record.name)
@@ -231,9 +238,8 @@ def _describe(event: Event) -> str:
     return f"{name}: {event.kind}"
 
 
-def _failure_report(group: list[Transition]) -> Callable[[], None]:
+def _failure_report(lead: Transition, group: list[Transition]) -> Callable[[], None]:
     """Return what logs one report for all the plugins that a problem stopped, led by its own."""
-    lead = min(group, key=lambda step: bool(step.failure and step.failure.culprit))
     assert lead.failure is not None
     serving, problem = lead.record.serving, lead.failure.problem
     if problem.reason == "rejected":

@@ -13,6 +13,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from hotplug.base.errors import LoadError, Problem
+from hotplug.base.files import is_inside
 from hotplug.hooks.model.provider import GenerationState
 from hotplug.loading.generation import Generation, Reads
 from hotplug.loading.requirements.metadata import Needs
@@ -84,7 +85,7 @@ def bind_declared(generation: Generation, blocks: Iterable[Needs]) -> None:
     for block in blocks:
         for pattern in block.data:
             start, rest = _split(os.path.dirname(block.file or ""), pattern)
-            if not resource_names.is_inside(start, root_of(generation)):
+            if not is_inside(start, root_of(generation)):
                 message = f"the `data` entry {pattern!r} leaves the plugins folder; move it in"
                 raise LoadError(Problem("config", message, block.file, block.line))
             bind(generation, resource_names.of_pattern(start, rest))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 
 from hotplug.base.errors import HotplugError
+from hotplug.base.files import is_inside
 from hotplug.persistence import packing
 from hotplug.persistence.entries import Damaged
 from hotplug.persistence.packing import Packed, UnpackBytes
-from hotplug.sources import resource_names
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.encryption.decrypt import decrypted
 from hotplug.sources.unit import SourceFile, Unit
@@ -29,7 +29,7 @@ class Packer:
 
     def _is_in_folder(self, unit: Unit) -> bool:
         if unit.is_resource:
-            return any(resource_names.is_inside(unit.path, folder) for folder in self._folders)
+            return any(is_inside(unit.path, folder) for folder in self._folders)
         return not (unit.module or unit.entry)
 
     def _pack_bytes(self, data: bytes) -> str:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hotplug.base import log
+from hotplug.base import files, log
 from hotplug.base.errors import Problem
 from hotplug.hooks.model.provider import Impl, Provider
 from hotplug.host.state.candidates import Candidate, Verdict
@@ -30,6 +30,8 @@ _HELD_UP_AFTER = 0.005
 _HELD_UP_AFTER_IF_KEYED = 0.1
 """A key changes sides while a candidate gets no calls, so that needs better cause."""
 _MIN_FOR_DOUBT = 5
+_AGAIN = "save a fix, or try this source again with `hotplug reload {}`"
+_FORCE = "save a fix or, if this is intended, run `hotplug promote {} --force`"
 
 
 class Trial:
@@ -144,8 +146,6 @@ class Trial:
     def _faults(self, evidence: list[Evidence]) -> Iterator[Problem]:
         """The hooks are tested together and apart: a busy one's errors may hide a rare one's."""
         called = [each for each in evidence if each.candidate.calls]
-        again = f"\nsave a fix, or try this source again with `hotplug reload {self.name}`"
-        force = f"\nsave a fix or, if this is intended, run `hotplug promote {self.name} --force`"
         parts = [[each] for each in called] + [evidence] * (len(called) > 1)
         for part in parts:
             ours, theirs = _totals(part)
@@ -154,16 +154,22 @@ class Trial:
                 theirs = verdict.pooled((each.comparison.hook, each.serving) for each in part)
             if verdict.fails_more(ours, theirs, self._share(ours, theirs)):
                 name_hook = len(part) < len(called)
-                yield _with_advice(comparison.too_many_errors(part, name_hook), again)
+                yield self._advise(comparison.too_many_errors(part, name_hook), _AGAIN)
         for each in called:
             share = self._share(each.candidate, each.serving)
             times = (each.candidate_times, each.serving_times)
             if each.is_hung:
-                yield _with_advice(comparison.hung(each), again)
+                yield self._advise(comparison.hung(each), _AGAIN)
             elif verdict.is_slower(*times, share, self._settings.trial_slowdown):
-                yield _with_advice(comparison.too_slow(each), force)
+                yield self._advise(comparison.too_slow(each), _FORCE)
             elif verdict.is_slower_at_best(*times, self._settings.trial_slowdown):
-                yield _with_advice(comparison.too_slow_at_best(each), force)
+                yield self._advise(comparison.too_slow_at_best(each), _FORCE)
+
+    def _advise(self, problem: Problem, advice: str) -> Problem:
+        """Add the next step. It names the plugin that has the problem's line, if one has."""
+        plugins, file = self.candidate.plugins, problem.file or ""
+        at_fault = max(plugins, key=lambda each: files.is_inside(file, each.unit.path))
+        return problem._replace(message=f"{problem.message}\n{advice.format(at_fault.name)}")
 
     def _share(self, ours: Tally, theirs: Tally) -> float:
         """Return the probability with which a call is counted on the candidate's side."""
@@ -213,7 +219,3 @@ class Trial:
 def _totals(evidence: list[Evidence]) -> tuple[Tally, Tally]:
     ours = verdict.total(each.candidate for each in evidence)
     return ours, verdict.total(each.serving for each in evidence)
-
-
-def _with_advice(problem: Problem, advice: str) -> Problem:
-    return problem._replace(message=problem.message + advice)

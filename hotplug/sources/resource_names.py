@@ -5,8 +5,6 @@ Each has a slash, so no plugin can have it.
 
 from __future__ import annotations
 
-import os
-
 FILE, SECRET, PATTERN = "file:/", "secret:/", "data:/"
 PREFIXES = (FILE, SECRET, PATTERN)
 
@@ -32,7 +30,3 @@ def path_in(name: str) -> str:
 
 def pattern_in(name: str) -> str:
     return name.partition("//")[2]
-
-
-def is_inside(path: str, directory: str) -> bool:
-    return path == directory or path.startswith(os.path.join(directory, ""))

@@ -22,6 +22,7 @@ from support.common import (
     wait_until,
     write,
 )
+from support.operating import command
 from support.trials import RAISING, answers, call_until, key_for, kinds, trial
 
 IMPORTER = answering("_shared.value()", "import _shared")
@@ -87,6 +88,22 @@ def test_a_release_is_one_candidate(make_host, tmp_path):
     assert answers(greet) == {"['a1', 'b1']", "['b2']"}
     host.sync()
     assert states(host) == {"a": "stale", "b": "stale"}
+
+
+def test_a_rejected_release_is_reported_under_the_plugin_at_fault(make_host, tmp_path, logged):
+    for release, second in {"1": saying("b1"), "2": RAISING}.items():
+        write(tmp_path / release / "a.py", saying(f"a{release}"))
+        write(tmp_path / release / "b.py", second)
+    (tmp_path / "plugins").symlink_to("1")
+    greet = declare_greet(host := make_host(canary=0.1).start())
+    (tmp_path / "next").symlink_to("2")
+    os.replace(tmp_path / "next", tmp_path / "plugins")
+    host.sync()
+    call_until(host, greet, "rejected")
+    assert logged[-1].startswith("hotplug: b: rejected, generation 1 keeps serving")
+    assert logged[-1].endswith("`hotplug reload b`\n  held back with it: a")
+    shown = command("status").output
+    assert "b: generation 1 keeps serving (rejected)" in shown and "the same for: a" in shown
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hotplug.base import log
+from hotplug.base.files import is_inside
 from hotplug.base.text import counted, some
 from hotplug.cli import output
 from hotplug.cli.views.config_text import config_text
@@ -94,7 +95,8 @@ def troubles(hosts: list[Json], running: bool = True) -> Iterator[tuple[str, str
         having = [host for each, host in folders if each == problem]
         what = "a folder" if problem["file"] else "the program"
         yield problem_text(f"{what} has a problem{where(having, hosts)}", problem), "red"
-    for (_, place), (first, *others) in shared.items():
+    for (_, place), groups in shared.items():
+        first, *others = sorted(groups, key=_has_the_line, reverse=True)
         text = problem_text(_headline(first) + place, first[0]["problem"])
         if running and first[0]["problem"].get("install"):
             text += f"\n  or with: hotplug install {first[0]['name']}"
@@ -140,6 +142,10 @@ def state_of(entry: Json) -> str:
 def _cause(problem: Json) -> object:
     """Identify a problem without its frames, which differ among a broken helper's importers."""
     return problem["reason"], problem["message"], problem["file"], problem["line"]
+
+
+def _has_the_line(group: list[Json]) -> bool:
+    return is_inside(group[0]["problem"]["file"] or "", group[0]["source"])
 
 
 def _headline(group: list[Json]) -> str:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hotplug.base.errors import HotplugError, Problem
+from hotplug.base.files import is_inside
 from hotplug.concurrency import threads
 from hotplug.sources import resource_names
 from hotplug.sources.files.debounce import GRACE
@@ -190,9 +191,7 @@ class Resources:
         """A secret belongs to no folder even if it lies in one, because it is never signed."""
         if tracker.name.startswith(resource_names.SECRET):
             return None
-        holders = (
-            each for each in self._folders() if resource_names.is_inside(tracker.path, each.path)
-        )
+        holders = (each for each in self._folders() if is_inside(tracker.path, each.path))
         return max(holders, key=lambda each: len(each.path), default=None)
 
     def _root(self, folder: Folder | SignedFolder | None) -> Root:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
+from hotplug.base.files import is_inside
 from hotplug.sources import resource_names
 from hotplug.sources.files import listing
 from hotplug.sources.files.debounce import as_modules
@@ -49,7 +50,7 @@ def _has_resource(unit: Unit, folder: str, listed: Mapping[str, str]) -> bool:
     """A pattern's unit has the checksums of its files, and an absent file's has no bytes."""
     path, file = resource_names.path_in(unit.name), unit.files.get("")
     checksum = hashlib.sha256(file.data).hexdigest() if file else ""
-    if checksum != unit.sha256 or unit.is_plugin or not resource_names.is_inside(path, folder):
+    if checksum != unit.sha256 or unit.is_plugin or not is_inside(path, folder):
         return False
     checksums = {path: checksum}
     if file and unit.name.startswith(resource_names.PATTERN):
