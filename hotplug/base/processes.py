@@ -21,6 +21,10 @@ def stat_field(pid: int | str, field: int) -> int:
         return 0
 
 
+def all_pids() -> list[int]:
+    return sorted(map(int, filter(str.isdigit, os.listdir("/proc"))))
+
+
 def process_age() -> float:
     """Return the seconds since this process began, or 0 where the system does not say."""
     if not (ticks := stat_field("self", START_TIME)):

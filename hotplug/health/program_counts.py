@@ -8,19 +8,15 @@ killed worker makes no counter fall. The file lies in the runtime folder and end
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
-import time
-from collections.abc import Iterator
-from typing import BinaryIO
 
 from hotplug.base import files
-from hotplug.concurrency import locks, sigterm, threads
+from hotplug.concurrency import file_lock, locks, sigterm
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.health import series
 from hotplug.health.series import Series
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 
 _VERSION = 1
 _SAVE_EVERY = 1.0
@@ -28,7 +24,7 @@ _LOCK_TIMEOUT = 1.0
 _MALFORMED = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
-class ProgramCounts:
+class ProgramCounts(Service):
     """A service that keeps one process's share of its program's counters in their file."""
 
     def __init__(self, engine: Engine) -> None:
@@ -81,33 +77,13 @@ class ProgramCounts:
         if not (endpoint.folder and endpoint.socket):
             return
         path = os.path.join(endpoint.folder, f"{endpoint.program}.counts")
-        with contextlib.suppress(OSError), _locked(f"{path}-lock", timeout):
+        with contextlib.suppress(OSError), file_lock.locked(f"{path}-lock", timeout):
             stored = self._stored = _read(path)
             if new := series.growth(now, self._saved):
                 stored = series.add(stored, new)
                 data = json.dumps({"version": _VERSION, "counts": series.to_rows(stored)})
                 files.replace(path, data.encode(), f"{path}-draft", mode=0o600, durable=False)
             self._stored, self._saved = stored, now
-
-
-@contextlib.contextmanager
-def _locked(path: str, timeout: float) -> Iterator[None]:
-    """Hold a lock of the kind that a forked child does not inherit. Raises `OSError`."""
-    deadline = time.monotonic() + timeout
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        while not _try_lock(file):
-            if time.monotonic() >= deadline:
-                raise TimeoutError
-            threads.sleep(0.002)
-        yield
-
-
-def _try_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 def _read(path: str) -> Series:

@@ -15,7 +15,7 @@ from hotplug.base import log, reports
 from hotplug.base.reports import Place
 from hotplug.base.text import counted
 from hotplug.concurrency.scheduler import Task, Wait
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state.status import StuckCalls
 from hotplug.loading.generation import Generation
 
@@ -38,7 +38,7 @@ class _Where(NamedTuple):
     limit: str
 
 
-class Watchdog:
+class Watchdog(Service):
     """A service that knows a host's stuck calls. Any thread may ask for them.
 
     It imports the readers of stacks only once a call is stuck.
@@ -48,9 +48,6 @@ class Watchdog:
         self._engine = engine
         engine.stuck_calls = self.stuck_calls
         self.after_fork()
-
-    def stop(self) -> None:
-        pass
 
     def after_fork(self) -> None:
         self._undrained: set[FoundCall] = set()

@@ -59,10 +59,11 @@ _SUCCESSORS = {
 }
 
 
-class Service(Protocol):
+class Service:
     """State that a higher layer keeps for a running host. See `Engine.service`."""
 
-    def __init__(self, engine: Engine) -> None: ...
+    def __init__(self, engine: Engine) -> None:
+        """A subclass takes the engine too, and keeps what it needs of it."""
 
     def stop(self) -> None:
         """Let go of threads and descriptors. The host's plugins are still live."""

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import subprocess
 import time
 from typing import NamedTuple
 
+from hotplug.base import processes
 from hotplug.base.errors import HotplugError
 
 _INTERPRETER = re.compile(r"python[\d.]*[dt]*")
 _LIBRARY = re.compile(r"libpython(\d)\.(\d+)[dmt]*\.so.*")
 _DELETED = " (deleted)"
-_FORKED_WITHOUT_EXEC = 0x40
 _PRINT_VERSION = "import sys; sys.stdout.write('%d %d' % sys.version_info[:2])"
 
 
@@ -56,16 +55,13 @@ class Process:
 
     def children(self, forked_since: float | None = None) -> list[int]:
         """Return its children that run Python, or only the copies of itself made since a time."""
-        booted, found = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME), []
-        for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
-            with contextlib.suppress(OSError, IndexError):
-                fields = Process(pid).read("stat").rpartition(")")[2].split()
-                began = booted + (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
-                is_copy = int(fields[6]) & _FORKED_WITHOUT_EXEC
-                is_wanted = forked_since is None or (is_copy and began >= forked_since)
-                if int(fields[1]) == self.pid and is_wanted and runs_python(pid):
-                    found.append(pid)
-        return found
+        return [
+            pid
+            for pid in processes.all_pids()
+            if processes.stat_field(pid, processes.PARENT) == self.pid
+            and (forked_since is None or _was_forked_since(pid, forked_since))
+            and runs_python(pid)
+        ]
 
     def mappings(self) -> list[Mapping]:
         found: dict[str, Mapping] = {}
@@ -116,3 +112,10 @@ def runs_python(pid: int) -> bool:
         return Process(pid).python() is not None
     except OSError:
         return False
+
+
+def _was_forked_since(pid: int, moment: float) -> bool:
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    ticks = processes.stat_field(pid, processes.START_TIME) + 1
+    is_copy = processes.stat_field(pid, processes.FLAGS) & processes.FORKED_WITHOUT_EXEC
+    return bool(is_copy) and booted + ticks / os.sysconf("SC_CLK_TCK") >= moment

@@ -19,7 +19,7 @@ from hotplug.base import log, paths
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.concurrency import locks, sigterm, threads
 from hotplug.hooks.model.provider import owner_of
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.instruments import lookup
 from hotplug.instruments.interface import Ending, Instrument, Session
 
@@ -200,7 +200,7 @@ class Attachment:
         self._close("stopped")
 
 
-class Attachments:
+class Attachments(Service):
     """The host's service that lists its attachments, and ends them when the host stops."""
 
     def __init__(self, engine: Engine) -> None:

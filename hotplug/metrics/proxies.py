@@ -64,7 +64,7 @@ def _plain(impl: Measurable, function: Function, meter: Meter, weight: int, limi
         except BaseException as error:
             RUNNING.pop(id(call), None)
             meter.add(perf_counter_ns() - began, weight)
-            _count_error(meter, error)
+            count_error(meter, error)
             raise
         finally:
             RUNNING.pop(id(call), None)
@@ -90,7 +90,7 @@ def _awaited(
         except BaseException as error:
             RUNNING.pop(id(call), None)  # A trial may judge at the error, and counts a call once.
             meter.add(perf_counter_ns() - began, weight)
-            _count_error(meter, error)
+            count_error(meter, error)
             raise
         finally:
             RUNNING.pop(id(call), None)
@@ -102,7 +102,7 @@ def _awaited(
     return measured
 
 
-def _count_error(meter: Meter, error: BaseException) -> None:
+def count_error(meter: Meter, error: BaseException) -> None:
     """Count an error as the host does, and take the proxy's frame out of its traceback."""
     if exceptions.is_a(error, Exception, SystemExit):
         meter.count_error()
@@ -143,7 +143,7 @@ class _MeteredGenerator:
             is_chained = exceptions.cause_of(error) is not None
             passed = error is given or (is_chained and exceptions.is_a(given, StopIteration))
             if not passed and not exceptions.is_a(error, StopIteration):
-                _count_error(self._meter, error)
+                count_error(self._meter, error)
             elif self._impl.timeout and spent > self._impl.timeout * 1e9:
                 self._meter.count_overrun()
             raise

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hotplug.host.state import history
 from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import MAX_REJECTIONS, Rejection
-from hotplug.persistence.packing import MALFORMED, Packed, expect
+from hotplug.sources.packing import MALFORMED, Packed, expect
 
 VERSION = 1
 _DIGEST = re.compile(rb"[0-9a-f]{64}")

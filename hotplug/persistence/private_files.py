@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import shlex
 import stat
-import time
 from collections.abc import Iterator
 
 from hotplug.base import log
-from hotplug.concurrency import locks
+from hotplug.concurrency import file_lock, locks
 
 LOCK_TIMEOUT = 5.0
 _thread_locks = locks.rlocks_by_pid()
-"""A lock on a file belongs to the whole process, so its threads must take turns as well."""
 
 
 def check(path: str, status: os.stat_result) -> None:
@@ -50,22 +47,6 @@ def read(path: str, limit: int) -> bytes:
 
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Hold a lock that ends with its process, and that no forked child inherits."""
-    with _thread_locks[os.getpid()]:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            deadline = time.monotonic() + LOCK_TIMEOUT
-            locks.wait_until(lambda: _try_lock(descriptor, path, deadline))
-            yield
-        finally:
-            os.close(descriptor)
-
-
-def _try_lock(descriptor: int, path: str, deadline: float) -> bool:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        if time.monotonic() < deadline:
-            return False
-        raise TimeoutError(errno.ETIMEDOUT, "another process keeps it locked", path) from None
-    return True
+    """Keep other processes and threads out. Raises `OSError`."""
+    with _thread_locks[os.getpid()], file_lock.locked(path, LOCK_TIMEOUT):
+        yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hotplug.base import log
 from hotplug.base.text import some
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state import history
 from hotplug.persistence import fallback
 from hotplug.persistence.entries import Entry
@@ -12,7 +12,7 @@ from hotplug.persistence.rollbacks import Rollbacks
 from hotplug.persistence.store import StateStore
 
 
-class Restore:
+class Restore(Service):
     """A service that takes part in the first load, on the thread that starts the host.
 
     With trials on, it leaves changed plugins on their last good source, and new ones unloaded. The
@@ -27,12 +27,6 @@ class Restore:
         self._histories: dict[str, list[history.GoodSource]] = {}
         self._held_back: list[str] = []
         engine.before_first_load, engine.after_first_load = self._before_load, self._after_load
-
-    def stop(self) -> None:
-        pass
-
-    def after_fork(self) -> None:
-        pass
 
     def _before_load(self) -> None:
         state, inherited = self._state, self._engine.role.inherited

@@ -7,7 +7,7 @@ import functools
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.base.text import counted
-from hotplug.host.engine import Engine, HostPhase
+from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.history import GoodSource
 from hotplug.persistence import private_files, pruning, stored_source
 from hotplug.persistence.entries import Damaged, Entry, OtherVersion, StoredRollback
@@ -18,7 +18,7 @@ from hotplug.sources.unit import Unit
 _UNUSABLE = (OSError, Damaged, OtherVersion)
 
 
-class StateStore:
+class StateStore(Service):
     """A service that keeps the state folder in step with a host."""
 
     def __init__(self, engine: Engine) -> None:

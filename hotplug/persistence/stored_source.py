@@ -6,11 +6,11 @@ import hashlib
 
 from hotplug.base.errors import HotplugError
 from hotplug.base.files import is_inside
-from hotplug.persistence import packing
 from hotplug.persistence.entries import Damaged
-from hotplug.persistence.packing import Packed, UnpackBytes
+from hotplug.sources import packing
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.encryption.decrypt import decrypted
+from hotplug.sources.packing import Packed, UnpackBytes
 from hotplug.sources.unit import SourceFile, Unit
 
 

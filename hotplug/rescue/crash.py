@@ -14,7 +14,7 @@ from types import TracebackType
 from hotplug.base import exceptions, log, reports
 from hotplug.concurrency import threads
 from hotplug.hooks.model.spec import describe
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.shutdown import exit_handlers
 
 _POLL_EVERY = 0.05
@@ -25,7 +25,7 @@ def hotplug_crashed(error: BaseException) -> None:
     """The program has crashed, and is held. The frames of `error.__traceback__` have its state."""
 
 
-class CrashService:
+class CrashService(Service):
     """A service that declares `hotplug_crashed` and, if the host is to, holds a crashed program."""
 
     def __init__(self, engine: Engine) -> None:
@@ -40,9 +40,6 @@ class CrashService:
         self._is_armed = False
         if sys.excepthook == self._on_uncaught:
             sys.excepthook = self._previous_hook
-
-    def after_fork(self) -> None:
-        pass
 
     def hold_if_asked(self, error: Exception) -> None:
         """Print the error, hold, and exit. The program may have replaced `sys.excepthook`."""

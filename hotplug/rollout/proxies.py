@@ -9,10 +9,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from time import perf_counter
 from typing import Any
 
-from hotplug.base import exceptions
-from hotplug.extensions.web.mounts import Mount
 from hotplug.hooks.model.provider import Impl
-from hotplug.metrics.proxies import Measurable, proxy
+from hotplug.metrics.proxies import Measurable, count_error, proxy
 from hotplug.rollout import replies
 from hotplug.rollout.meters import QUICK, ServingMeter, SideMeter
 
@@ -29,8 +27,8 @@ class _WholeCall:
 
 def metered_impl(impl: Impl, meter: SideMeter) -> Impl:
     measured, function = copy.copy(impl), _metered(impl, impl.flags, meter)
-    if isinstance(impl, Mount):
-        function = replies.WATCHERS[impl.interface](function, meter)
+    if watcher := replies.WATCHERS.get(getattr(impl, "interface", "")):  # It is a mount.
+        function = watcher(function, meter)
     measured.function = functools.wraps(impl.function)(function)
     return measured
 
@@ -60,7 +58,7 @@ def _light(function: Function, meter: ServingMeter) -> Function:
         try:
             return function(*args, **kwargs) if kwargs else function(*args)
         except (Exception, SystemExit) as error:
-            _count_error(meter, error)
+            count_error(meter, error)
             raise
         finally:
             del under_way[number]
@@ -78,7 +76,7 @@ def _light_awaited(function: Function, meter: ServingMeter) -> Function:
         try:
             return await function(*args, **kwargs)
         except (Exception, SystemExit) as error:
-            _count_error(meter, error)
+            count_error(meter, error)
             raise
         finally:
             del under_way[number]
@@ -86,13 +84,6 @@ def _light_awaited(function: Function, meter: ServingMeter) -> Function:
                 meter.add_time(number, spent)
 
     return measured
-
-
-def _count_error(meter: SideMeter, error: BaseException) -> None:
-    """Count an error, and take the proxy's frame out of its traceback."""
-    meter.count_error()
-    if traceback := exceptions.traceback_of(error):
-        BaseException.with_traceback(error, traceback.tb_next)
 
 
 # A generator's code runs only after its call has returned, and its errors must count even so.
@@ -109,7 +100,7 @@ def _watched(items: Generator[Any, Any, Any], meter: SideMeter) -> Generator[Any
     try:
         return (yield from items)
     except (Exception, SystemExit) as error:
-        _count_error(meter, error)
+        count_error(meter, error)
         raise
 
 
@@ -134,5 +125,5 @@ class _WatchedAsync(AsyncGenerator[Any, Any]):
         except StopAsyncIteration:
             raise
         except (Exception, SystemExit) as error:
-            _count_error(self._meter, error)
+            count_error(self._meter, error)
             raise

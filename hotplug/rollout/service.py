@@ -9,7 +9,7 @@ from typing import Any
 from hotplug.base import log, reports
 from hotplug.base.text import counted, some
 from hotplug.concurrency.scheduler import Task, Wait
-from hotplug.host.engine import Engine, HostPhase
+from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.candidates import Candidate
 from hotplug.host.state.host_state import digests_of
 from hotplug.loading.generation import Generation
@@ -23,7 +23,7 @@ _JUDGE_EVERY = 0.1
 _CONSULT_EVERY = 1.0
 
 
-class Rollout:
+class Rollout(Service):
     """A service of a host that has trials on. It is the host's `TrialPolicy`."""
 
     def __init__(self, engine: Engine) -> None:

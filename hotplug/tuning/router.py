@@ -8,11 +8,11 @@ from hotplug.concurrency import locks
 from hotplug.hooks.dispatch import routing
 from hotplug.hooks.model.provider import Impl
 from hotplug.hooks.model.spec import Spec
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.tuning.winners.store import Store
 
 
-class Router:
+class Router(Service):
     """A host's service for tuning. It tells each commit which strategy to run for a workload."""
 
     def __init__(self, engine: Engine) -> None:

@@ -10,22 +10,16 @@ from hotplug.base import log
 from hotplug.base.errors import HotplugError
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.host import operations
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state.overrides import Overrides
 
 
-class CatchUp:
+class CatchUp(Service):
     """A service of a worker's engine. It also answers the control operation "catch-up"."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._endpoint = engine, engine.service(Endpoint)
         self._endpoint.catch_up = self.run
-
-    def stop(self) -> None:
-        pass
-
-    def after_fork(self) -> None:
-        pass
 
     def run_soon(self) -> None:
         self._engine.runtime.pool.submit(self.run, urgent=True)

@@ -14,7 +14,7 @@ from hotplug.concurrency import threads
 from hotplug.control import discovery, supervisors
 from hotplug.control.server import signature_ops
 from hotplug.control.server.endpoint import Endpoint
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state.status import HostStatus
 from hotplug.workers import exits, supervisor
 
@@ -24,7 +24,7 @@ _ALREADY_DOOMED = 3.0
 """A worker that dies within this time of a reload may have loaded its plugins before it."""
 
 
-class WorkerMonitor:
+class WorkerMonitor(Service):
     """A service that adds the problems of this process's workers to its status and its commands."""
 
     def __init__(self, engine: Engine) -> None:
@@ -39,9 +39,6 @@ class WorkerMonitor:
         engine.worker_problems, engine.amend_status = self._problems, self._amend
         engine.all_workers_dying = self.all_dying
         self._endpoint.has_reached_workers = self._have_obeyed
-
-    def stop(self) -> None:
-        pass
 
     def after_fork(self) -> None:
         self._c_forks = set()

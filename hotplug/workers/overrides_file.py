@@ -18,7 +18,7 @@ from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
-from hotplug.persistence import packing
+from hotplug.sources import packing
 from hotplug.sources.unit import Unit
 
 _VERSION = 1

@@ -18,7 +18,7 @@ from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
 from hotplug.control.server.endpoint import Endpoint
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state import snapshot
 from hotplug.workers import hosts, overrides_file
 from hotplug.workers.overrides_file import StoredOverrides
@@ -27,7 +27,7 @@ from hotplug.workers.supervisor import Supervisor
 _TRY_EVERY = 1.0
 
 
-class Siblings:
+class Siblings(Service):
     """A service that joins this worker to the others of its supervisor."""
 
     def __init__(self, engine: Engine) -> None:

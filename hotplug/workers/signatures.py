@@ -7,12 +7,12 @@ from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control.server import signature_ops
 from hotplug.control.server.endpoint import Endpoint
 from hotplug.hooks.model.spec import Spec
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 
 _MAX_PER_REQUEST = 500
 
 
-class Signatures:
+class Signatures(Service):
     """A service that sends the program's declarations, once this worker has a parent to tell."""
 
     def __init__(self, engine: Engine) -> None:
@@ -20,12 +20,6 @@ class Signatures:
         self._sent: dict[str, Spec] = {}
         self._is_due = False
         engine.after_declaring.append(self._note_declaration)
-
-    def stop(self) -> None:
-        pass
-
-    def after_fork(self) -> None:
-        pass
 
     def follow(self, is_forked: bool) -> None:
         """Begin to send. A fork of a process that has the app has nothing to teach it."""

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hotplug.base.processes import PARENT, stat_field
+from hotplug.base.processes import PARENT, all_pids, stat_field
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _STEP = 0.005
@@ -71,8 +71,8 @@ def _parents() -> Iterator[tuple[int, int]]:
             rows = [tuple(map(int, line.split())) for line in ps.communicate()[0].splitlines()]
         yield from ((pid, parent) for pid, parent in rows if pid != ps.pid)
         return
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        yield int(name), stat_field(name, PARENT)
+    for pid in all_pids():
+        yield pid, stat_field(pid, PARENT)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -14,7 +14,7 @@ from hotplug.base.exhaustion import is_shortage
 from hotplug.base.pid_table import PidTable
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.control import discovery
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 
 if TYPE_CHECKING:
     from hotplug.control.server.server import Server
@@ -24,7 +24,7 @@ _BYTES_PER_PROCESS = 64
 """The two files of a process add about this much to the size of the runtime folder."""
 
 
-class Endpoint:
+class Endpoint(Service):
     """A service that keeps a host's control socket open."""
 
     def __init__(self, engine: Engine) -> None:

@@ -11,12 +11,12 @@ from hotplug.base.errors import HotplugError, UsageError
 from hotplug.control.server.host_ops import run_command
 from hotplug.control.server.request import Request
 from hotplug.host import operations
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import Rollback
 
 
-class TakenBack:
+class TakenBack(Service):
     """A service that tells the overrides of a failed release from those that an operator gave."""
 
     def __init__(self, engine: Engine) -> None:
@@ -29,12 +29,6 @@ class TakenBack:
     def names(self) -> list[str]:
         now = self._engine.state.overrides.standing()
         return sorted(name for name, was in self.standing.items() if now.get(name) == was)
-
-    def stop(self) -> None:
-        pass
-
-    def after_fork(self) -> None:
-        pass
 
 
 def serving(engine: Engine, request: Request) -> dict[str, Any]:

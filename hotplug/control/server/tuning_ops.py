@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 
 from hotplug.base.errors import HotplugError, UsageError
 from hotplug.control.server.request import Request
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.tuning import forms
 from hotplug.tuning.router import Router
 from hotplug.tuning.tuner import Tuner, TuningOptions
@@ -21,7 +21,7 @@ from hotplug.tuning.winners import cache, entries
 _REPORT_EVERY = 0.2
 
 
-class _CapturedInputs:
+class _CapturedInputs(Service):
     """Keeps a tuner, with its inputs, from the "capture" step until the "race" step."""
 
     def __init__(self, engine: Engine) -> None:

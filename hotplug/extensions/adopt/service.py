@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from hotplug.base import log
 from hotplug.base.errors import did_you_mean
 from hotplug.extensions.adopt.extension import AdoptExtension
-from hotplug.host.engine import Engine
+from hotplug.host.engine import Engine, Service
 from hotplug.host.events import warn_of_unmatched
 from hotplug.host.state import status
 from hotplug.loading.generation import Generation
@@ -18,7 +18,7 @@ _CHECK_EVERY = 0.25
 _MANAGER_TIMEOUT = 3.0
 
 
-class AdoptionService:
+class AdoptionService(Service):
     """A service of the engine, made before the first load.
 
     A program makes its managers and hooks bit by bit, so the warnings wait for a pause in that.

@@ -26,7 +26,7 @@ from hotplug.extensions.inplace.imported import ImportedFiles
 from hotplug.extensions.inplace.modules import ImportedFile
 from hotplug.extensions.inplace.planning import Planner
 from hotplug.extensions.inplace.saves import Save, SaveHandler
-from hotplug.host.engine import Engine, HostPhase
+from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.status import PatchStatus
 from hotplug.loading import tracebacks
 from hotplug.sources.files import permissions
@@ -39,7 +39,7 @@ _SYNC_TIMEOUT = 5.0
 _STOP_TIMEOUT = 1.0
 
 
-class PatchService:
+class PatchService(Service):
     """A service of the engine, made before the first load if the `patch` setting is given."""
 
     def __init__(self, engine: Engine) -> None:
