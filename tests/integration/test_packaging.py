@@ -35,17 +35,21 @@ USING_DEPENDENCIES = [
     "cli/test_profile_commands.py",
     "cli/test_serve.py",
     "cli/test_tuning_commands.py",
+    "configuration/test_conversion.py",
     "control/test_runtime_folder.py",
     "extensions/test_adoption_packages.py",
     "extensions/test_adoption_swaps.py",
     "hooks/test_against_pluggy.py",
+    "metrics/test_metrics.py",
     "reload/test_needs.py",
     "reload/test_needs_and_installers.py",
+    "rescue/test_attach.py::test_attach_wraps_a_function_and_detach_undoes_it",
     "security/test_encrypted_plugins.py",
     "sources/test_entry_points.py",
     "sources/test_install_layouts.py",
     "sources/test_other_systems.py",
     "sources/test_watching.py",
+    "web/test_mounts.py",
 ]
 
 
@@ -111,6 +115,7 @@ def test_the_lowest_versions_that_are_allowed(repository, programs):
     }
     install = [UV, "pip", "install", "--python", programs / "python"]
     tools = ["editables", "hatchling", "hypothesis", "numpy", "pytest", "pytest-timeout", "uv"]
+    tools += ["fastapi", "httpx"]
     pins = [f"{name}=={version}" for name, version in floors.items()]
     succeed(*install, f"{repository}[age]", *pins, *tools, "setuptools>=70.1")
     listed = json.loads(succeed(programs / "pip", "list", "--format", "json"))
