@@ -11,10 +11,12 @@ import bisect
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Sized
 from time import perf_counter_ns
 from typing import Any
 
+from hotplug.concurrency import locks
 from hotplug.metrics.counts import value_of
 from hotplug.metrics.meters import BOUNDS, Meter
 from hotplug.metrics.proxies import Function, Measurable, proxy
@@ -25,26 +27,13 @@ _NANOSECONDS_FOR_EACH_METER = 100_000
 _MAX_SKIPPED = 1000
 _bucket_of = functools.partial(bisect.bisect_left, [bound * 1e9 for bound in BOUNDS])
 """These meters last as long as the host, so they keep no finer buckets than it reports."""
-
-
-class _Sample:
-    """The count and the time at which a call was chosen to be timed."""
-
-    __slots__ = ("_following", "calls", "time")
-
-    def __init__(self, calls: int, time: int) -> None:
-        self.calls, self.time = calls, time
-        self._following: dict[None, _Sample] = {}
-
-    def follow_with(self, sample: _Sample) -> _Sample:
-        """Return the next sample, which is the first one offered. This takes no lock."""
-        return self._following.setdefault(None, sample)
+_locks = locks.rlocks_by_pid()
 
 
 class SampledMeter:
     """One plugin's calls for one hook point, in all its generations."""
 
-    __slots__ = ("_latest", "_peers", "count", "due", "times")
+    __slots__ = ("_peers", "_sampled", "count", "due", "times")
 
     def __init__(self, peers: Sized) -> None:
         self._peers = peers
@@ -54,7 +43,8 @@ class SampledMeter:
         """This is the number of the next call to be timed."""
         self.times = Meter(_bucket_of)
         """Each call in it stands also for those that were skipped before it."""
-        self._latest = _Sample(0, 0)
+        self._sampled = (0, 0)
+        """This has the count and the time at the latest sample."""
 
     @property
     def calls(self) -> int:
@@ -63,14 +53,15 @@ class SampledMeter:
 
     def timed(self, impl: Measurable, function: Function) -> Function:
         """Return a proxy that times this one call, and choose the next one to time."""
-        earlier = self._latest
-        sample = _Sample(calls := self.calls, now := perf_counter_ns())
-        self._latest = following = earlier.follow_with(sample)
-        if following is not sample:
-            return function  # Another thread's sample stands for the calls since `earlier`.
-        weight = calls - earlier.calls
+        calls, now = sample = self.calls, perf_counter_ns()
+        with _locks[os.getpid()]:  # The block makes no call, so it never loses the GIL.
+            earlier = self._sampled
+            if calls <= earlier[0]:
+                return function  # Another thread's sample already stands for this call.
+            self._sampled = sample
+        weight = calls - earlier[0]
         apart = max(len(self._peers) * _NANOSECONDS_FOR_EACH_METER, _MIN_NANOSECONDS_APART)
-        most = min(weight * apart // max(now - earlier.time, 1), _MAX_SKIPPED)
+        most = min(weight * apart // max(now - earlier[1], 1), _MAX_SKIPPED)
         # The clock stands in for chance, so that the samples follow no rhythm of the program's.
         self.due = calls + most - (now >> 7) % (most // 2 + 1)
         return proxy(impl, function, self.times, weight)
