@@ -100,7 +100,9 @@ def test_a_secret_that_changes_during_a_promotion_brings_no_old_code_back(
     stays(lambda: probe.seen == ["old first"])
     may_commit.set()
     wait_until(lambda: "new second" in probe.seen, explain=lambda: probe.seen)
-    assert probe.seen == ["old first", "new first", "new second"]
+    # The promoted generation may be replaced before its `while_live` has begun.
+    assert probe.seen in (["old first", "new first", "new second"], ["old first", "new second"])
+    assert plugin(host, "a").generation == 3 and greet(0) == ["new second"]
     assert answers(greet) == {"['new second']"}
 
 
