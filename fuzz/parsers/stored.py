@@ -16,7 +16,7 @@ from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
 from hotplug.persistence import entries as state
-from hotplug.persistence import packing
+from hotplug.sources import packing
 from hotplug.sources.unit import SourceFile, Unit
 from hotplug.tuning.winners import entries
 from hotplug.workers import overrides_file
