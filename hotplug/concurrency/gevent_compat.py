@@ -91,7 +91,10 @@ class _ThreadBesideGevent(threading.Thread):
         self._ident, self._native_id = original("get_ident")(), threading.get_native_id()
         try:
             unlisted_threads[self._ident] = self
-            threading.current_thread().name = self.name
+            listed = threading.current_thread()
+            listed.name = self.name
+            # gevent's callback to unlist it would raise if the thread ended during Python's exit.
+            vars(listed).pop("_DummyThread__raw_ref", None)
             self.run()
         finally:
             unlisted_threads.pop(self._ident, None)

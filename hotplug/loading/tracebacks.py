@@ -45,7 +45,14 @@ def _report_in_thread(details: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(details)
 
 
-def _report_ignored(details: Any) -> None:
+def _report_ignored(
+    details: Any,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,
+    pythons_hook: Callable[[Any], object] = sys.__unraisablehook__,
+) -> None:
+    if is_finalizing():  # Python may have cleared this module's globals by now.
+        pythons_hook(details)
+        return
     heading = details.err_msg or "Exception ignored in"
     if details.object is not None:
         # Any other object may be a proxy, whose attributes run code or raise.
@@ -53,7 +60,7 @@ def _report_ignored(details: Any) -> None:
         named = details.object if is_named else type(details.object)
         heading += f": {getattr(named, '__qualname__', '?')}"
     if not _print(heading + "\n", details.exc_value):
-        sys.__unraisablehook__(details)
+        pythons_hook(details)
 
 
 def _print(heading: str, error: BaseException | None) -> bool:

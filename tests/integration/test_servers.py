@@ -57,7 +57,7 @@ def test_every_worker_of_a_web_server_follows(launch, tmp_path, line, start, cou
     wait_until(lambda: all_have("rolled_back", True, count), explain=hosts)
     all_answer(port, ["one"], server)
     assert server.end() == 0, server.stderr
-    assert "Traceback" not in server.stderr and "internal error" not in server.stderr
+    assert "Traceback" not in server.stderr and "internal error" not in server.stderr, server.stderr
 
 
 @pytest.mark.long

@@ -92,3 +92,20 @@ def test_an_ignored_exception_is_printed_whatever_object_it_came_from(tmp_path):
     write(tmp_path / "plugins/p.py", "X = 1")
     said = run(command=WAYS["plain"], cwd=tmp_path).stderr
     assert "ValueError: 42" in said and "outside a request" not in said, said
+
+
+def test_an_error_late_in_the_exit_is_reported_as_python_would(tmp_path):
+    program = """
+        import hotplug, os, sys
+
+        class Dying:
+            def __del__(self):
+                raise ValueError(42)
+
+        hotplug.start()
+        sys.kept = list(sys.modules.values())  # Python then clears each module, the newest first.
+        os.dying = Dying()
+    """
+    write(tmp_path / "app.py", program)
+    said = run("app.py", command=[sys.executable], cwd=tmp_path).stderr
+    assert "ValueError: 42" in said and "TypeError" not in said, said

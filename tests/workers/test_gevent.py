@@ -230,3 +230,20 @@ def test_clean_ups_run_on_sigterm(tmp_path, opening):
 def test_instruments_know_the_names_of_threads(tmp_path, opening):
     write(tmp_path / "plugins/hello.py", saying("hi"))
     assert program(opening + NAMING, tmp_path) == "MainThread\n" * 3
+
+
+def test_a_thread_leaves_gevent_no_callback_to_run_during_the_exit(tmp_path):
+    needs("gevent")
+    job = """
+        import greenlet, hotplug, probe, weakref
+
+        @hotplug.background
+        def job(stop):
+            references = weakref.getweakrefs(greenlet.getcurrent())
+            probe.found = [each for each in references if each.__callback__]
+    """
+    write(tmp_path / "plugins/job.py", job)
+    write(tmp_path / "probe.py", "found = None")
+    waiting = "import probe, time\nwhile probe.found is None: time.sleep(0.01)"
+    program = "\n".join([PATCH, START, waiting, "print(probe.found)"])
+    assert run("-c", program, cwd=tmp_path, command=[sys.executable]).stdout == "[]\n"
