@@ -1,10 +1,11 @@
 """A save that cannot apply in place changes nothing, and is reported once."""
 
 import sys
+import threading
 
 import pytest
 
-from support.common import hammering, needs
+from support.common import hammering, needs, needs_gil
 
 APP = """
 import dataclasses, functools
@@ -138,7 +139,21 @@ def test_the_decorator_of_a_view_inside_a_factory_is_refused(project, logged):
     assert "the server's start-up has called create_app()" in logged[-1]
 
 
+def test_an_eval_on_another_thread_is_not_taken_for_top_level_code(project):
+    app = project.load("app", "RATE = 1\ndef f(): return RATE\n")
+    inside = threading.Barrier(2, timeout=60)
+    arguments = ("inside.wait(), inside.wait()", vars(app), {"inside": inside})
+    threading.Thread(target=eval, args=arguments).start()
+    inside.wait()
+    try:
+        project.patch("app", "RATE = 1", "RATE = 2", "return RATE", "return -RATE")
+    finally:
+        inside.wait()
+    assert app.f() == -2
+
+
 def test_no_thread_sees_half_of_a_save(project):
+    needs_gil()
     functions = "".join(f"def f{n}(): return 0\n" for n in range(50))
     app = project.load("app", f"STEP = 0\n{functions}")
     interval = sys.getswitchinterval()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.common import hammering, stays, wait_until, write
+from support.common import hammering, needs_gil, stays, wait_until, write
 
 PRICES = "RATE = 1\nclass Tax:\n    share = 1\ndef price(count): return count * RATE\n"
 SHOP = "from prices import price\ndef total(): return price(2)\n"
@@ -78,6 +78,7 @@ def test_a_new_default_that_would_read_the_old_constant_is_refused(project, shop
 
 
 def test_no_thread_sees_one_file_without_the_other(project):
+    needs_gil()
     one, two = (project.load(name, "def f(): return 0\n") for name in ("one", "two"))
 
     def is_in_order():

@@ -42,6 +42,11 @@ def needs(package):
         pytest.skip(f"{package} has no build for this Python")
 
 
+def needs_gil():
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("the manual promises this only while the GIL is on")
+
+
 def write(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")

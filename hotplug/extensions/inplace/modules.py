@@ -79,7 +79,9 @@ class ImportedFile:
     def running_line(self) -> int | None:
         """Return how far top-level code has got in the serving version, if it is still running."""
         tops = (frame for frame in running.frames() if frame.f_code.co_name == "<module>")
-        frame = next((frame for frame in tops if self.has(frame.f_globals)), None)
+        # The code of an `eval` has the same name, and may have the same globals.
+        in_files = (frame for frame in tops if not frame.f_code.co_filename.startswith("<"))
+        frame = next((frame for frame in in_files if self.has(frame.f_globals)), None)
         if frame is None or not (self.imported and self.serving):
             return None
         item = self.serving.outline.items.get(self.imported.outline.key_at(frame.f_lineno) or ())
