@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import sys
 import threading
 import weakref
 
@@ -12,7 +13,7 @@ import pytest
 import hotplug
 from hotplug.base import log
 
-from support.common import DEADLINE, run, wait_until, write
+from support.common import DEADLINE, needs, needs_gil, run, wait_until, write
 from support.profiles import running
 
 
@@ -148,6 +149,7 @@ def test_each_task_has_its_own_variables(host):
 
 def test_waiting_greenlets_are_shown(host):
     greenlet = pytest.importorskip("greenlet")
+    needs_gil()
 
     def parked(number):
         greenlet.getcurrent().parent.switch()
@@ -164,6 +166,16 @@ def test_waiting_greenlets_are_shown(host):
         "3",
     )
     assert "unstarted" not in found
+
+
+@pytest.mark.process
+@pytest.mark.skipif("t" not in sys.abiflags, reason="it needs a free-threaded build")
+def test_without_the_gil_a_search_for_greenlets_does_not_freeze_the_program(tmp_path):
+    needs("greenlet")
+    program = "import greenlet, hotplug\n"
+    program += "print(hotplug.start().attach('stacks').result['greenlets'])"
+    done = run("-c", program, cwd=tmp_path, command=[sys.executable], env={"PYTHON_GIL": "0"})
+    assert done.stdout == "[]\n" and "waiting greenlets cannot be found" in done.stderr
 
 
 CRASHING = """

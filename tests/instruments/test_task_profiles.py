@@ -11,7 +11,7 @@ import pytest
 import hotplug
 from hotplug.instruments.profile import summary
 
-from support.common import run, wait_until, write
+from support.common import needs_gil, run, wait_until, write
 from support.profiles import known_profile
 
 
@@ -171,6 +171,7 @@ def test_ended_tasks_that_the_program_keeps_do_not_hide_the_others(host):
 
 
 def test_ended_greenlets_that_the_program_keeps_do_not_hide_the_others(host):
+    needs_gil()
     greenlet = pytest.importorskip("greenlet")
 
     def first():

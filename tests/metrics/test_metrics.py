@@ -74,6 +74,7 @@ def test_every_call_is_counted_through_reloads_and_threads(counting, others):
     assert 18_000 < found["hotplug_call_duration_seconds_count", "greet", "a"] < 22_000
 
 
+@pytest.mark.skipif("t" in sys.abiflags, reason="each thread gets its own copy of the bytecode")
 def test_the_counts_take_no_room_for_each_thread(counting):
     greet, one_at_a_time = declare_greet(counting), threading.Lock()
     counting.write("a.py", answering("time.sleep(0.002)", "import time"))

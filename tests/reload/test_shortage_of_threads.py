@@ -125,7 +125,9 @@ def test_all_clean_ups_run_in_a_small_address_space(tmp_path):
         tmp_path / "app.py",
         """
         import hotplug, pathlib, resource
-        resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
+        pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+        limit = pages * resource.getpagesize() + 600 * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         pathlib.Path("plugins/_shared.py").write_text("X = 2")
         hotplug.start().sync()
         """,

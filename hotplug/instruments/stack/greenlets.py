@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from itertools import compress, islice, repeat
 from types import FrameType
 from typing import Any
 
+from hotplug.base import log
 from hotplug.instruments.stack.snapshot import (
     FrameReader,
     RawFrame,
@@ -17,7 +19,7 @@ from hotplug.instruments.stack.snapshot import (
     follow_links,
     read_stack_from,
 )
-from hotplug.instruments.stack.stop_the_world import Step, atomically, call
+from hotplug.instruments.stack.stop_the_world import Step, atomically, call, has_gil
 
 
 def all_greenlets() -> list[Any]:
@@ -77,6 +79,9 @@ def _search(found: list[Any]) -> list[Step]:
     """
     if (base := _greenlet_class()) is None:
         return []
+    if not has_gil():
+        _warn_of_no_search()
+        return []
     objects: list[object] = []
     are_greenlets = map(type.__subclasscheck__, repeat(base), map(type, objects))
     return [
@@ -84,6 +89,14 @@ def _search(found: list[Any]) -> list[Step]:
         call(found.extend, compress(objects, are_greenlets)),
         call(objects.clear),
     ]
+
+
+@functools.cache
+def _warn_of_no_search() -> None:
+    log.warning(
+        "without the GIL, waiting greenlets cannot be found safely, and are left out; "
+        "to see them, start the program with PYTHON_GIL=1"
+    )
 
 
 def _attribute(name: str) -> Any:

@@ -32,7 +32,10 @@ def call(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
 
 
 def atomically(*steps: Step) -> None:
-    """Exhaust iterators that run no bytecode, with no other thread running in between."""
+    """Exhaust iterators that run no bytecode, with no other thread running in between.
+
+    Without a GIL, a step that stops the world itself, as `gc.get_objects` does, would deadlock.
+    """
     in_turn([((), steps)], repeat(True))
 
 
@@ -48,7 +51,7 @@ def in_turn(moments: Iterable[tuple[Step, Iterable[Step]]], go_on: Iterable[obje
         was_on: list[bool] = []
         before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
         after: list[Step] = [starmap(gc.enable, compress([()], was_on))]
-        if not _has_gil():
+        if not has_gil():
             stop, start = (api(f"_PyEval_{verb}TheWorld", None, "p") for verb in ("Stop", "Start"))
             before.insert(0, call(stop, _interpreter()))
             after.append(map(start, [_interpreter()]))
@@ -78,7 +81,7 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
 
     Without a GIL, that function cannot be called while the world is stopped.
     """
-    if _has_gil():
+    if has_gil():
         return map(tops.update, call(sys._current_frames))
     import ctypes
 
@@ -148,5 +151,5 @@ def _interpreter() -> int:
     return interpreter
 
 
-def _has_gil() -> bool:
+def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
