@@ -26,7 +26,7 @@ def main():
 """
 
 WORKERS = """
-import multiprocessing, sys, time
+import multiprocessing, sys, threading, time
 
 def burn(seconds):
     end = time.process_time() + seconds
@@ -35,6 +35,8 @@ def burn(seconds):
 
 def in_worker():
     print("worker ready")
+    while not any("instrument" in thread.name for thread in threading.enumerate()):
+        burn(0.01)
     burn(float(sys.argv[2]))
 
 if __name__ == "__main__":
