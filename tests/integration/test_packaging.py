@@ -113,9 +113,9 @@ def test_the_lowest_versions_that_are_allowed(repository, programs):
         Requirement(text).name: re.search(r">=([\d.]+)", text)[1]
         for text in project["dependencies"] + project["optional-dependencies"]["age"]
     }
-    install = [UV, "pip", "install", "--python", programs / "python"]
+    install = [UV, "pip", "install", "--compile-bytecode", "--python", programs / "python"]
     tools = ["editables", "hatchling", "hypothesis", "numpy", "pytest", "pytest-timeout", "uv"]
-    tools += ["fastapi", "httpx"]
+    tools += ["fastapi", "flask", "httpx"]
     pins = [f"{name}=={version}" for name, version in floors.items()]
     succeed(*install, f"{repository}[age]", *pins, *tools, "setuptools>=70.1")
     listed = json.loads(succeed(programs / "pip", "list", "--format", "json"))
