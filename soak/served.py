@@ -82,6 +82,8 @@ class Served:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("HOTPLUG_", "XDG_"))}
         # Each of glibc's arenas stays as large as it has ever been, which would hide a leak.
         self.env.setdefault("MALLOC_ARENA_MAX", "1")
+        # Each thread's cache of freed blocks counts as in use, and fills for a long time.
+        self.env.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
         self.env |= {"HOME": str(folder / "home"), "HOTPLUG_RUNTIME_DIR": str(folder / function)}
 
     def start(self) -> None:
