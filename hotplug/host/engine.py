@@ -302,6 +302,7 @@ class Engine:
         for service in reversed(list(self.services.values())):
             service.stop()
         self.registry.builder.planner = None
+        self.runtime.collector.holders.is_stopped = True
         self.runtime.stop_loader()
         with self.state.lock:
             if withdrawn := self.state.withdraw(self.state.candidates.current):

@@ -26,10 +26,12 @@ _ADVICE = (
 class HolderReporter:
     """Searches for the holders of generations that outlive their clean-ups, once for each.
 
-    `_searching` lets one search run at a time, and only a search changes the other fields.
+    `_searching` lets one search run at a time, and only a search changes the private fields.
     """
 
     def __init__(self) -> None:
+        self.is_stopped = False
+        """A search that outlasts its host logs nothing: the host's end changes what is held."""
         self._searching = locks.native_lock()
         self._searched: weakref.WeakSet[Generation] = weakref.WeakSet()
         self._logged: set[tuple[str, str]] = set()
@@ -55,7 +57,7 @@ class HolderReporter:
         except Exception:
             log.internal_error("searching for what holds a retired generation")
             return
-        for line in lines:
+        for line in () if self.is_stopped else lines:
             log.warning(line, in_status=True)
 
     def _unsearched(self, survivors: Survivors) -> Survivors:
