@@ -187,7 +187,7 @@ def _follow(engine: Engine) -> None:
     with engine.state.lock:
         engine.runtime.queue.add(newer := engine.state.use_disk())
     engine.follow()
-    engine.service(ProgramCounts).begin_in_worker()
+    engine.service(ProgramCounts).begin()
     if newer and engine.settings.has_trials:  # Otherwise its first keys would all miss the trial.
         engine.runtime.loop.ask(SyncRequest(scans=False, blocks_loop=True)).wait(slow_log.SLOW)
     engine.service(Endpoint).open()

@@ -1,7 +1,7 @@
 """Adds up the counters of a program's processes in one file, so that they outlast each worker.
 
-A process adds what it has counted since its last turn: before it answers a command and, if it is
-a worker, each second and as it ends. So whatever a command was told is in the file, and even a
+A process adds what it has counted since its last turn: before it answers a command, each second
+and, if it is a worker, as it ends. So whatever a command was told is in the file, and even a
 killed worker makes no counter fall. The file lies in the runtime folder and ends with the program.
 """
 
@@ -35,8 +35,9 @@ class ProgramCounts(Service):
         self._stored: Series = {}
         """This is the file as the process last wrote it."""
         self._saved_version: object = None
+        self._is_stopped = False
 
-    def begin_in_worker(self) -> None:
+    def begin(self) -> None:
         if self._engine.settings.metrics:
             sigterm.catch()  # A pool ends its workers with SIGTERM, as soon as the work is done.
         self._engine.every(_SAVE_EVERY, lambda: self._save_if_changed(timeout=0))
@@ -44,12 +45,16 @@ class ProgramCounts(Service):
     def stop(self) -> None:
         if self._engine.role.is_worker:
             self._save_if_changed(_LOCK_TIMEOUT)
+        # The file is removed next. A save that is under way, or began later, would bring it back.
+        self._is_stopped = True
+        if self._lock.acquire(timeout=_LOCK_TIMEOUT):
+            self._lock.release()
 
     def after_fork(self) -> None:
         self._lock = locks.native_lock()
         self._saved, self._stored = series.read(self._engine.registry.totals), {}
         if self._engine.settings.workers and self._engine.settings.control:
-            self.begin_in_worker()
+            self.begin()
 
     def share(self) -> tuple[Series, Series]:
         """Return the program's counters, and what of this process's could not be added to them."""
@@ -64,7 +69,7 @@ class ProgramCounts(Service):
             return  # Reading takes time in proportion to the plugins, which an idle host must not.
         if self._lock.acquire(timeout=timeout):
             try:
-                if (now := series.read(totals)) != self._saved:
+                if (now := series.read(totals)) != self._saved and not self._is_stopped:
                     self._save(now, timeout)
                 if now == self._saved:
                     self._saved_version = version

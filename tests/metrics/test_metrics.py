@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import tracemalloc
 import urllib.error
 import urllib.request
@@ -16,7 +17,18 @@ from pathlib import Path
 
 import pytest
 
-from support.common import answering, declare_greet, free_port, run, saying, wait_until, write
+from hotplug.base import files
+
+from support.common import (
+    answering,
+    declare_greet,
+    free_port,
+    run,
+    saying,
+    stays,
+    wait_until,
+    write,
+)
 from support.monitoring import samples
 from support.operating import HOOKS, command, processes, runtime_files
 from support.plugins import impl
@@ -94,6 +106,22 @@ def test_the_counts_take_no_room_for_each_thread(counting):
         tracemalloc.stop()
     assert samples()["hotplug_call_duration_seconds_count", "greet", "a"] > 90
     assert 0 < sum(trace.size for trace in held.traces) < 10_000
+
+
+def test_a_save_of_the_counts_during_a_stop_leaves_no_file(counting, monkeypatch):
+    has_begun, replace = threading.Event(), files.replace
+
+    def replace_slowly(path, *arguments, **options):
+        if path.endswith(".counts"):
+            has_begun.set()
+            time.sleep(0.3)
+        replace(path, *arguments, **options)
+
+    monkeypatch.setattr(files, "replace", replace_slowly)
+    counting.write("a.py", saying("one"))
+    wait_until(has_begun.is_set)
+    counting.stop()
+    stays(lambda: runtime_files() == [])
 
 
 def test_slow_calls_are_all_timed(counting):
