@@ -34,7 +34,17 @@ def greenlet_finder() -> Callable[[], object] | None:
     """
     if "t" in sys.abiflags and "gevent" not in sys.modules:
         return None
-    return getattr(sys.modules.get("greenlet"), "getcurrent", None)
+    if find := getattr(sys.modules.get("greenlet"), "getcurrent", None):
+        make_greenlets_safe_to_hold()
+    return find
+
+
+def make_greenlets_safe_to_hold() -> None:
+    """Turn off greenlet's search for what still holds the main greenlet of an ended thread.
+
+    That search has no reference of its own. If another thread lets go meanwhile, Python crashes.
+    """
+    getattr(sys.modules.get("greenlet._greenlet"), "enable_optional_cleanup", bool)(False)
 
 
 def current_greenlet() -> object:
@@ -79,10 +89,7 @@ class _ThreadBesideGevent(threading.Thread):
     """A real thread, in a process where `Thread.start` would make a greenlet."""
 
     def start(self) -> None:
-        if "t" in sys.abiflags:
-            # Without the GIL, greenlet's search for an ended thread's leaks can crash.
-            greenlet = sys.modules.get("greenlet._greenlet")
-            getattr(greenlet, "enable_optional_cleanup", bool)(False)
+        make_greenlets_safe_to_hold()
         self._running: _thread.LockType = original("allocate_lock")()
         self._running.acquire()
         self._ident = original("start_new_thread")(self._run_listed, ())

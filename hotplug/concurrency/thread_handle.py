@@ -18,7 +18,6 @@ class ThreadHandle:
         self.thread, self._task = threads.thread_id(), threads.task_id()
         greenlet = gevent_compat.current_greenlet()
         self._greenlet = None if greenlet is None else weakref.ref(greenlet)
-        """It is weak: free-threaded greenlet crashes if one is held past its thread's end."""
 
     def is_here(self) -> bool:
         return self._task == threads.task_id()

@@ -207,3 +207,35 @@ def test_top_counts_calls_from_before_and_after_it_attached(host, greet, pool, p
         assert any(row["under_way"] == 3 and row["share"] > 2.5 for row in rows)
         probe.gate.set()
         assert any(row["under_way"] == 0 for row in rows)
+
+
+@pytest.mark.process
+def test_a_thread_may_end_while_its_call_is_looked_at(tmp_path):
+    """greenlet imports `gc` as it cleans up after a thread. A reader may let go just then."""
+    needs("greenlet")
+    program = """
+        import builtins, threading, time, greenlet, hotplug
+        from hotplug.metrics import under_way
+
+        @hotplug.hookpoint(timeout=60)
+        def run(action): ...
+
+        def importing(name, *arguments, usual=builtins.__import__, **options):
+            if name == "gc":
+                looked_at.clear()
+            return usual(name, *arguments, **options)
+
+        looked_at, builtins.__import__ = [], importing
+        hotplug.start()
+        look = lambda: looked_at.extend(under_way.calls())
+        for _ in range(20):
+            thread = threading.Thread(target=run, args=[look])
+            thread.start()
+            thread.join()
+            time.sleep(0.01)
+        print(len(looked_at) > 0)
+    """
+    write(tmp_path / "app.py", program)
+    write(tmp_path / "plugins/a.py", impl("def run(action): action()"))
+    done = run("app.py", command=[sys.executable], cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

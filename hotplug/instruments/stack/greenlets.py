@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from hotplug.base import log
+from hotplug.concurrency.gevent_compat import make_greenlets_safe_to_hold
 from hotplug.instruments.stack.snapshot import (
     FrameReader,
     RawFrame,
@@ -82,6 +83,7 @@ def _search(found: list[Any]) -> list[Step]:
     if not has_gil():
         _warn_of_no_search()
         return []
+    make_greenlets_safe_to_hold()
     objects: list[object] = []
     are_greenlets = map(type.__subclasscheck__, repeat(base), map(type, objects))
     return [
