@@ -60,6 +60,7 @@ async def audit(lines: collections.abc.Sequence[str], plain) -> str | None:
 
 
 @pytest.mark.parametrize("is_running", [False, True], ids=["from-source", "from-a-host"])
+@pytest.mark.long
 def test_the_new_plugin_is_annotated_and_loads(launch, tmp_path, monkeypatch, is_running):
     write(tmp_path / "shop/__init__.py", "")
     write(tmp_path / "shop/models.py", "class Order: ...")

@@ -165,6 +165,7 @@ def test_record_runs_an_async_function(tmp_path):
     assert "main.<locals>.<genexpr>" in (tmp_path / "profile.collapsed").read_text()
 
 
+@pytest.mark.long
 def test_record_outlasts_a_patching_by_gevent(tmp_path):
     needs("gevent")
     patch = "from gevent import monkey; monkey.patch_all()"

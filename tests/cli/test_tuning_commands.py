@@ -140,6 +140,7 @@ def test_what_cannot_be_tuned_is_explained(program, command):
     assert "cannot write" in command("cache", "dump", "no/such.json", code=1).stderr
 
 
+@pytest.mark.long
 def test_a_few_live_calls_are_copied_and_not_all_in_a_row(tmp_path, launch, command):
     source = """
         import time, hotplug
@@ -159,6 +160,7 @@ def test_a_few_live_calls_are_copied_and_not_all_in_a_row(tmp_path, launch, comm
     program.prints("saw [1, 2, 4, 8, 16, 32, 64, 128]")
 
 
+@pytest.mark.long
 def test_live_arguments_that_cannot_be_copied(launch, command):
     program = launch("serve", "app:locked")
     program.prints("ready")

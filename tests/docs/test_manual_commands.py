@@ -127,6 +127,7 @@ def test_asking_a_running_program(line, hello, terminal, tmp_path):
 
 
 @pytest.mark.parametrize("line", SERVERS)
+@pytest.mark.long
 def test_serving_with_workers(line, hello, terminal, tmp_path):
     write(tmp_path / "app.py", f"{ONCE}\n{SERVERS[line]}")
     port = free_port()

@@ -149,6 +149,7 @@ def test_the_trace_command_and_a_wrapper_come_and_go_in_any_order(
     app.prints("own True")
 
 
+@pytest.mark.long
 def test_calls_never_fail_while_a_function_is_wrapped_and_restored(host, shop):
     def call():
         return shop.add_five(1), list(shop.items(1)) and shop.ran.clear()

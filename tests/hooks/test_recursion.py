@@ -49,6 +49,7 @@ def write_all(host, names, definition, options=""):
     ],
 )
 @pytest.mark.filterwarnings("ignore::pluggy.PluggyTeardownRaisedWarning")
+@pytest.mark.long
 def test_plugins_that_call_their_own_hook_point(host, probe, logged, body, options):
     probe.saved = host.hookpoint(name="saved")(lambda: None)
     write_all(host, "abc", f"def saved():\n    {body}", options)

@@ -56,6 +56,7 @@ def test_python_before_a_system_call_is_not_blamed_on_that_call(host):
             sampled(host, lambda p: p.samples > 50 and share(p, "spin", of="request") > 0.7)
 
 
+@pytest.mark.long
 def test_wall_mode_counts_waiting_and_cpu_mode_does_not(host):
     def nap():
         time.sleep(0.02)

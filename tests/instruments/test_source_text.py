@@ -70,6 +70,7 @@ def in_memory(host, job):
 
 
 @pytest.mark.parametrize("quoted", [in_stacks, in_profile, in_trace, in_memory])
+@pytest.mark.long
 def test_after_an_edit_the_line_that_ran_is_quoted_or_none(host, tmp_path, monkeypatch, quoted):
     job, found = make_module("job", JOB, tmp_path, monkeypatch), {}
     for name, (text, _) in EDITS.items():

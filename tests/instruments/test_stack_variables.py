@@ -121,6 +121,7 @@ def test_a_value_that_was_shown_is_freed_when_the_program_drops_it(host):
     assert freed == [True]
 
 
+@pytest.mark.long
 def test_threads_that_run_on_are_read_safely(host):
     def churn(depth=5):
         table = {n: [n] for n in range(20)}

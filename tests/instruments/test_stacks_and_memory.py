@@ -28,6 +28,7 @@ def functions(stacked):
     return [frame["function"].rpartition(".")[2] for frame in stacked["frames"]]
 
 
+@pytest.mark.long
 def test_a_thread_in_a_retired_generation_shows_the_source_as_loaded(host, greet):
     host.write("a.py", answering("name.wait()"))
     release = threading.Event()

@@ -115,6 +115,7 @@ def test_errors_of_a_hook_point_include_those_that_it_contained(host, greet):
     assert (call["args"], len(tree(call))) == ({"name": "''"}, 2)
 
 
+@pytest.mark.long
 def test_the_command(launch, tmp_path):
     write(tmp_path / "bot.py", BOT)
     (tmp_path / "plugins").mkdir()

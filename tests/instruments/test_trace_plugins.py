@@ -36,6 +36,7 @@ def test_a_hook_point_has_its_implementations_as_its_tree(host, greet):
     ]
 
 
+@pytest.mark.long
 def test_a_plugin_function_is_traced_from_the_first_call_of_each_generation(host, greet):
     host.write("_words.py", "def word(): return 0")
     host.write("a.py", answering("_words.word()", "import _words"))

@@ -67,6 +67,7 @@ def listed(port):
     return {each["name"]: each for each in json.loads(get(port, "/-/plugins.json")[1])}
 
 
+@pytest.mark.long
 def test_a_datasette_plugin_is_added_edited_and_removed(tmp_path, datasette):
     app, port = datasette()
 

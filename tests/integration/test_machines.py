@@ -76,6 +76,7 @@ def test_ray_actors_keep_their_state_while_plugins_reload(launch, tmp_path):
     step((1, []), "replace")
 
 
+@pytest.mark.long
 def test_the_kubernetes_example_follows_its_config_map(launch, tmp_path):
     """The volumes are laid out and updated as the kubelet does it. No cluster is involved."""
     yaml = pytest.importorskip("yaml")

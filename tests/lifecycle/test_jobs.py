@@ -58,6 +58,7 @@ def test_a_job_starts_once_its_predecessor_has_ended(host, seen):
     assert sorted(seen[4:]) == [("ended", 2), ("ended", 9)]
 
 
+@pytest.mark.long
 def test_a_job_that_ignores_stop_holds_back_its_successor(make_host, probe, seen):
     probe.gate = threading.Event()
     host = make_host(drain_timeout=0.1).start()

@@ -108,6 +108,7 @@ def test_the_counts_take_no_room_for_each_thread(counting):
     assert 0 < sum(trace.size for trace in held.traces) < 10_000
 
 
+@pytest.mark.long
 def test_a_save_of_the_counts_during_a_stop_leaves_no_file(counting, monkeypatch):
     has_begun, replace = threading.Event(), files.replace
 
@@ -198,6 +199,7 @@ def main():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.long
 def test_a_worker_that_ends_takes_no_counts_away(launch, tmp_path, method):
     write(tmp_path / "app.py", WORKERS)
     write(tmp_path / "plugins/a.py", saying("hi"))

@@ -100,6 +100,7 @@ def test_an_async_call_that_blocks_its_loop_is_stuck(host, pool, probe):
 
 
 @pytest.mark.parametrize("timeout", [None, 0.05])
+@pytest.mark.long
 def test_a_rollback_cannot_free_stuck_calls(host, pool, probe, logged, timeout):
     greet = declare_greet(host, timeout=timeout)
     host.write("a.py", saying("good"))

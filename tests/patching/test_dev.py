@@ -170,6 +170,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.long
 def test_on_a_terminal_ctrl_c_arrives_once_and_each_run_finds_the_modes_as_they_were(
     tmp_path, launch
 ):

@@ -91,6 +91,7 @@ def leaves(value, path=()):
             yield from leaves(value[key], (*path, key))
 
 
+@pytest.mark.long
 def test_no_value_in_an_entry_stops_a_start(program):
     host = program.start({"a.py": reading(), "words.txt": "one"}, canary=0.1)
     host.write("words.txt", "two")
@@ -154,6 +155,7 @@ def test_a_folder_that_is_removed_is_made_again_at_the_next_change(program):
     assert len(history()) == 2
 
 
+@pytest.mark.long
 def test_the_oldest_sources_make_room_within_the_limit(program, monkeypatch, warnings):
     monkeypatch.setattr(pruning, "MAX_BYTES", 100_000)
     program.start({"b.py": saying("b")})

@@ -114,6 +114,7 @@ def test_hung_clean_ups_do_not_use_up_the_threads(host, probe):
 
 @pytest.mark.process
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+@pytest.mark.long
 def test_all_clean_ups_run_in_a_small_address_space(tmp_path):
     write(tmp_path / "plugins/_shared.py", "X = 1")
     for number in range(200):

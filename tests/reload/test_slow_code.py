@@ -52,6 +52,7 @@ def test_those_that_share_a_helper_wait_for_the_slow_one(host, greet, probe, gat
 
 
 @pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.long
 def test_a_release_is_one_commit_and_waits_for_only_one_hang(
     make_host, tmp_path, gate, logged, hangs
 ):

@@ -140,6 +140,7 @@ def test_the_program_imports_what_it_would_have_imported(target, hotplug, tmp_pa
     assert ask(process, "__import__('packaging').MINE")
 
 
+@pytest.mark.long
 def test_the_instruments_work_in_a_process_without_hotplug(target, hotplug, tmp_path):
     process = target("print('ready')\nwhile True:\n    step([0] * 1000)\n    time.sleep(0.001)")
     hotplug("attach", process.pid)
@@ -186,6 +187,7 @@ def test_a_gevent_program_can_be_attached_to(launch, hotplug, tmp_path):
     wait_until(lambda: process.out[-1] == "3")
 
 
+@pytest.mark.long
 def test_detach_leaves_no_thread_descriptor_or_file(target, hotplug, tmp_path):
     write(tmp_path / "fixes/a.py", "import hotplug, sys\nhotplug.on_unload(sys.stdout.flush)")
     process = target()
@@ -217,6 +219,7 @@ def test_a_process_that_runs_no_python_in_time_never_gets_a_host(target, hotplug
     hotplug("attach", process.pid)
 
 
+@pytest.mark.long
 def test_a_start_that_fails_is_reported_and_leaves_no_host(target, hotplug):
     process = target()
     assert "guard" in hotplug("attach", process.pid, "-p", "fixes", "--require", "guard", code=1)
@@ -251,6 +254,7 @@ def fork():
 """
 
 
+@pytest.mark.long
 def test_children_that_are_out_of_reach_are_named_and_can_be_attached_to(target, hotplug, tmp_path):
     write(tmp_path / "fixes/negate.py", NEGATE)
     process = target(FORKING + KINDS["asleep"], [*BARE, "-W", "ignore"])
@@ -284,6 +288,7 @@ def test_the_main_thread_imports_nothing_for_the_host(target, hotplug):
     assert ask(process, "imported") == []
 
 
+@pytest.mark.long
 def test_the_defaults_are_as_the_help_says(target, hotplug, tmp_path):
     said = " ".join(hotplug("attach", "--help").split())
     assert "waited for. [default: none]" in said

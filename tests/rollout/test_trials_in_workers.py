@@ -111,6 +111,7 @@ def program(request, launch, tmp_path):
     assert "Traceback" not in program.process.stderr
 
 
+@pytest.mark.long
 def test_workers_that_begin_during_a_trial_or_after_it_agree(program):
     program.save(saying("new"))
     sides = program.calls(0, 100)

@@ -20,6 +20,7 @@ def site(tmp_path, make_host):
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_edits_to_the_signers_take_effect(site):
     site.release(1)
     host, greet = site.start(watch=True)

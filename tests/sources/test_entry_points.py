@@ -85,6 +85,7 @@ def test_found_at_start_and_replaced_by_a_folder_plugin(env):
     assert env.serve("--no-group").out == env.serve("--group", "other").out == ["[]"]
 
 
+@pytest.mark.long
 def test_a_half_finished_install_is_never_loaded(env):
     served = env.serve()
     with zipfile.ZipFile(env.wheel(package(1))) as archive:

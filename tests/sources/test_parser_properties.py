@@ -59,6 +59,7 @@ def with_one_value_replaced(value):
 
 
 @pytest.mark.parametrize("name", ["cache", "state", "overrides", "counts"])
+@pytest.mark.long
 def test_a_stored_value_of_another_type_is_accepted_or_refused(name):
     parser = PARSERS[name]
     changed = with_one_value_replaced(json.loads(parser.samples[0]))

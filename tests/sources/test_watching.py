@@ -213,6 +213,7 @@ def swap_link_above(folder, number, names):
 
 @pytest.mark.parametrize("poll", [False, True])
 @pytest.mark.parametrize("swap", [swap_config_map, swap_folder_link, swap_link_above])
+@pytest.mark.long
 def test_a_symlink_swap_is_one_commit(tmp_path, swap, poll):
     folder = tmp_path / "plugins"
     swap(folder, 0, "ab")
@@ -227,6 +228,7 @@ def test_a_symlink_swap_is_one_commit(tmp_path, swap, poll):
         assert host.status().watcher == ("poll" if poll else "events")
 
 
+@pytest.mark.long
 def test_a_symlinked_file_edited_elsewhere(host, greet, tmp_path):
     target = write(tmp_path / "elsewhere" / "real.py", saying("linked"))
     (host.folder / "link.py").symlink_to(target)
@@ -235,6 +237,7 @@ def test_a_symlinked_file_edited_elsewhere(host, greet, tmp_path):
     wait_until(lambda: greet() == ["old", "edited"])
 
 
+@pytest.mark.long
 def test_a_package_is_followed_into_new_subfolders(host, greet):
     write(
         host.folder / "pack" / "__init__.py", saying("", "try: from .a.b import X\nexcept: X = 0")
@@ -280,6 +283,7 @@ def test_a_change_without_an_event_turns_on_polling(make_host, tmp_path, logged)
 
 
 @linux_only
+@pytest.mark.long
 def test_an_overflow_turns_on_polling(launch, tmp_path):
     write(tmp_path / "app.py", LOOP)
     write(tmp_path / "plugins" / "hello.py", saying("old"))

@@ -160,6 +160,7 @@ def test_add_takes_a_whole_plugins_folder(hotplug_app, tmp_path, probe):
     assert [each.name for each in hotplug_app.status().plugins] == ["a", "package"]
 
 
+@pytest.mark.long
 def test_what_has_no_effect_gets_a_warning(tmp_path):
     suite = """
         import app

@@ -78,6 +78,7 @@ def workloads(file):
 
 
 @pytest.mark.process
+@pytest.mark.long
 def test_winners_are_used_at_the_next_start_until_their_source_changes(app, tmp_path):
     assert answer(tmp_path, "app:main", "--", 1) == "fast"
     assert answer(tmp_path, "app.py") == "fast"
@@ -277,6 +278,7 @@ VALID = entries.StoredWinner(
 
 
 @given(st.sampled_from(entries.StoredWinner._fields), VALUES)
+@pytest.mark.long
 def test_the_parser_refuses_a_value_or_keeps_it_through_a_rewrite(name, value):
     try:
         found = entries.parse(entries.render([VALID._replace(**{name: value})]))

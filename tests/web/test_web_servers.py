@@ -273,6 +273,7 @@ def test_flask_under_asgi_gets_a_chunked_body_whole_or_not_at_all(serve):
     assert client.post("/flask/size").text == "0"
 
 
+@pytest.mark.long
 def test_fastapi_under_wsgi_loses_no_body_and_no_error(serve):
     server, client, _ = serve(FLASK, GUNICORN)
     assert client.post("/fast/size", content=b"abcde").text == "5"

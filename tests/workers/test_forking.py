@@ -80,6 +80,7 @@ def test_forking_in_the_middle_of_a_load(script, tmp_path):
     assert script(plugin, source) == "events"
 
 
+@pytest.mark.long
 def test_forking_again_and_again_while_reloading(script):
     source = """
         host, done = hotplug.start(), threading.Event()

@@ -184,6 +184,7 @@ def test_greenlets_of_a_job_wait_for_each_other(tmp_path):
     assert program(source, tmp_path) == "done\n"
 
 
+@pytest.mark.long
 def test_a_strategy_that_hangs_is_named_and_ended(tmp_path):
     write(tmp_path / "plugins/bad.py", SPINNING)
     assert program(f"{PATCH}\n{START}{TUNING}", tmp_path).endswith("at plugins/bad.py:4\n")
@@ -205,6 +206,7 @@ def test_a_load_that_sleeps_is_named(tmp_path, opening):
     assert program(opening + RELOADING_A_HANG, tmp_path, HOTPLUG_LOAD_TIMEOUT="2") == "2\n"
 
 
+@pytest.mark.long
 def test_a_strategy_that_sleeps_is_named(tmp_path):
     sleeping = "import time; open('ended', 'w').close(); time.sleep(600)"
     write(tmp_path / "plugins/bad.py", SPINNING.replace("while True: abs(x)", sleeping))
@@ -227,6 +229,7 @@ def test_clean_ups_run_on_sigterm(tmp_path, opening):
 
 
 @either_order
+@pytest.mark.long
 def test_instruments_know_the_names_of_threads(tmp_path, opening):
     write(tmp_path / "plugins/hello.py", saying("hi"))
     assert program(opening + NAMING, tmp_path) == "MainThread\n" * 3

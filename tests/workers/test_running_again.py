@@ -101,6 +101,7 @@ def test_overrides_and_last_good_source_last_into_the_new_run(start, tmp_path, a
     assert not [name for name in runtime_files() if name.endswith(".orders")]
 
 
+@pytest.mark.long
 def test_the_new_run_takes_over_the_once_jobs_when_the_first_ends(start, tmp_path):
     program = start("subprocess.Popen([sys.executable, *sys.argv]).wait()", "app.py", above=ONCE)
     go_on(program)

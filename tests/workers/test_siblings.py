@@ -67,6 +67,7 @@ def save(folder, name, source):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.long
 def test_orders_outlast_every_worker(launch, tmp_path, method):
     write(tmp_path / "plugins/_words.py", "WORD = 'é'")
     for name in ("back", "off", "stale"):

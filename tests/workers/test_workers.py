@@ -72,6 +72,7 @@ def test_pool_workers_follow_edits_and_commands(launch, tmp_path, method, how):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.long
 def test_a_later_worker_gets_orders_and_the_last_good_source(launch, tmp_path, method):
     for name in ("back", "off", "stale"):
         write(tmp_path / f"rules/{name}.py", saying(f"{name} one"))
@@ -193,6 +194,7 @@ hotplug.keep("shared", list, close=lambda value: note("close"))
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.long
 def test_a_pool_worker_ends_by_a_sigterm_that_did_not_wake_it(script, tmp_path, method):
     source = """
         import multiprocessing, signal
