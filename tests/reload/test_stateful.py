@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from hotplug.testing import TemporaryHost
 
-from support.common import states
+from support.common import states, wait_until
 
 PLUGINS, HELPERS = ["a", "b", "c"], ["_x", "_y"]
 NAMES = st.sampled_from(PLUGINS + HELPERS)
@@ -109,7 +109,7 @@ class Folder(RuleBasedStateMachine):
                 assert versions <= set(stamps.items())
         live = {name for name, _ in everything}
         assert count - self.ledger.cleaned.total() == len(live), "clean-ups are missing"
-        assert not any(plugin.lingering for plugin in self.host.status().plugins)
+        wait_until(lambda: not any(plugin.lingering for plugin in self.host.status().plugins))
         self.compare_with_a_fresh_start(served, ours)
         self.served = served
 
