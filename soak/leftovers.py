@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from served import Broken, Held, Served
+from served import PATIENCE, Broken, Held, Served
 
 Holdings = dict[int, Held]
 
@@ -12,7 +12,11 @@ def _is_settled(plugin: dict) -> bool:
     return plugin["state"] == "live" and not plugin["lingering"] and not plugin["trial"]
 
 
-def at_rest(served: Served) -> Holdings:
+def _has_more_threads(now: Holdings, first: Holdings) -> bool:
+    return any(now[pid].threads > held.threads + 1 for pid, held in first.items())
+
+
+def at_rest(served: Served, first: Holdings | None) -> Holdings:
     """Wait until nothing is left behind, and return what each process then holds."""
 
     def leftovers() -> list[object]:
@@ -28,6 +32,10 @@ def at_rest(served: Served) -> Holdings:
         served.wait_until(lambda: not leftovers(), "nothing to be left behind")
     except Broken as error:
         raise Broken(f"{error}\nleft: {leftovers()}") from None
+    # A command that outlasted its signal handler may still run. A thread that stays is growth.
+    deadline = time.monotonic() + PATIENCE
+    while first and _has_more_threads(served.holdings(), first) and time.monotonic() < deadline:
+        time.sleep(0.1)
     samples = [time.sleep(0.1) or served.holdings() for _ in range(5)]
     return {pid: Held(*map(min, *(sample[pid] for sample in samples))) for pid in samples[0]}
 

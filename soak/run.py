@@ -39,7 +39,7 @@ def soak(lasting: Served, restarted: Served, options: argparse.Namespace) -> Non
 
     def play(seconds: float, fault=None) -> None:
         rounds.play(seconds, fault, is_measured=progress() > 0.2)
-        history.append(holdings := at_rest(lasting))
+        history.append(holdings := at_rest(lasting, history[0] if history else None))
         print(
             f"{time.monotonic() - began:4.0f} s  {lasting.events(*_RELOADS):7,} reloads  "
             f"{sum(lasting.calls().values()):10,} calls  {holdings[lasting.process.pid]}  "
