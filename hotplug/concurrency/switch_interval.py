@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from itertools import chain, compress
 from typing import NamedTuple
 
-from hotplug.concurrency import locks
+from hotplug.concurrency import locks, threads
 from hotplug.concurrency.thread_activity import ThreadCounter
 
 _SECONDS_PER_THREAD = 20e-6
@@ -103,7 +103,7 @@ def after_fork() -> None:
 
 
 def _floor() -> float:
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not threads.has_gil():
         return 0.0  # Nobody waits for a GIL, and counting the threads would stop them all.
     awake, dormant = _counter.count()
     return (awake + dormant * _DORMANT_WEIGHT - _HARMLESS_THREADS) * _SECONDS_PER_THREAD

@@ -85,6 +85,10 @@ def is_main() -> bool:
     return threading.get_native_id() in (os.getpid(), threading.main_thread().native_id)
 
 
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def is_ours() -> bool:
     """Whether hotplug started the calling thread."""
     return thread_id() in _ours

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from hotplug.concurrency.threads import has_gil
+
 ROOT = Path(__file__).parents[2]
 HOTPLUG = [sys.executable, "-m", "hotplug"]
 DEADLINE = 20
@@ -43,7 +45,7 @@ def needs(package):
 
 
 def needs_gil():
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not has_gil():
         pytest.skip("the manual promises this only while the GIL is on")
 
 

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from hotplug.base import log
+from hotplug.concurrency import threads
 from hotplug.concurrency.gevent_compat import make_greenlets_safe_to_hold
 from hotplug.instruments.stack.snapshot import (
     FrameReader,
@@ -20,7 +21,7 @@ from hotplug.instruments.stack.snapshot import (
     follow_links,
     read_stack_from,
 )
-from hotplug.instruments.stack.stop_the_world import Step, atomically, call, has_gil
+from hotplug.instruments.stack.stop_the_world import Step, atomically, call
 
 
 def all_greenlets() -> list[Any]:
@@ -80,7 +81,7 @@ def _search(found: list[Any]) -> list[Step]:
     """
     if (base := _greenlet_class()) is None:
         return []
-    if not has_gil():
+    if not threads.has_gil():
         _warn_of_no_search()
         return []
     make_greenlets_safe_to_hold()

@@ -51,7 +51,7 @@ def in_turn(moments: Iterable[tuple[Step, Iterable[Step]]], go_on: Iterable[obje
         was_on: list[bool] = []
         before: list[Step] = [map(was_on.append, call(gc.isenabled)), call(gc.disable)]
         after: list[Step] = [starmap(gc.enable, compress([()], was_on))]
-        if not has_gil():
+        if not threads.has_gil():
             stop, start = (api(f"_PyEval_{verb}TheWorld", None, "p") for verb in ("Stop", "Start"))
             before.insert(0, call(stop, _interpreter()))
             after.append(map(start, [_interpreter()]))
@@ -81,7 +81,7 @@ def find_tops(tops: dict[int, FrameType]) -> Step:
 
     Without a GIL, that function cannot be called while the world is stopped.
     """
-    if has_gil():
+    if threads.has_gil():
         return map(tops.update, call(sys._current_frames))
     import ctypes
 
@@ -149,7 +149,3 @@ def _field(states: Iterable[int], own_value: int) -> Iterator[int]:
 def _interpreter() -> int:
     interpreter: int = api("PyInterpreterState_Get", "p")()
     return interpreter
-
-
-def has_gil() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
