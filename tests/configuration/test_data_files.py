@@ -164,7 +164,7 @@ def test_a_file_that_changes_while_its_first_reader_loads(watching, probe):
     wait_until(lambda: greet() == ["two"])
 
 
-def test_the_bytes_are_freed_once_nothing_reads_the_file(host):
+def test_the_bytes_are_held_once_and_freed_when_nothing_reads_the_file(host):
     def held():
         host.sync()
         gc.collect()
@@ -174,7 +174,8 @@ def test_the_bytes_are_freed_once_nothing_reads_the_file(host):
     tracemalloc.start()
     try:
         host.write("fraud.py", reading("big", "read_bytes"))
-        assert held() == 1
+        (host.folder / "big").touch()  # It is read again, and for that moment held twice.
+        wait_until(lambda: held() == 1)
         host.remove("fraud.py")
         wait_until(lambda: held() == 0)
     finally:

@@ -102,6 +102,8 @@ class Debouncer:
         found = reading.read(path, shown, self._limit)
         if found is None:
             return None
+        if known and known.data == found.data:
+            found = found._replace(data=known.data)  # Generations hold that copy already.
         # The kernel knows best whether a writer is at work, and the last event knows next best.
         evidence = (found.open, context.writing.get(path), not context.asked)
         is_open = next(answer for answer in evidence if answer is not None)
