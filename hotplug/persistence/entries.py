@@ -42,6 +42,8 @@ class Entry(NamedTuple):
     rejections: tuple[Rejection, ...] = ()
     contents: Mapping[str, Packed] = {}
     """This has the packed units of each source, by the source's digest."""
+    is_serving: bool = False
+    """This tells a plugin whose reload was not stored yet from one that took no part in it."""
 
     @property
     def has_overrides(self) -> bool:
@@ -70,6 +72,7 @@ def merged(stored: Entry, before: Entry, now: Entry) -> Entry:
         stored.rollback if now.rollback == before.rollback else now.rollback,
         tuple(rejections[-MAX_REJECTIONS:]),
         {**stored.contents, **now.contents},
+        now.is_serving,
     ).with_history(_merged_history(stored.history, before.history, now.history))
 
 
@@ -94,6 +97,7 @@ def render(entry: Entry) -> bytes:
         "version": VERSION,
         "plugin": entry.plugin,
         "history": list(map(_render_source, entry.history)),
+        "serving": entry.is_serving,
         "disabled": entry.is_disabled,
         "rollback": rollback and {"to": _render_source(rollback.source), "over": rollback.over},
         "rejections": [rejection.as_json() for rejection in entry.rejections],
@@ -116,6 +120,7 @@ def parse(data: bytes) -> Entry:
             _parse_rollback(plugin, content["rollback"]),
             tuple(map(Rejection.from_json, expect(list, content["rejections"]))),
             expect(dict, content["contents"]),
+            expect(bool, content["serving"]),
         )
     except MALFORMED:
         raise Damaged from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
@@ -20,16 +20,26 @@ def is_current(state: HostState, source: GoodSource) -> bool:
     return source.is_in(state.units)
 
 
-def consistent(state: HostState, histories: Histories) -> Histories:
-    """Leave out each plugin that last served with an older helper than another plugin has since.
+def consistent(state: HostState, histories: Histories, serving: Container[str]) -> Histories:
+    """Cut the histories so that their last sources agree, as a helper has one version at a time.
 
-    A helper has one version at a time, so its stored source would take the others back with it.
+    Plugins are stored one by one. If those that were `serving` disagree, a reload was stored only
+    in part, and they all go back to before it. Any other plugin with an older helper took no part
+    in that reload. It is left out, or else it would take the others back with it.
     """
-    last = {name: it[-1] for name, it in histories.items() if it and name in state.units}
-    newest: dict[str, str] = {}
-    for name in sorted(last, key=lambda it: last[it].time or 0):
-        newest |= last[name].digests
-    return {name: histories[name] for name in last if last[name].digests.items() <= newest.items()}
+    names = [name for name, sources in histories.items() if sources and name in state.units]
+    names.sort(key=lambda name: histories[name][-1].time or 0)
+    idle = [name for name in reversed(names) if name not in serving]
+    agreed: dict[str, str] = {}
+    found = {}
+    for name in [name for name in names if name in serving] + idle:
+        sources = histories[name]
+        while sources and any(agreed.get(n, it) != it for n, it in sources[-1].digests.items()):
+            sources = sources[:-1] if name in serving else []
+        if sources:
+            found[name] = sources
+            agreed |= sources[-1].digests
+    return found
 
 
 def begin(engine: Engine, sources: Mapping[str, GoodSource], otherwise: str) -> list[str]:

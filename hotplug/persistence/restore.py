@@ -25,12 +25,14 @@ class Restore(Service):
         self._store = engine.service(StateStore)
         self._rollbacks = Rollbacks(engine, self._store)
         self._histories: dict[str, list[history.GoodSource]] = {}
+        self._serving: set[str] = set()
         self._held_back: list[str] = []
         engine.before_first_load, engine.after_first_load = self._before_load, self._after_load
 
     def _before_load(self) -> None:
         state, inherited = self._state, self._engine.role.inherited
         found, is_whole = self._store.read_all()
+        self._serving = {entry.plugin for entry in found if entry.is_serving}
         with state.lock:
             for entry in found:
                 record = state.records.get(entry.plugin)
@@ -65,7 +67,7 @@ class Restore(Service):
 
     def _hold_back_changes(self) -> None:
         state, changed = self._state, {}
-        for name, sources in fallback.consistent(state, self._histories).items():
+        for name, sources in fallback.consistent(state, self._histories, self._serving).items():
             is_free = not (state.units[name].entry or state.overrides.has_earlier_source(name))
             if is_free and not fallback.is_current(state, sources[-1]):
                 changed[name] = sources[-1]
@@ -92,10 +94,10 @@ class Restore(Service):
                 runtime.queue.add(state.use_disk(failed))
             runtime.load_queued()
         histories = {name: it for name, it in self._histories.items() if name not in failed}
-        fallback.serve_last_good(self._engine, fallback.consistent(state, histories))
+        fallback.serve_last_good(self._engine, fallback.consistent(state, histories, self._serving))
         while self._free_required():
             runtime.load_queued()
-        self._histories = {}
+        self._histories, self._serving = {}, set()
 
     def _free_required(self) -> bool:
         """End the overrides that keep a required plugin from loading, and say whether any did.

@@ -80,6 +80,7 @@ class StateStore(Service):
                 rollback = StoredRollback(source._replace(units={}), over)
             rejections = overrides.rejections_of(plugin)
             entry = Entry(plugin, history, overrides.is_disabled(plugin), rollback, rejections)
+            entry = entry._replace(is_serving=bool(history and self._state.live(plugin)))
         return entry, [each for each in sources if each.units]
 
     def _save(self, plugin: str) -> None:
