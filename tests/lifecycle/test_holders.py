@@ -10,7 +10,7 @@ import weakref
 import pytest
 from fastapi import FastAPI
 
-from support.common import plugin, wait_until
+from support.common import DEADLINE, plugin, wait_until
 
 
 def held(logged):
@@ -66,6 +66,25 @@ def test_a_log_handler_is_named_unasked_and_off_the_loaders_thread(host, logged,
     assert f"held by logging.root.handlers[{len(before)}];" in line
     record = wait_until(lambda: [each for each in caplog.records if each.getMessage() == line])[0]
     assert record.threadName == "hotplug-holders"
+
+
+@pytest.mark.long
+def test_a_search_that_outlasts_its_host_logs_nothing(host, app, logged, monkeypatch):
+    searchers, has_stopped, real = [], threading.Event(), gc.get_referents
+
+    def slowly(*objects):
+        if threading.current_thread().name == "hotplug-holders":
+            searchers.append(threading.current_thread())
+            has_stopped.wait(DEADLINE)
+        return real(*objects)
+
+    monkeypatch.setattr(gc, "get_referents", slowly)
+    save_twice(host, "import probe\nprobe.receivers.append(lambda: N)")
+    wait_until(lambda: searchers)
+    host.stop()
+    has_stopped.set()
+    wait_until(lambda: searchers[0] not in threading.enumerate())
+    assert held(logged) == []
 
 
 def test_a_second_name_in_sys_modules_is_named(host):
