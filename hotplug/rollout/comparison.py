@@ -42,7 +42,13 @@ class Comparison:
         self.slowest = 0.0
         """No call that has returned, on either side, took more seconds than this."""
 
-    def read(self, under_way: Sequence[Call], slowdown: float) -> Evidence:
+    def read(self, under_way: Sequence[Call], now: float, slowdown: float) -> Evidence:
+        """`now` is the `perf_counter` from just before `under_way` was listed.
+
+        Calls go on while this reads. So all ages are as of then, and the times are read last: a
+        slow call of the serving code is then either still under way, or has raised the limit.
+        """
+        serving_began = self.serving.under_way.copy().values()
         ours = self.candidate.times()
         theirs = self.serving.times() if self.has_serving_code else {}
         self.slowest = max([0.0, *ours, *theirs])
@@ -50,20 +56,25 @@ class Comparison:
         limit = self.timeout or max(least, _LATE_FACTOR * max(theirs or ours, default=0))
         self.candidate.late_after = math.inf if self.timeout else limit
         self.candidate.slow_after = verdict.slow_limit(theirs, slowdown)
-        late = [call for call in under_way if call.age > limit]
+        ended_late = self.candidate.late
+        if theirs and not self.timeout:  # The limit may have risen since those were counted.
+            ended_late = min(ended_late, sum(n for time, n in ours.items() if time > limit))
+        late = [call for call in under_way if now - call.began / 1e9 > limit]
         overdue = [call for call in late if call.meter is self.candidate]
         serving_overdue = sum(call.meter is self.serving for call in late)
-        serving_overdue += self.serving.count_older_than(limit)
+        serving_overdue += sum(now - began > limit for began in serving_began)
+        is_old = bool(overdue) and now - overdue[0].began / 1e9 > HUNG_AFTER
         warm = self.candidate.warm
         return Evidence(
             self,
-            self.candidate.tally(len(overdue)),
-            self.serving.tally(serving_overdue),
+            self.candidate.tally(ended_late, len(overdue)),
+            self.serving.tally(self.serving.late, serving_overdue),
             self.candidate.times(warm) if warm else {},
             theirs,
             limit,
+            ended_late,
             overdue,
-            bool(overdue and theirs and overdue[0].age > HUNG_AFTER and not serving_overdue),
+            is_old and bool(theirs) and not serving_overdue,
         )
 
 
@@ -77,6 +88,8 @@ class Evidence(NamedTuple):
     """These are the times since the warm-up."""
     serving_times: Times
     late_after: float
+    ended_late: int
+    """This many of the candidate's calls have ended after more seconds than that."""
     overdue: list[Call]
     """These calls of the candidate are late, and still under way. The oldest comes first."""
     is_hung: bool
@@ -88,7 +101,7 @@ def too_many_errors(evidence: Sequence[Evidence], name_hook: bool) -> Problem:
     theirs = verdict.total(each.serving for each in evidence)
     worst = max(evidence, key=lambda each: each.candidate.errors)
     meter = worst.comparison.candidate
-    if not meter.raised or meter.raised < meter.late + len(worst.overdue):
+    if not meter.raised or meter.raised < worst.ended_late + len(worst.overdue):
         what, problem = f"did not return within {duration(worst.late_after)}", _where(worst)
     elif error := meter.commonest_error:
         what, problem = "raised", error._replace(message=f"\n{error.message}")

@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -49,10 +48,11 @@ class SideMeter(Meter):
         self.late += 1
         self._count_repeat("late")
 
-    def tally(self, overdue: int) -> Tally:
+    def tally(self, late: int, overdue: int) -> Tally:
         """A call may both raise and be late, so only the more frequent kind counts."""
-        errors, kind = max((self.raised, "raised"), (self.late, "late"))
-        repeats, overlaps = self._repeats[kind], self._overlaps[kind]
+        errors, kind = max((self.raised, "raised"), (late, "late"))
+        repeats = min(self._repeats[kind], errors)
+        overlaps = min(self._overlaps[kind], errors - repeats)
         return Tally(self.calls + overdue, errors + overdue, repeats, overlaps)
 
     def times(self, since: Reading | None = None) -> Times:
@@ -91,13 +91,9 @@ class ServingMeter(SideMeter):
             self._weight = min(number // 16 + 1, _MAX_WEIGHT)
             self.due = number + self._weight
 
-    def tally(self, overdue: int) -> Tally:
-        running, tally = len(self.under_way), super().tally(overdue)
+    def tally(self, late: int, overdue: int) -> Tally:
+        running, tally = len(self.under_way), super().tally(late, overdue)
         return tally._replace(calls=tally.calls + value_of(self.numbers) - running)
-
-    def count_older_than(self, seconds: float) -> int:
-        now = time.perf_counter()
-        return sum(now - began > seconds for began in self.under_way.copy().values())
 
 
 class CandidateMeter(SideMeter):

@@ -138,10 +138,8 @@ class Trial:
         return self._has_doubt(self._evidence())
 
     def _evidence(self) -> list[Evidence]:
-        calls = under_way.calls()
-        return [
-            each.read(calls, self._settings.trial_slowdown) for each in self.comparisons.values()
-        ]
+        now, calls, slowdown = time.perf_counter(), under_way.calls(), self._settings.trial_slowdown
+        return [each.read(calls, now, slowdown) for each in self.comparisons.values()]
 
     def _faults(self, evidence: list[Evidence]) -> Iterator[Problem]:
         """The hooks are tested together and apart: a busy one's errors may hide a rare one's."""

@@ -95,6 +95,22 @@ def test_a_pause_of_both_sides_does_not_reject_it(serving, probe):
     assert kinds(host) == ["loaded", "trial"]
 
 
+def test_late_calls_that_return_first_do_not_count_once_the_serving_code_is_as_late(serving, probe):
+    line = "probe.paused and await asyncio.sleep({})"
+    host, fetch = serving(line.format(1.4), auto_promote=False)
+    host.write("a.py", FETCH.format(line.format(1.2), "new"))
+    probe.paused = False
+    run_clients(fetch, lambda: trial(host)["calls"] > 100)
+
+    async def pause():
+        probe.paused = True
+        await asyncio.gather(*(fetch() for _ in range(100)))
+
+    asyncio.run(pause())
+    host.sync()
+    assert kinds(host) == ["loaded", "trial"] and trial(host)["errors"] == 0
+
+
 def test_a_call_that_is_cancelled_for_its_timeout_counts_once(start, probe):
     host = start({"a.py": FETCH.format("await asyncio.sleep(0)", "old")})
 
