@@ -37,12 +37,13 @@ SHORTAGES = ["use_up_descriptors()", "use_up_threads()"]
 
 @pytest.fixture
 def start(launch, tmp_path):
-    def begin(shortage, fork="os.fork()"):
+    def begin(shortage, fork="os.fork()", waits=True):
         write(tmp_path / "hooks.py", HOOKS)
         write(tmp_path / "plugins/hello.py", saying("one"))
         write(tmp_path / "app.py", APP.format(shortage=shortage, fork=fork))
         program = launch("serve", "app.py")
-        program.prints("['one']")
+        if waits:
+            program.prints("['one']")
         return program
 
     return begin
@@ -66,7 +67,8 @@ def test_commands_fail_during_a_shortage_and_the_worker_catches_up_after(start, 
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's children")
 def test_a_fork_from_c_is_reported(start):
-    program = start("lambda: None", fork="ctypes.PyDLL(None).fork()")
+    # The child may never print: if a thread was waiting for the GIL, it waits to hand that over.
+    program = start("lambda: None", fork="ctypes.PyDLL(None).fork()", waits=False)
     program.logs("was forked from C")
     result = command("reload")
     assert result.exit_code == 1 and "--lazy-apps" in result.stderr
