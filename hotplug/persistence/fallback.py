@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
@@ -20,26 +20,16 @@ def is_current(state: HostState, source: GoodSource) -> bool:
     return source.is_in(state.units)
 
 
-def consistent(state: HostState, histories: Histories, serving: Container[str]) -> Histories:
-    """Cut the histories so that their last sources agree, as a helper has one version at a time.
+def consistent(state: HostState, histories: Histories) -> Histories:
+    """Leave out each plugin that last served with an older helper than another plugin has since.
 
-    Plugins are stored one by one. If those that were `serving` disagree, a reload was stored only
-    in part, and they all go back to before it. Any other plugin with an older helper took no part
-    in that reload. It is left out, or else it would take the others back with it.
+    A helper has one version at a time, so its stored source would take the others back with it.
     """
-    names = [name for name, sources in histories.items() if sources and name in state.units]
-    names.sort(key=lambda name: histories[name][-1].time or 0)
-    idle = [name for name in reversed(names) if name not in serving]
-    agreed: dict[str, str] = {}
-    found = {}
-    for name in [name for name in names if name in serving] + idle:
-        sources = histories[name]
-        while sources and any(agreed.get(n, it) != it for n, it in sources[-1].digests.items()):
-            sources = sources[:-1] if name in serving else []
-        if sources:
-            found[name] = sources
-            agreed |= sources[-1].digests
-    return found
+    last = {name: it[-1] for name, it in histories.items() if it and name in state.units}
+    newest: dict[str, str] = {}
+    for name in sorted(last, key=lambda it: last[it].time or 0):
+        newest |= last[name].digests
+    return {name: histories[name] for name in last if last[name].digests.items() <= newest.items()}
 
 
 def begin(engine: Engine, sources: Mapping[str, GoodSource], otherwise: str) -> list[str]:
@@ -58,8 +48,11 @@ def begin(engine: Engine, sources: Mapping[str, GoodSource], otherwise: str) -> 
     return list(found)
 
 
-def serve_last_good(engine: Engine, histories: Histories) -> None:
-    """After the first load, put each plugin that does not serve on its last good source."""
+def serve_last_good(engine: Engine, histories: Histories, stored: Histories) -> None:
+    """After the first load, put each plugin that does not serve on its last good source.
+
+    `histories` are the parts of the `stored` ones that agree on their helpers.
+    """
     state, runtime = engine.state, engine.runtime
     histories = {n: it for n, it in histories.items() if not state.overrides.has_earlier_source(n)}
     idle = (name for name in histories if name in state.failures and not state.live(name))
@@ -71,7 +64,7 @@ def serve_last_good(engine: Engine, histories: Histories) -> None:
     reported = {record: record.reported for record in records}
     with state.lock:
         for record in records:
-            state.set_history(record.name, histories[record.name])  # No call has reached the files.
+            state.set_history(record.name, stored[record.name])  # No call has reached the files.
     runtime.load_queued()
     with state.lock:
         for record in records:

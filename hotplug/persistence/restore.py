@@ -6,7 +6,7 @@ from hotplug.base import log
 from hotplug.base.text import some
 from hotplug.host.engine import Engine, Service
 from hotplug.host.state import history
-from hotplug.persistence import fallback
+from hotplug.persistence import fallback, partial_reloads
 from hotplug.persistence.entries import Entry
 from hotplug.persistence.rollbacks import Rollbacks
 from hotplug.persistence.store import StateStore
@@ -67,7 +67,7 @@ class Restore(Service):
 
     def _hold_back_changes(self) -> None:
         state, changed = self._state, {}
-        for name, sources in fallback.consistent(state, self._histories, self._serving).items():
+        for name, sources in fallback.consistent(state, self._histories).items():
             is_free = not (state.units[name].entry or state.overrides.has_earlier_source(name))
             if is_free and not fallback.is_current(state, sources[-1]):
                 changed[name] = sources[-1]
@@ -94,7 +94,9 @@ class Restore(Service):
                 runtime.queue.add(state.use_disk(failed))
             runtime.load_queued()
         histories = {name: it for name, it in self._histories.items() if name not in failed}
-        fallback.serve_last_good(self._engine, fallback.consistent(state, histories, self._serving))
+        fallback.serve_last_good(self._engine, fallback.consistent(state, histories), histories)
+        if earlier := partial_reloads.undone(state, histories, self._serving):
+            fallback.serve_last_good(self._engine, earlier, histories)
         while self._free_required():
             runtime.load_queued()
         self._histories, self._serving = {}, set()

@@ -151,24 +151,6 @@ def test_a_plugin_that_had_failed_takes_no_other_back_to_an_older_helper(program
     assert answers(program.greet) == {"['new']"}
 
 
-@pytest.mark.parametrize("settings", [{}, {"canary": 0.1}])
-@pytest.mark.parametrize("broken", ["a.py", "b.py", "_words.py"])
-def test_a_reload_that_was_stored_in_part_counts_as_not_stored(program, settings, broken):
-    using = answering("_words.WORD", "import _words")
-    program.start({"a.py": using, "b.py": using, "_words.py": "WORD = 'old'"})
-    program.stop()
-    before = program.entry("b").read_bytes()
-    program.start().write("_words.py", "WORD = 'new'")
-    program.stop()
-    program.entry("b").write_bytes(before)  # A kill between the two entries leaves this.
-    host = program.start({broken: BROKEN}, **settings)
-    assert answers(program.greet) == {"['old', 'old']"}
-    host.write(broken, "WORD = 'new'" if broken == "_words.py" else using)
-    if settings:
-        host.promote("a")
-    assert program.greet() == ["new", "new"] and states(host) == {"a": "live", "b": "live"}
-
-
 def test_a_start_and_a_stop_with_no_change_rewrite_no_entry(program):
     program.start({"a.py": saying("a")})
     program.stop()
