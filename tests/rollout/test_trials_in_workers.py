@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -186,6 +187,8 @@ def test_a_bad_save_does_not_go_live_when_every_worker_is_replaced(program, has_
     if has_verdict:
         program.calls(0, 500)
         program.await_all("stale", "rejected")
+        [orders] = Path(os.environ["HOTPLUG_RUNTIME_DIR"]).glob("*.orders")
+        wait_until(lambda: "rejections" in orders.read_text())  # It is written just afterwards.
     os.kill(program.pids[0], signal.SIGKILL)
     wait_until(lambda: not hosts())
     assert program.calls(1, 500).count("error") == (0 if has_verdict else 4)
