@@ -68,6 +68,10 @@ class Scheduler:
         self._new.append(task)
         self.wake()
 
+    def begin(self, task: Task) -> None:
+        """Take a new task as far as it can go now. Only another task may call this."""
+        self._advance(task)
+
     def every(
         self, seconds: float, action: Callable[[], object], until: Callable[[], object]
     ) -> Task:

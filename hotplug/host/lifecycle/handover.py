@@ -225,7 +225,7 @@ class Handover:
         store = generation.lifetime.store
         for job in run.jobs:
             self._old_jobs.setdefault(store, []).append(job)
-            self._scheduler.add(self._end_job(store, job))
+            self._scheduler.begin(self._end_job(store, job))  # It hears before any generator ends.
         yield Wait(
             lambda: not run.is_beginning_generators and have_reached(earlier, RunPhase.RELEASED)
         )
