@@ -1,8 +1,10 @@
 """While no thread can start, work waits. None is lost, and hotplug itself uses only a few."""
 
 import contextlib
+import itertools
 import sys
 import threading
+import time
 
 import pytest
 
@@ -88,15 +90,19 @@ def test_a_load_that_could_not_start_its_own_thread_is_tried_again(host, greet):
 
 @pytest.mark.long
 def test_many_clean_ups_share_a_few_threads(host, probe):
-    clean_up = "on_unload(lambda: (time.sleep(0.02), note(threading.active_count())))"
+    noted = "note((time.monotonic(), threading.active_count()))"
+    clean_up = f"on_unload(lambda: (time.sleep(0.02), {noted}))"
     host.write("_shared.py", "X = 1")
     for number in range(100):
         host.write(f"p{number}.py", version(0, f"import _shared, time\n{clean_up}"), sync=False)
     host.sync()
-    before = threading.active_count()
+    began, before = time.monotonic(), threading.active_count()
     host.write("_shared.py", "X = 2")
     wait_until(lambda: len(probe.seen) == 100)
-    assert max(probe.seen) <= before + 10
+    times, counts = zip(*sorted(probe.seen), strict=True)
+    # If the whole process pauses for a second, the pool takes its eight for hung and starts more.
+    pauses = sum(later - earlier > 0.5 for earlier, later in itertools.pairwise((began, *times)))
+    assert max(counts) <= before + 10 + 8 * pauses
 
 
 def test_hung_clean_ups_do_not_use_up_the_threads(host, probe):
