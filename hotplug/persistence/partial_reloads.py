@@ -13,13 +13,16 @@ from hotplug.persistence import fallback
 from hotplug.persistence.fallback import Histories
 
 
-def undone(state: HostState, histories: Histories, serving: Set[str]) -> Histories:
+def undone(
+    state: HostState, histories: Histories, serving: Set[str], held_back: Set[str]
+) -> Histories:
     """Return the histories up to such a reload, or none if no plugin has failed for want of them.
 
     A plugin reloads with its helpers. So if it was `serving` and has an older one than another
     plugin, its part was not stored. Any other plugin may just have been absent from the reload.
+    Of the plugins on earlier source, only those `held_back` for a trial can go to another.
     """
-    names = [name for name in serving if histories.get(name) and name in state.units]
+    names = [name for name in serving | held_back if histories.get(name) and name in state.units]
     behind = set(names) - fallback.consistent(state, histories).keys()
     if not any(_has_failed(state, name) for name in behind):
         return {}
@@ -27,7 +30,8 @@ def undone(state: HostState, histories: Histories, serving: Set[str]) -> Histori
     found = {}
     for name in sorted(names, key=lambda it: (it not in behind, histories[it][-1].time or 0)):
         sources = _up_to(agreed, name, histories[name])
-        if not sources or (sources != histories[name] and state.overrides.has_earlier_source(name)):
+        is_fixed = state.overrides.has_earlier_source(name) and name not in held_back
+        if not sources or (is_fixed and sources != histories[name]):
             return {}
         found[name] = sources
         agreed |= sources[-1].digests

@@ -48,7 +48,7 @@ class Restore(Service):
                 self._rollbacks.restore(entry.plugin, entry.rollback)
             self._store.take_as_stored(entry.plugin)
         if self.postpones_changes:
-            self._hold_back_changes()
+            self._hold_back_changes(fallback.consistent(state, self._histories))
             if is_whole and inherited is None:
                 self._postpone_new()
 
@@ -65,9 +65,9 @@ class Restore(Service):
         if entry.rollback:
             self._rollbacks.restore(name, entry.rollback)
 
-    def _hold_back_changes(self) -> None:
+    def _hold_back_changes(self, histories: fallback.Histories) -> None:
         state, changed = self._state, {}
-        for name, sources in fallback.consistent(state, self._histories).items():
+        for name, sources in histories.items():
             is_free = not (state.units[name].entry or state.overrides.has_earlier_source(name))
             if is_free and not fallback.is_current(state, sources[-1]):
                 changed[name] = sources[-1]
@@ -95,11 +95,25 @@ class Restore(Service):
             runtime.load_queued()
         histories = {name: it for name, it in self._histories.items() if name not in failed}
         fallback.serve_last_good(self._engine, fallback.consistent(state, histories), histories)
-        if earlier := partial_reloads.undone(state, histories, self._serving):
-            fallback.serve_last_good(self._engine, earlier, histories)
+        self._undo_partial_reload(histories)
         while self._free_required():
             runtime.load_queued()
         self._histories, self._serving = {}, set()
+
+    def _undo_partial_reload(self, histories: fallback.Histories) -> None:
+        state, runtime = self._state, self._engine.runtime
+        earlier = partial_reloads.undone(state, histories, self._serving, set(self._held_back))
+        if earlier and self.postpones_changes:
+            with state.lock:
+                runtime.queue.add(state.use_disk(self._held_back))
+            self._hold_back_changes(earlier)
+            with state.lock:
+                for name in self._held_back:  # No call has reached what they loaded at first.
+                    if state.records[name].good[-1].sha256 != earlier[name][-1].sha256:
+                        state.set_history(name, histories[name])
+            runtime.load_queued()
+        elif earlier:
+            fallback.serve_last_good(self._engine, earlier, histories)
 
     def _free_required(self) -> bool:
         """End the overrides that keep a required plugin from loading, and say whether any did.

@@ -56,3 +56,15 @@ def test_nothing_goes_back_for_a_plugin_that_only_waits(program, settings):
     needs = '# /// script\n# [tool.hotplug]\n# env = ["NEVER_SET"]\n# ///\n'
     host = program.start({"b.py": needs + USING}, **settings)
     assert states(host) == {"a": "live", "b": "waiting"} and answers(program.greet) == {"['new']"}
+
+
+@with_and_without_trials
+def test_all_go_back_although_a_later_reload_was_stored_for_none(program, settings):
+    store_in_part(program)
+    host = program.start({"b.py": BROKEN, "_words.py": "WORD = 'newest'"}, **settings)
+    assert answers(program.greet) == {"['old', 'old']"}
+    host.write("b.py", USING)
+    if settings:
+        assert answers(program.greet) == {"['old', 'old']", "['newest', 'newest']"}
+        host.promote("a")
+    assert program.greet() == ["newest", "newest"] and len(history("a")) == 3
