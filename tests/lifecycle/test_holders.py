@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -183,3 +184,25 @@ def test_a_librarys_cache_is_no_reason_to_warn(host, app, logged):
     save_twice(host, "import probe\nprobe.describe(lambda: N)")
     wait_until(lambda: plugin(host, "a").lingering == 1)
     assert (plugin(host, "a").warnings, held(logged)) == ([], [])
+
+
+@pytest.mark.long
+def test_what_was_let_go_during_a_search_is_not_reported(host, app, logged, monkeypatch):
+    app.bulk, real = [[] for _ in range(100_000)], gc.get_referents
+    app.hold = (unseen := []).append  # The search does not look into the frames of threads.
+
+    def slowly(*objects):
+        if threading.current_thread().name == "hotplug-holders" and unseen:
+            unseen.clear()
+            until = time.thread_time() + 0.6  # This uses up the search's time.
+            while time.thread_time() < until:
+                pass
+        return real(*objects)
+
+    host.write("a.py", "import probe\nprobe.hold(lambda: None)")
+    del app.hold
+    monkeypatch.setattr(gc, "get_referents", slowly)
+    host.write("a.py", "N = 2")
+    wait_until(lambda: not (plugin(host, "a").lingering or unseen))
+    wait_until(lambda: "hotplug-holders" not in [each.name for each in threading.enumerate()])
+    assert held(logged) == []

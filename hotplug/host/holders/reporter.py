@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import weakref
+from collections.abc import Callable
 from operator import attrgetter
 
 from hotplug.base import log
@@ -29,7 +30,8 @@ class HolderReporter:
     `_searching` lets one search run at a time, and only a search changes the private fields.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, collect: Callable[[Survivors], None]) -> None:
+        self._collect = collect
         self.is_stopped = False
         """A search that outlasts its host logs nothing: the host's end changes what is held."""
         self._searching = locks.native_lock()
@@ -83,6 +85,7 @@ class HolderReporter:
         holders = dict(search.found)
         if are_held and search.timed_out:
             unexplained = search.missing - search.cached
+            self._collect(unexplained)  # A thread may have held them just for a moment.
             holders |= dict.fromkeys(unexplained, "something that a short search did not find")
         lines = []
         for generation in sorted(filter(None, (each() for each in new)), key=attrgetter("number")):

@@ -20,7 +20,7 @@ from hotplug.base import log
 from hotplug.concurrency import locks, threads
 from hotplug.concurrency.pool import Pool
 from hotplug.concurrency.thread_handle import ThreadHandle
-from hotplug.host.holders.reporter import HolderReporter
+from hotplug.host.holders.reporter import HolderReporter, Survivors
 from hotplug.host.lifecycle import slow_log
 from hotplug.loading import caches
 from hotplug.loading.generation import Generation
@@ -44,7 +44,7 @@ class Collector:
         """It is held during a collection. A child that was forked then could never collect."""
         self.inherited: weakref.WeakSet[Generation] = weakref.WeakSet()
         """These are never counted: frames of threads that a fork left behind hold them for good."""
-        self.holders = HolderReporter()
+        self.holders = HolderReporter(self._test_again)
         self.has_stuck_calls: Callable[[Generation], bool] = lambda generation: False
         """Stuck calls have a report of their own, so no other holder is sought while they last."""
         self._pool = pool
@@ -145,6 +145,13 @@ class Collector:
         is_known = gc.isenabled() and not self.is_stuck
         held = survivors - self._untested if is_known else set()
         self.holders.search(held, survivors - held, wait)
+
+    def _test_again(self, survivors: Survivors) -> None:
+        def collect() -> None:
+            self._untested |= survivors
+            self._collect_fully()
+
+        self._begin(collect, self._start_beside_pool).wait(slow_log.SLOW)
 
     def _test_survivors(self) -> None:
         untested, until = self._untested.copy(), time.monotonic() + _LETTING_GO
