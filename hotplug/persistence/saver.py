@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
 
@@ -32,6 +33,8 @@ class Saver:
         self._engine, self._save, self._lock = engine, save, engine.state.lock
         self._changed: dict[str, None] = {}
         """The latest change is saved first, so a command never waits behind a large folder."""
+        self._longest_waiting: dict[str, None] = {}
+        """Every other turn is theirs, or a stream of reloads would keep passing over the same."""
         self._current: str | None = None
         self._failed: dict[str, str] = {}
         """This has the message for each name that the next round is to try again."""
@@ -44,7 +47,7 @@ class Saver:
         with self._lock:
             for name in names:
                 self._changed.pop(name, None)
-                self._changed[name] = None
+                self._changed[name] = self._longest_waiting[name] = None
             if self._changed and not self._is_scheduled:
                 self._is_scheduled = True
                 self._engine.runtime.scheduler.add(self._start_soon())
@@ -99,8 +102,8 @@ class Saver:
         self._engine.runtime.pool.submit(self._run_round, urgent=True)
 
     def _run_round(self) -> None:
-        failures = 0
-        while (name := self._take_next(failures)) is not None:
+        failures, turns = 0, itertools.cycle([False, True])
+        while (name := self._take_next(failures, oldest=next(turns))) is not None:
             try:
                 self._save(name)
                 why = None
@@ -117,11 +120,15 @@ class Saver:
             if not (self._changed or self._failed):
                 self._on_all_saved()
 
-    def _take_next(self, failures: int) -> str | None:
+    def _take_next(self, failures: int, oldest: bool) -> str | None:
         """Return the next name to save, or else end the round."""
         with self._lock:
             if self._changed and failures < _MAX_FAILURES and not self._is_stopped:
-                self._current, self._busy_since = self._changed.popitem()[0], time.monotonic()
+                waiting = self._longest_waiting
+                name = next(iter(waiting) if oldest and waiting else reversed(self._changed))
+                self._current, self._busy_since = name, time.monotonic()
+                del self._changed[name]
+                waiting.pop(name, None)
             else:
                 self._current = self._busy_since = None
                 self._plan_retry()

@@ -1,8 +1,12 @@
 """A start after a helper's reload was stored for `a`, and not yet for `b`."""
 
+import json
+import os
+import queue
+
 import pytest
 
-from support.common import answering, states
+from support.common import DEADLINE, answering, states, wait_until, write
 from support.restarts import BROKEN, history
 from support.trials import answers
 
@@ -68,3 +72,28 @@ def test_all_go_back_although_a_later_reload_was_stored_for_none(program, settin
         assert answers(program.greet) == {"['old', 'old']", "['newest', 'newest']"}
         host.promote("a")
     assert program.greet() == ["newest", "newest"] and len(history("a")) == 3
+
+
+def test_no_importer_is_passed_over_while_reloads_outpace_the_disk(program, monkeypatch):
+    names, real = "abcdef", os.fsync
+    files = {f"{name}.py": USING for name in names} | {"_words.py": "WORD = 0"}
+    program.start(files, watch=True)
+    wait_until(lambda: list(program.state.glob("*/complete")))
+
+    def has_moved_on(name):
+        return len(json.loads(program.entry(name).read_bytes())["history"]) > 1
+
+    turns = queue.SimpleQueue()
+    with monkeypatch.context() as slow:
+        slow.setattr(os, "fsync", lambda file: (turns.get(timeout=DEADLINE), real(file)))
+        try:
+            for number in range(1, 25):
+                write(program.folder / "_words.py", f"WORD = {number}")
+                wait_until(lambda n=number: program.greet() == [n] * len(names))
+                for _ in range(3):  # The disk takes the helper and two of the six entries.
+                    turns.put(None)
+                wait_until(turns.empty)
+            assert all(map(has_moved_on, names))
+        finally:
+            slow.undo()
+            turns.put(None)
