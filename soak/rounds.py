@@ -50,8 +50,10 @@ class Rounds:
 
         def kill() -> None:
             time.sleep(self._random.uniform(0, min(seconds, 3)))
-            self._restarted.check()
-            self._restarted.kill()
+            try:
+                self._restarted.check()
+            finally:
+                self._restarted.kill()  # Or else its log would lose the lines that explain a fault.
 
         with ThreadPoolExecutor() as pool:
             others = [pool.submit(each) for each in (visit, kill, self._editor.install)]
