@@ -55,7 +55,8 @@ def test_tox_which_empties_its_manager_before_it_fills_it(tmp_path):
     write(tmp_path / "edit.py", EDIT)
     write(tmp_path / "tox.ini", TOX_INI)
     env = {"VIRTUALENV_NO_SEED": "1", "VIRTUALENV_OVERRIDE_APP_DATA": str(tmp_path / "data")}
-    done = run("serve", "--adopt", "tox", "tox", cwd=tmp_path, env=env)
+    no_pip = "--no-list-dependencies"  # Under CI=true tox would run pip, which is not seeded.
+    done = run("serve", "--adopt", "tox", "tox", "--", no_pip, cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     notes = [line for line in done.stdout.splitlines() if line.startswith("NOTE")]
     assert notes == ["NOTE one a", "NOTE two b"]

@@ -88,8 +88,9 @@ def test_django_s_development_server_has_the_plugins(launch, tmp_path, target):
     assert command("disable", "hello").exit_code == 0
 
     def has_restarted():
-        os.utime(site)  # Django may not have taken note of the file's time yet.
-        return get(port)[0] not in (None, child)
+        if (pid := get(port)[0]) == child:  # A later touch would restart the new child too.
+            os.utime(site)  # Django may not have taken note of the file's time yet.
+        return pid not in (None, child)
 
     wait_until(has_restarted, 60, server.explain)
     wait_until(lambda: get(port)[1] == [], 60, server.explain)

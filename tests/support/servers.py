@@ -48,8 +48,9 @@ def get(port):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     try:
         connection.request("GET", "/")
-        return json.load(connection.getresponse())
-    except ConnectionError:
+        body = connection.getresponse().read()
+        return json.loads(body) if body else (None, None)  # A server may end after the headers.
+    except (ConnectionError, http.client.IncompleteRead):
         return None, None
     finally:
         connection.close()
