@@ -81,9 +81,15 @@ class WorkerMonitor(Service):
         return not self._out_of_reach() and not (is_reload and self._go_on_dying())
 
     def _go_on_dying(self) -> bool:
-        """If all workers have been dying, wait to see whether the next ones survive."""
+        """If all workers have been dying, wait to see whether the next ones survive.
+
+        The first survivor may be older than the last death, which the status reports until it is
+        past. So the wait is for that.
+        """
         doomed_until = time.time() + _ALREADY_DOOMED
-        while (deaths := exits.recent_deaths()) and self._has_no_survivor(deaths):
+        if not ((deaths := exits.recent_deaths()) and self._has_no_survivor(deaths)):
+            return False
+        while deaths := exits.recent_deaths():
             if deaths[-1].time > doomed_until and exits.problem_of(deaths):
                 return True
             if self._engine.is_stopping():
