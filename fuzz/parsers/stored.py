@@ -16,6 +16,7 @@ from hotplug.host.state.overrides import Rejection, Rollback
 from hotplug.host.state.settings import Settings
 from hotplug.host.state.snapshot import OverridesSnapshot
 from hotplug.persistence import entries as state
+from hotplug.persistence.entries_file import EntriesFile, OtherVersion
 from hotplug.sources import packing
 from hotplug.sources.unit import SourceFile, Unit
 from hotplug.tuning.winners import entries
@@ -44,13 +45,23 @@ def check_cache(data: bytes) -> bool:
     return True
 
 
+def check_entries(data: bytes) -> bool:
+    try:
+        file = EntriesFile(data)
+    except OtherVersion:
+        return False
+    again = EntriesFile(file.render())
+    assert again.lines == file.lines and not again.has_lost_lines
+    return not file.has_lost_lines
+
+
 def check_state(data: bytes) -> bool:
     try:
-        entry = state.parse(data)
-    except (state.Damaged, state.OtherVersion):
+        entry = state.parse("a", data)
+    except state.Damaged:
         return False
     _check_rejections(entry.rejections)
-    assert state.render(state.parse(stored := state.render(entry))) == stored
+    assert state.render(state.parse("a", stored := state.render(entry))) == stored
     state.render(state.merged(entry, state.Entry(entry.plugin, []), _ENTRY))
     for packed in entry.contents.values():
         with contextlib.suppress(*packing.MALFORMED):
@@ -117,6 +128,13 @@ def check_counts(data: bytes) -> bool:
     return bool(counts)
 
 
+def _entries_sample() -> bytes:
+    file = EntriesFile()
+    file.serving = {"a": _SOURCE.short}
+    file.put(_ENTRY)
+    return file.render()
+
+
 def _overrides_sample() -> bytes:
     rollback = Rollback(_SOURCE.units, {"a": _UNIT._replace(problem=_REJECTION.problem)})
     good = {"a": [_SOURCE] * 3}
@@ -144,6 +162,7 @@ _COUNTS = {"version": 1, "counts": [["calls", "a", "greet", 7], ["0.5", "a", "gr
 
 PARSERS = {
     "cache": Parser(check_cache, [entries.render([_WINNER]), entries.render([])], JSON),
+    "entries": Parser(check_entries, [_entries_sample()], [*JSON, b"\t", b"\n"]),
     "state": Parser(check_state, [state.render(_ENTRY)], JSON),
     "overrides": Parser(check_overrides, [_overrides_sample()], JSON),
     "counts": Parser(check_counts, [json.dumps(_COUNTS).encode()], JSON),

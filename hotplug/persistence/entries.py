@@ -1,4 +1,4 @@
-"""One plugin's file in the state folder: its format, and how several processes' changes add up."""
+"""One plugin's entry in the state folder: its format, and how several processes' changes add up."""
 
 from __future__ import annotations
 
@@ -12,16 +12,11 @@ from hotplug.host.state.history import GoodSource
 from hotplug.host.state.overrides import MAX_REJECTIONS, Rejection
 from hotplug.sources.packing import MALFORMED, Packed, expect
 
-VERSION = 1
 _DIGEST = re.compile(rb"[0-9a-f]{64}")
 
 
 class Damaged(Exception):
     """A file is not what hotplug wrote."""
-
-
-class OtherVersion(Exception):
-    """A file is in a later release's format, so it must be left as it is."""
 
 
 class StoredRollback(NamedTuple):
@@ -42,12 +37,14 @@ class Entry(NamedTuple):
     rejections: tuple[Rejection, ...] = ()
     contents: Mapping[str, Packed] = {}
     """This has the packed units of each source, by the source's digest."""
-    is_serving: bool = False
-    """This tells a plugin whose reload was not stored yet from one that took no part in it."""
 
     @property
     def has_overrides(self) -> bool:
         return bool(self.is_disabled or self.rollback or self.rejections)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.history or self.has_overrides)
 
     def with_history(self, sources: list[GoodSource]) -> Entry:
         """Return this entry with another history, and without the contents that it has lost."""
@@ -72,7 +69,6 @@ def merged(stored: Entry, before: Entry, now: Entry) -> Entry:
         stored.rollback if now.rollback == before.rollback else now.rollback,
         tuple(rejections[-MAX_REJECTIONS:]),
         {**stored.contents, **now.contents},
-        now.is_serving,
     ).with_history(_merged_history(stored.history, before.history, now.history))
 
 
@@ -94,10 +90,7 @@ def _merged_history(
 def render(entry: Entry) -> bytes:
     rollback = entry.rollback
     content = {
-        "version": VERSION,
-        "plugin": entry.plugin,
         "history": list(map(_render_source, entry.history)),
-        "serving": entry.is_serving,
         "disabled": entry.is_disabled,
         "rollback": rollback and {"to": _render_source(rollback.source), "over": rollback.over},
         "rejections": [rejection.as_json() for rejection in entry.rejections],
@@ -106,13 +99,10 @@ def render(entry: Entry) -> bytes:
     return json.dumps(content, sort_keys=True).encode()
 
 
-def parse(data: bytes) -> Entry:
-    """Raises `Damaged` or `OtherVersion`. The contents are checked only when they are unpacked."""
+def parse(plugin: str, data: bytes) -> Entry:
+    """Raises `Damaged`. The contents are checked only when they are unpacked."""
     try:
         content = json.loads(data.decode())
-        if expect(int, content["version"]) != VERSION:
-            raise OtherVersion
-        plugin = expect(str, content["plugin"])
         return Entry(
             plugin,
             [_parse_source(plugin, each) for each in expect(list, content["history"])],
@@ -120,14 +110,13 @@ def parse(data: bytes) -> Entry:
             _parse_rollback(plugin, content["rollback"]),
             tuple(map(Rejection.from_json, expect(list, content["rejections"]))),
             expect(dict, content["contents"]),
-            expect(bool, content["serving"]),
         )
     except MALFORMED:
         raise Damaged from None
 
 
 def digests_in(data: bytes) -> set[str]:
-    """Return every blob that a file may refer to, whatever its version and even if damaged."""
+    """Return every blob that a line may refer to, whatever its version and even if damaged."""
     return {digest.decode() for digest in _DIGEST.findall(data)}
 
 

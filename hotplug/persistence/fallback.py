@@ -48,12 +48,10 @@ def begin(engine: Engine, sources: Mapping[str, GoodSource], otherwise: str) -> 
     return list(found)
 
 
-def serve_last_good(engine: Engine, histories: Histories, stored: Histories) -> None:
-    """After the first load, put each plugin that does not serve on its last good source.
-
-    `histories` are the parts of the `stored` ones that agree on their helpers.
-    """
+def serve_last_good(engine: Engine, histories: Histories) -> None:
+    """After the first load, put each plugin that does not serve on its last good source."""
     state, runtime = engine.state, engine.runtime
+    histories = consistent(state, histories)
     histories = {n: it for n, it in histories.items() if not state.overrides.has_earlier_source(n)}
     idle = (name for name in histories if name in state.failures and not state.live(name))
     sources = {name: it for name in idle if (it := _worth_trying(state, name, histories[name]))}
@@ -64,7 +62,7 @@ def serve_last_good(engine: Engine, histories: Histories, stored: Histories) -> 
     reported = {record: record.reported for record in records}
     with state.lock:
         for record in records:
-            state.set_history(record.name, stored[record.name])  # No call has reached the files.
+            state.set_history(record.name, histories[record.name])  # No call reached the files.
     runtime.load_queued()
     with state.lock:
         for record in records:

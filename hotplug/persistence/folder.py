@@ -1,12 +1,11 @@
 """One program's part of the state folder.
 
-    lock, draft                    one writer at a time, and the file that it is writing
-    PROGRAM/plugins/PLUGIN.json    a plugin's entry, so that a save rewrites no other's
-    PROGRAM/complete               says that a run has stored all its plugins, so any other is new
-    PROGRAM/blobs/SHA256           the bytes of one file of a source, or of a signature
+    lock, draft             one writer at a time, and the file that it is writing
+    PROGRAM/entries         the entry of each plugin
+    PROGRAM/blobs/SHA256    the bytes of one file of a source, or of a signature
 
-Each file appears in one step, and blobs come before the entry that refers to them. So whenever a
-writer is killed or the disk is full, every entry is whole, and readers need no lock.
+Each file appears in one step, and blobs come before the entries that refer to them. So whenever a
+writer is killed or the disk is full, what is stored is whole, and readers need no lock.
 """
 
 from __future__ import annotations
@@ -15,11 +14,12 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Set
 
 from hotplug.base import files
-from hotplug.persistence import entries, private_files, pruning
-from hotplug.persistence.entries import Damaged, Entry
+from hotplug.persistence import private_files, pruning
+from hotplug.persistence.entries import Damaged
+from hotplug.persistence.entries_file import EntriesFile
 
 MAX_REMEMBERED = 256
 _PLUGINS_PER_DROP = 100
@@ -27,46 +27,35 @@ _PLUGINS_PER_DROP = 100
 
 
 class StateFolder:
-    """The stored entries of one program. Its methods raise `OSError`, or what `parse` does."""
+    """The stored files of one program. Its methods raise `OSError` or `OtherVersion`."""
 
     def __init__(self, root: str, program: str, plugin_folders: tuple[str, ...]) -> None:
         self.root = root
-        self._path = os.path.join(root, _file_name(program, sorted(plugin_folders)))
-        self._plugins = os.path.join(self._path, pruning.PLUGINS)
+        self._path = os.path.join(root, _folder_name(program, sorted(plugin_folders)))
+        self.entries_path = os.path.join(self._path, pruning.ENTRIES)
         self._blobs = os.path.join(self._path, pruning.BLOBS)
-        self._mark = os.path.join(self._path, "complete")
         self._bound = pruning.SizeBound(root)
         self._intact: set[str] = set()
         """This process has written these blobs, or has compared them with the bytes it has."""
         self._drops_until_sweep = 0
 
-    def entry_paths(self) -> list[str]:
+    def read(self) -> EntriesFile:
         try:
             self._check_folders(make=False)
+            return EntriesFile(private_files.read(self.entries_path, pruning.MAX_BYTES))
         except FileNotFoundError:
-            return []
-        return pruning.entry_paths(self._path)
+            return EntriesFile()
 
-    def is_complete(self) -> bool:
-        return os.path.exists(self._mark)
-
-    def mark_complete(self) -> None:
-        """Without the mark, a later start merely takes no plugin to be new."""
-        with contextlib.suppress(OSError):
-            if not self.is_complete():
-                self._check_folders(make=True)
-                files.replace(self._mark, b"", mode=0o600, durable=False)
-
-    def path_of(self, plugin: str) -> str:
-        return os.path.join(self._plugins, f"{_file_name(plugin)}.json")
-
-    def read(self, path: str) -> Entry:
-        entry = entries.parse(private_files.read(path, pruning.MAX_BYTES))
-        if path != self.path_of(entry.plugin):
-            raise Damaged
-        return entry
+    def read_for_update(self) -> EntriesFile:
+        """The folders are made again if they are gone. A file that is not trusted is replaced."""
+        self._check_folders(make=True)
+        try:
+            return self.read()
+        except private_files.Untrusted:
+            return EntriesFile()
 
     def read_blob(self, digest: str) -> bytes:
+        """It raises `Damaged` too."""
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise Damaged
         data = private_files.read(os.path.join(self._blobs, digest), pruning.MAX_BYTES)
@@ -75,49 +64,14 @@ class StateFolder:
             raise Damaged
         return data
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Surround `update`. The folders are made again if someone has removed them."""
-        self._check_folders(make=True)
-        with private_files.locked(os.path.join(self.root, "lock")):
-            yield
+    def lacks_blob(self, digest: str) -> bool:
+        return not os.path.exists(os.path.join(self._blobs, digest))
 
-    def update(self, before: Entry, now: Entry, blobs: Mapping[str, bytes]) -> None:
-        """Store what has changed between `before` and `now`. `blobs` has the bytes of `now`."""
-        path = self.path_of(now.plugin)
-        stored, entry = self._merge(path, before, now)
-        if self._bound.make_room(sum(map(len, self._lacking(entry, blobs).values()))):
-            stored, entry = self._merge(path, before, now)
-        # Waiting for the disk is slow, and a power cut takes nothing from a plugin that is new.
-        is_durable = stored is not None or entry.has_overrides
-        for digest, data in self._lacking(entry, blobs).items():
-            self._write(os.path.join(self._blobs, digest), data, is_durable)
-            self._intact.add(digest)
-        if not (entry.history or entry.has_overrides):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        elif (rendered := entries.render(entry)) != (stored and entries.render(stored)):
-            self._write(path, rendered, is_durable)
-        if stored and stored.contents.keys() - entry.contents.keys():
-            self._sweep_if_due()
-
-    def _merge(self, path: str, before: Entry, now: Entry) -> tuple[Entry | None, Entry]:
-        """Return the stored entry, and what it is to become. One that is lost is written anew."""
-        try:
-            stored = self.read(path)
-        except (FileNotFoundError, Damaged, private_files.Untrusted):
-            return None, now.with_history([it for it in now.history if it.sha256 in now.contents])
-        return stored, entries.merged(stored, before, now)
-
-    def _lacking(self, entry: Entry, blobs: Mapping[str, bytes]) -> dict[str, bytes]:
-        needed = entries.digests_in(entries.render(entry)) & blobs.keys()
-        return {digest: blobs[digest] for digest in needed if not self._has(digest)}
-
-    def _has(self, digest: str) -> bool:
+    def is_intact(self, digest: str) -> bool:
         if len(self._intact) > MAX_REMEMBERED:
             self._intact.clear()  # It never hears of the blobs that other processes delete.
         if digest in self._intact:
-            return os.path.exists(os.path.join(self._blobs, digest))
+            return not self.lacks_blob(digest)
         try:
             self.read_blob(digest)
         except (OSError, Damaged):
@@ -125,26 +79,41 @@ class StateFolder:
         self._intact.add(digest)
         return True
 
-    def _write(self, path: str, data: bytes, is_durable: bool) -> None:
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Surround the methods below."""
+        return private_files.locked(os.path.join(self.root, "lock"))
+
+    def make_room(self, size: int, spared: Set[str]) -> bool:
+        return self._bound.make_room(size, spared)
+
+    def write_blobs(self, blobs: Mapping[str, bytes], is_durable: bool) -> None:
+        for digest, data in blobs.items():
+            self._replace(os.path.join(self._blobs, digest), data, is_durable)
+            self._bound.count(len(data))
+            self._intact.add(digest)
+
+    def write(self, file: EntriesFile, drops: int) -> None:
+        """`drops` is the number of entries that have lost a source, whose blobs may now go."""
+        self._replace(self.entries_path, data := file.render(), is_durable=True)
+        self._bound.count(max(len(data) - file.size, 0))
+        self._drops_until_sweep -= drops
+        if self._drops_until_sweep < 0:
+            with contextlib.suppress(OSError):  # The entries are stored, and a later sweep will do.
+                self._intact -= pruning.sweep(self._path)
+                self._drops_until_sweep = len(file.lines) // _PLUGINS_PER_DROP
+
+    def _replace(self, path: str, data: bytes, is_durable: bool) -> None:
         draft = os.path.join(self.root, pruning.DRAFT)
         files.replace(path, data, draft, mode=0o600, durable=is_durable)
-        self._bound.count(len(data))
-
-    def _sweep_if_due(self) -> None:
-        self._drops_until_sweep -= 1
-        if self._drops_until_sweep < 0:
-            with contextlib.suppress(OSError):  # The entry is stored, and a later sweep will do.
-                self._intact -= pruning.sweep(self._path)
-                self._drops_until_sweep = len(os.listdir(self._plugins)) // _PLUGINS_PER_DROP
 
     def _check_folders(self, make: bool) -> None:
-        for path in (self.root, self._path, self._plugins, self._blobs):
+        for path in (self.root, self._path, self._blobs):
             if make and not os.path.isdir(path):
                 os.makedirs(path, 0o700, exist_ok=True)
             private_files.check(path, os.stat(path))
 
 
-def _file_name(name: str, *more: object) -> str:
+def _folder_name(name: str, plugin_folders: list[str]) -> str:
     """Return a name that a person can recognise, and that differs even where case is ignored."""
-    digest = hashlib.sha256(ascii((name, *more)).encode()).hexdigest()
+    digest = hashlib.sha256(ascii((name, plugin_folders)).encode()).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:40]}-{digest[:16]}"

@@ -8,12 +8,14 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Set
 
 from hotplug.base import files
 from hotplug.persistence import entries, private_files
+from hotplug.persistence.entries_file import EntriesFile, OtherVersion
 
 MAX_BYTES = 1 << 30
-PLUGINS, BLOBS, DRAFT = "plugins", "blobs", "draft"
+ENTRIES, BLOBS, DRAFT = "entries", "blobs", "draft"
 _MEASURE_EVERY = 1 / 64
 """Other processes write too, so each measures again once it has added this share of the limit."""
 
@@ -32,92 +34,97 @@ class SizeBound:
     def count(self, size: int) -> None:
         self._added += size
 
-    def make_room(self, size: int) -> bool:
-        """Drop earlier sources until `size` more bytes fit, and say whether any may have gone."""
+    def make_room(self, size: int, spared: Set[str]) -> bool:
+        """Drop earlier sources until `size` more bytes fit, and say whether any may have gone.
+
+        The `spared` blobs stay, because entries are about to refer to them.
+        """
         added = self._added + size
         if not size or (added < MAX_BYTES * _MEASURE_EVERY and self._measured + added < MAX_BYTES):
             return False
         if self._excess(size) <= 0:
             return False
         for program in _programs(self._root):
-            sweep(program)
-        _drop_sources(self._root, self._excess(size))
+            sweep(program, spared)
+        _drop_sources(self._root, self._excess(size), spared)
         return True
 
     def _excess(self, size: int) -> int:
-        folders = (
-            os.path.join(p, part) for p in _programs(self._root) for part in (PLUGINS, BLOBS)
-        )
+        folders = (it for p in _programs(self._root) for it in (p, os.path.join(p, BLOBS)))
         self._measured, self._added = sum(sum(_sizes(each).values()) for each in folders), 0
         return self._measured + size - MAX_BYTES
 
 
-def entry_paths(program: str) -> list[str]:
-    folder = os.path.join(program, PLUGINS)
-    return [os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".json")]
-
-
-def sweep(program: str) -> set[str]:
+def sweep(program: str, spared: Set[str] = frozenset()) -> set[str]:
     """Delete the blobs to which no entry refers, and return their names."""
     folder = os.path.join(program, BLOBS)
-    unused = {name for name in os.listdir(folder) if re.fullmatch("[0-9a-f]{64}", name)}
-    for path in entry_paths(program):
-        unused -= entries.digests_in(private_files.read(path, MAX_BYTES))
+    unused = {name for name in os.listdir(folder) if re.fullmatch("[0-9a-f]{64}", name)} - spared
+    for line in _read_entries(program).split(b"\n"):  # One search of it all would hold the GIL.
+        unused -= entries.digests_in(line)
     for name in unused:
         os.unlink(os.path.join(folder, name))
     return unused
 
 
-def _drop_sources(root: str, excess: int) -> None:
+def _drop_sources(root: str, excess: int, spared: Set[str]) -> None:
     """Free `excess` bytes, or else raise `Full` and drop nothing.
 
     The plugins that take most room lose their oldest sources. Each keeps its last good source, and
     the one that it is rolled back to.
     """
-    stored = {
-        path: private_files.read(path, MAX_BYTES)
-        for program in _programs(root)
-        for path in entry_paths(program)
-    }
+    stored: dict[str, EntriesFile] = {}
     sizes: dict[str, int] = {}
     for program in _programs(root):
-        sizes |= _sizes(os.path.join(program, BLOBS))
-    blobs = {path: _blobs_of(path, data) for path, data in stored.items()}
+        with contextlib.suppress(OtherVersion):
+            stored[program] = EntriesFile(_read_entries(program))
+            sizes |= _sizes(os.path.join(program, BLOBS))
+
+    def blobs_of(program: str, plugin: str) -> set[str]:
+        digests = entries.digests_in(stored[program].lines[plugin]) - spared
+        return {os.path.join(program, BLOBS, digest) for digest in digests}
+
+    blobs = {
+        (p, plugin): blobs_of(p, plugin) for p, file in stored.items() for plugin in file.lines
+    }
     users = Counter(blob for own in blobs.values() for blob in own)
-    shortened: dict[str, bytes] = {}
-    for path in sorted(stored, key=lambda it: -sum(sizes.get(blob, 0) for blob in blobs[it])):
-        while excess > 0 and (data := _without_oldest(stored[path])):
-            dropped = _blobs_of(path, stored[path]) - _blobs_of(path, data)
+    shortened = set()
+    for program, plugin in sorted(blobs, key=lambda it: -sum(sizes.get(b, 0) for b in blobs[it])):
+        kept = blobs[program, plugin]
+        while excess > 0 and _drop_oldest(stored[program], plugin):
+            kept -= (dropped := kept - blobs_of(program, plugin))
             users.subtract(dropped)
             excess -= sum(sizes.get(blob, 0) for blob in dropped if not users[blob])
-            stored[path] = shortened[path] = data
+            shortened.add(program)
     if excess > 0:
         raise Full(errno.EDQUOT, f"it is at its limit of {MAX_BYTES >> 20:,} MiB", root)
-    for path, data in shortened.items():
-        files.replace(path, data, os.path.join(root, DRAFT), mode=0o600)
-    for program in _programs(root):
-        sweep(program)
+    for program in shortened:
+        path, draft = os.path.join(program, ENTRIES), os.path.join(root, DRAFT)
+        files.replace(path, stored[program].render(), draft, mode=0o600)
+        sweep(program, spared)
 
 
-def _without_oldest(data: bytes) -> bytes | None:
-    with contextlib.suppress(entries.Damaged, entries.OtherVersion):
-        if len((entry := entries.parse(data)).history) > 1:
-            return entries.render(entry.with_history(entry.history[1:]))
-    return None
+def _drop_oldest(file: EntriesFile, plugin: str) -> bool:
+    with contextlib.suppress(entries.Damaged):
+        if len((entry := file.entry(plugin)).history) > 1:
+            file.put(entry.with_history(entry.history[1:]))
+            return True
+    return False
 
 
-def _blobs_of(path: str, data: bytes) -> set[str]:
-    folder = os.path.join(os.path.dirname(os.path.dirname(path)), BLOBS)
-    return {os.path.join(folder, digest) for digest in entries.digests_in(data)}
+def _read_entries(program: str) -> bytes:
+    try:
+        return private_files.read(os.path.join(program, ENTRIES), MAX_BYTES)
+    except FileNotFoundError:
+        return b""
 
 
 def _programs(root: str) -> list[str]:
     """The folder may have the user's own files too, which are neither counted nor touched."""
     names = (name for name in os.listdir(root) if re.fullmatch(r"\w*-[0-9a-f]{16}", name))
     paths = (os.path.join(root, name) for name in names)
-    return [p for p in paths if all(os.path.isdir(os.path.join(p, it)) for it in (PLUGINS, BLOBS))]
+    return [path for path in paths if os.path.isdir(os.path.join(path, BLOBS))]
 
 
 def _sizes(folder: str) -> dict[str, int]:
     with os.scandir(folder) as found:
-        return {each.path: each.stat(follow_symlinks=False).st_size for each in found}
+        return {it.path: it.stat().st_size for it in found if it.is_file(follow_symlinks=False)}

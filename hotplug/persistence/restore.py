@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from hotplug.base import log
 from hotplug.base.text import some
 from hotplug.host.engine import Engine, Service
 from hotplug.host.state import history
-from hotplug.persistence import fallback, partial_reloads
+from hotplug.persistence import fallback
 from hotplug.persistence.entries import Entry
 from hotplug.persistence.rollbacks import Rollbacks
 from hotplug.persistence.store import StateStore
@@ -25,14 +27,12 @@ class Restore(Service):
         self._store = engine.service(StateStore)
         self._rollbacks = Rollbacks(engine, self._store)
         self._histories: dict[str, list[history.GoodSource]] = {}
-        self._serving: set[str] = set()
         self._held_back: list[str] = []
         engine.before_first_load, engine.after_first_load = self._before_load, self._after_load
 
     def _before_load(self) -> None:
         state, inherited = self._state, self._engine.role.inherited
-        found, is_whole = self._store.read_all()
-        self._serving = {entry.plugin for entry in found if entry.is_serving}
+        found, served_last = self._store.read_all()
         with state.lock:
             for entry in found:
                 record = state.records.get(entry.plugin)
@@ -49,8 +49,8 @@ class Restore(Service):
             self._store.take_as_stored(entry.plugin)
         if self.postpones_changes:
             self._hold_back_changes(fallback.consistent(state, self._histories))
-            if is_whole and inherited is None:
-                self._postpone_new()
+            if served_last is not None and inherited is None:
+                self._postpone_new(served_last)
 
     def _restore_overrides(self, entry: Entry) -> None:
         name, state = entry.plugin, self._state
@@ -74,14 +74,14 @@ class Restore(Service):
         self._held_back = fallback.begin(self._engine, changed, "there is no trial")
         state.candidates.postponed = {name: state.disk[name].sha256 for name in self._held_back}
 
-    def _postpone_new(self) -> None:
-        """A plugin that was only renamed is not new."""
+    def _postpone_new(self, served_last: Set[str]) -> None:
+        """A plugin is not new if it was only renamed, or if there was no room for its source."""
         state = self._state
         served = {name: it[-1].digests[name] for name, it in self._histories.items() if it}
         gone = {digest for name, digest in served.items() if name not in state.disk}
         with state.lock:
             plugins = {n for n, it in state.units.items() if it.is_plugin and it.sha256 not in gone}
-            if new := plugins.difference(served, state.settings.require):
+            if new := plugins.difference(served, served_last, state.settings.require):
                 state.overrides.postpone(new.__contains__)
                 self._queue(new)
 
@@ -94,26 +94,10 @@ class Restore(Service):
                 runtime.queue.add(state.use_disk(failed))
             runtime.load_queued()
         histories = {name: it for name, it in self._histories.items() if name not in failed}
-        fallback.serve_last_good(self._engine, fallback.consistent(state, histories), histories)
-        self._undo_partial_reload(histories)
+        fallback.serve_last_good(self._engine, histories)
         while self._free_required():
             runtime.load_queued()
-        self._histories, self._serving = {}, set()
-
-    def _undo_partial_reload(self, histories: fallback.Histories) -> None:
-        state, runtime = self._state, self._engine.runtime
-        earlier = partial_reloads.undone(state, histories, self._serving, set(self._held_back))
-        if earlier and self.postpones_changes:
-            with state.lock:
-                runtime.queue.add(state.use_disk(self._held_back))
-            self._hold_back_changes(earlier)
-            with state.lock:
-                for name in self._held_back:  # No call has reached what they loaded at first.
-                    if state.records[name].good[-1].sha256 != earlier[name][-1].sha256:
-                        state.set_history(name, histories[name])
-            runtime.load_queued()
-        elif earlier:
-            fallback.serve_last_good(self._engine, earlier, histories)
+        self._histories = {}
 
     def _free_required(self) -> bool:
         """End the overrides that keep a required plugin from loading, and say whether any did.

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Callable, Iterable
 
 from hotplug.base import log
-from hotplug.base.errors import HotplugError
 from hotplug.concurrency import locks
 from hotplug.concurrency.scheduler import Task, Wait
 from hotplug.host.engine import Engine, HostPhase
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
-_MAX_FAILURES = 3
-"""After this many failures in one round, the other names wait for the next."""
 _WRITE_TIMEOUT = 10.0
 """Nobody waits any longer for a write that has taken this long."""
 
 
 class Saver:
-    """Calls `save(name)` for each name that has changed, and again later if that fails.
+    """Calls `save` once names have changed, and again later if it fails.
 
-    `save` raises `HotplugError` with a message for the operator, which is logged once until all is
-    stored. The state's lock guards the fields, and one round of saving runs at a time.
+    `save` returns a message for each name that has failed. One is logged, until all is stored. The
+    state's lock guards the fields, and one round of saving runs at a time.
     """
 
-    def __init__(
-        self, engine: Engine, save: Callable[[str], None], on_all_saved: Callable[[], None]
-    ) -> None:
-        self._on_all_saved = on_all_saved
+    def __init__(self, engine: Engine, save: Callable[[], dict[str, str]]) -> None:
         self._engine, self._save, self._lock = engine, save, engine.state.lock
-        self._changed: dict[str, None] = {}
-        """The latest change is saved first, so a command never waits behind a large folder."""
-        self._longest_waiting: dict[str, None] = {}
-        """Every other turn is theirs, or a stream of reloads would keep passing over the same."""
-        self._current: str | None = None
+        self._changed: set[str] = set()
+        self._current: set[str] = set()
         self._failed: dict[str, str] = {}
         """This has the message for each name that the next round is to try again."""
         self._busy_since: float | None = None
@@ -45,12 +35,18 @@ class Saver:
 
     def note(self, names: Iterable[str]) -> None:
         with self._lock:
-            for name in names:
-                self._changed.pop(name, None)
-                self._changed[name] = self._longest_waiting[name] = None
+            self._changed.update(names)
             if self._changed and not self._is_scheduled:
                 self._is_scheduled = True
                 self._engine.runtime.scheduler.add(self._start_soon())
+
+    def take(self) -> set[str]:
+        """Return the names to save. `save` calls this, and reads their state, under one lock."""
+        self._current, self._changed = self._changed | self._failed.keys(), set()
+        return self._current
+
+    def note_progress(self) -> None:
+        self._busy_since = time.monotonic()
 
     def flush(self) -> str | None:
         """Wait until every change so far is stored. If one is not, return why."""
@@ -72,9 +68,8 @@ class Saver:
 
     def after_fork(self) -> None:
         """Finish the parent's work, since it may end at once. A daemon first closes its files."""
-        if self._current is not None:
-            self._changed[self._current] = None
-        self._current = self._busy_since = None
+        self._changed |= self._current
+        self._current, self._busy_since = set(), None
         self._is_scheduled = self._has_retry = False
         if self._changed or self._failed:
             self._engine.runtime.scheduler.add(self._start_after(_FIRST_PAUSE))
@@ -82,57 +77,45 @@ class Saver:
     def _start_soon(self) -> Task:
         yield Wait(lambda: self._engine.phase is not HostPhase.STARTING)
         self._is_scheduled = False
-        self._start(retries=False)
+        self._start()
 
     def _start_after(self, seconds: float) -> Task:
         yield Wait(self._engine.is_stopping, time.monotonic() + seconds)
         self._has_retry = False
         self._start()
 
-    def _start(self, retries: bool = True) -> None:
+    def _start(self) -> None:
         """Begin a round, unless one runs. A start that fails stores nothing, as nothing served."""
         with self._lock:
             if self._is_stopped or self._engine.phase is HostPhase.STARTING:
                 return
-            if retries:
-                self._changed = dict.fromkeys(reversed(self._failed)) | self._changed
+            self._changed |= self._failed.keys()
             if self._busy_since or not self._changed:
                 return
             self._busy_since = time.monotonic()
         self._engine.runtime.pool.submit(self._run_round, urgent=True)
 
     def _run_round(self) -> None:
-        failures, turns = 0, itertools.cycle([False, True])
-        while (name := self._take_next(failures, oldest=next(turns))) is not None:
+        while self._goes_on():
             try:
-                self._save(name)
-                why = None
-            except HotplugError as error:
-                self.warn(why := str(error))
-                failures += _MAX_FAILURES if isinstance(error.__cause__, TimeoutError) else 1
+                failed = self._save()
             except Exception:
                 log.internal_error("storing the state")
-                why = None
+                failed = {}
+            if failed:
+                self.warn(next(iter(failed.values())))
             with self._lock:
-                self._failed.pop(name, None)
-                if why:
-                    self._failed[name] = why
-            if not (self._changed or self._failed):
-                self._on_all_saved()
+                self._failed, self._current = failed, set()
 
-    def _take_next(self, failures: int, oldest: bool) -> str | None:
-        """Return the next name to save, or else end the round."""
+    def _goes_on(self) -> bool:
+        """Say whether there is more to save, or else end the round."""
         with self._lock:
-            if self._changed and failures < _MAX_FAILURES and not self._is_stopped:
-                waiting = self._longest_waiting
-                name = next(iter(waiting) if oldest and waiting else reversed(self._changed))
-                self._current, self._busy_since = name, time.monotonic()
-                del self._changed[name]
-                waiting.pop(name, None)
-            else:
-                self._current = self._busy_since = None
-                self._plan_retry()
-            return self._current
+            if self._changed and not self._is_stopped:
+                self.note_progress()
+                return True
+            self._busy_since = None
+            self._plan_retry()
+            return False
 
     def _plan_retry(self) -> None:
         if not self._failed:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Set
 
 from hotplug.base import log
 from hotplug.base.errors import HotplugError
-from hotplug.base.text import counted
+from hotplug.base.text import some
 from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.history import GoodSource
-from hotplug.persistence import private_files, pruning, stored_source
-from hotplug.persistence.entries import Damaged, Entry, OtherVersion, StoredRollback
+from hotplug.persistence import entries_file, private_files, pruning, stored_source
+from hotplug.persistence.entries import Damaged, Entry, StoredRollback
+from hotplug.persistence.entries_file import EntriesFile, OtherVersion
 from hotplug.persistence.folder import StateFolder
 from hotplug.persistence.saver import Saver
+from hotplug.persistence.update import Update
 from hotplug.sources.unit import Unit
 
 _UNUSABLE = (OSError, Damaged, OtherVersion)
@@ -25,12 +29,14 @@ class StateStore(Service):
         assert engine.settings.state_dir
         self._engine, self._state = engine, engine.state
         self._folder = StateFolder(engine.settings.state_dir, engine.name, engine.settings.plugins)
-        self._saver = Saver(engine, self._save, self._folder.mark_complete)
+        self._saver = Saver(engine, self._save)
         self._known: dict[str, Entry] = {}
         """This has each entry as this process last saw or left it. Only changes are written."""
         self.waiting: dict[str, StoredRollback] = {}
         """These rollbacks stay stored while their plugins' files are absent."""
-        self._saver.note([""])  # A run with no plugins has to be marked as complete too.
+        self._at_start: EntriesFile | None = None
+        """A start may need the source of every plugin, so the file is kept until the first save."""
+        self._saver.note([""])  # A later run has to know even of a run with no plugins.
         engine.flush = self._saver.flush
         engine.state.read_stored = self._read_source
         engine.state.listeners.append(self._saver.note)
@@ -41,26 +47,28 @@ class StateStore(Service):
     def after_fork(self) -> None:
         self._saver.after_fork()
 
-    def read_all(self) -> tuple[list[Entry], bool]:
-        """Return the usable entries, and whether every plugin that has served has one."""
-        found, causes = [], []
+    def read_all(self) -> tuple[list[Entry], Set[str] | None]:
+        """Return the usable entries, and the plugins that served last, if all that is known."""
         try:
-            is_complete, paths = self._folder.is_complete(), self._folder.entry_paths()
-        except OSError as error:
+            file = self._at_start = self._folder.read()
+        except _UNUSABLE as error:
             self._saver.warn(f"the state folder is not used: {self._explain(error)}")
-            return [], False
-        for path in paths:
+            return [], None
+        found, damaged = [], []
+        for plugin in file.lines:
             try:
-                found.append(self._folder.read(path)._replace(contents={}))
-            except FileNotFoundError:
-                pass  # Another process has just removed it.
-            except _UNUSABLE as error:
-                causes.append(self._explain(error, path))
-        if causes:
-            lost = f"the stored history and overrides of {counted(len(causes), 'plugin')}"
-            self._saver.warn(f"starting without {lost}: {causes[0]}")
+                found.append(file.entry(plugin)._replace(contents={}))
+            except Damaged:
+                damaged.append(plugin)
+        found = entries_file.in_agreement(found, file.serving or {})
         self._known = {entry.plugin: entry for entry in found}
-        return found, is_complete and not causes
+        if damaged or file.has_lost_lines:
+            whose = "some plugins" if file.has_lost_lines else some(damaged)
+            lost = f"the stored history and overrides of {whose}"
+            self._saver.warn(f"starting without {lost}: {self._explain(Damaged())}")
+            self._saver.note(damaged)
+            return found, None
+        return found, None if file.serving is None else file.serving.keys()
 
     def take_as_stored(self, plugin: str) -> None:
         """Leave what a worker has inherited to the process that it came from."""
@@ -80,56 +88,75 @@ class StateStore(Service):
                 rollback = StoredRollback(source._replace(units={}), over)
             rejections = overrides.rejections_of(plugin)
             entry = Entry(plugin, history, overrides.is_disabled(plugin), rollback, rejections)
-            entry = entry._replace(is_serving=bool(history and self._state.live(plugin)))
         return entry, [each for each in sources if each.units]
 
-    def _save(self, plugin: str) -> None:
-        nothing = Entry(plugin, [])
-        before, (now, sources) = self._known.get(plugin, nothing), self._describe(plugin)
-        if before == now == nothing or self._engine.phase is HostPhase.STOPPED:
-            return  # It is a helper, or else the stop has emptied the state.
-        packer = stored_source.Packer([folder.path for folder in self._engine.catalog.folders])
-        contents = {each.sha256: packer.pack(each.units) for each in sources}
+    def _save(self) -> dict[str, str]:
+        """Store all changes as of one moment, so that no reload is stored for only some plugins."""
+        state, is_lost = self._state, not os.path.exists(self._folder.entries_path)
+        with state.lock:
+            names, self._at_start = self._saver.take(), None
+            if self._engine.phase is HostPhase.STOPPED:
+                return {}  # The stop has emptied the state.
+            if is_lost:
+                names = names.union(state.records, self._known)
+            described = [self._describe(name) for name in sorted(names)]
+            records = state.records.items()
+            serving = {name: it.good[-1].short for name, it in records if it.live and it.good}
         try:
-            with self._folder.writing():
-                self._update(before, now._replace(contents=contents), packer.blobs)
+            return self._update(described, serving)
         except _UNUSABLE as error:
-            cause = self._explain(error, self._folder.path_of(plugin))
-            raise HotplugError(f"changes will not outlast a restart: {cause}") from error
+            return dict.fromkeys(names, self._not_stored(error))
 
-    def _update(self, before: Entry, now: Entry, blobs: dict[str, bytes]) -> None:
-        try:
-            self._folder.update(before, now, blobs)
-        except OSError:
-            # If there is no room for a source, there may still be for an operator's command.
-            overrides = now._replace(history=before.history, contents={})
-            if overrides != before:
-                self._folder.update(before, overrides, {})
-                self._known[now.plugin] = overrides
-            raise
-        self._known[now.plugin] = now._replace(contents={})
+    def _update(
+        self, described: list[tuple[Entry, list[GoodSource]]], serving: dict[str, str]
+    ) -> dict[str, str]:
+        """Return a message for each plugin whose source had to be left out."""
+        packer = stored_source.Packer([folder.path for folder in self._engine.catalog.folders])
+        update, known, failed = Update(self._folder), dict(self._known), {}
+        for now, sources in described:
+            self._saver.note_progress()
+            before = known.pop(now.plugin, Entry(now.plugin, []))
+            contents = {each.sha256: packer.pack(each.units) for each in sources}
+            try:
+                update.add(before, now._replace(contents=contents), packer.blobs)
+            except TimeoutError:
+                raise
+            except OSError as error:
+                # If there is no room for a source, there may still be for an operator's command.
+                failed[now.plugin] = self._not_stored(error)
+                update.add(before, now := now._replace(history=before.history), {})
+            if not now.is_empty:
+                known[now.plugin] = now
+        update.commit(serving)
+        self._known = known
+        return failed
+
+    def _not_stored(self, error: Exception) -> str:
+        return f"changes will not outlast a restart: {self._explain(error)}"
 
     def _read_source(self, plugin: str, source: GoodSource) -> dict[str, Unit]:
-        path, failed = self._folder.path_of(plugin), f"cannot use {plugin}'s source {source.short}"
+        failed = f"cannot use {plugin}'s source {source.short}"
         try:
-            contents = self._folder.read(path).contents.get(source.sha256)
-            if contents is None:
+            file = self._at_start or self._folder.read()
+            stored = file.entry(plugin).contents if plugin in file.lines else {}
+            if (contents := stored.get(source.sha256)) is None:
                 raise HotplugError("it has been dropped from the state folder, or never fitted")
             found = stored_source.unpack(contents, functools.cache(self._folder.read_blob))
             if plugin not in contents:
                 raise HotplugError("installed code is not stored; install that version again")
             return stored_source.loadable(found, self._engine.catalog)
         except _UNUSABLE as error:
-            raise HotplugError(f"{failed}: {self._explain(error, path)}") from None
+            raise HotplugError(f"{failed}: {self._explain(error)}") from None
         except HotplugError as error:
             raise HotplugError(f"{failed}: {error}") from None
 
-    def _explain(self, error: Exception, path: str | None = None) -> str:
+    def _explain(self, error: Exception) -> str:
+        path = log.short_path(self._folder.entries_path)
         if isinstance(error, Damaged):
-            return f"{log.short_path(path or '')}, or a file that it names, is damaged"
+            return f"{path}, or a file that it names, is damaged"
         if not isinstance(error, OSError):
             advice = "run that release, or name another state folder"
-            return f"{log.short_path(path or '')} is from another release of hotplug; {advice}"
+            return f"{path} is from another release of hotplug; {advice}"
         cause = f"{log.short_path(error.filename or self._folder.root)}: {error.strerror or error}"
         if isinstance(error, private_files.Untrusted):
             return cause

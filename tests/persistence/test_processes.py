@@ -76,10 +76,10 @@ def test_a_command_that_has_returned_outlasts_a_kill(serve, tmp_path):
     assert conditions() == {"a": ("live", True), "b": ("disabled", False), "c": ("stale", False)}
 
 
-def test_a_save_is_stored_with_no_command(serve, tmp_path):
+def test_a_save_is_stored_with_no_command(serve, program, tmp_path):
     process = serve()
     write(tmp_path / "plugins/a.py", saying("good"))
-    wait_until(lambda: list(tmp_path.glob("state/*/plugins/a-*.json")))
+    wait_until(lambda: program.has_stored("a"))
     process.end(signal.SIGKILL)
     write(tmp_path / "plugins/a.py", BROKEN)
     serve()
@@ -129,7 +129,7 @@ def test_a_full_disk_loses_nothing_stored_and_the_rest_is_stored_later(serve, pr
     assert "will not outlast a restart" in command("disable", "b").stderr
     assert program.stored_bytes() == before
     limit_files(process, resource.RLIM_INFINITY)
-    wait_until(lambda: b'"disabled": true' in program.entry("b").read_bytes())
+    wait_until(lambda: program.stored()["b"]["disabled"])
     process.end()
     assert process.stderr.count("will not outlast a restart") == 1
     serve()

@@ -154,10 +154,10 @@ def test_a_plugin_that_had_failed_takes_no_other_back_to_an_older_helper(program
 def test_a_start_and_a_stop_with_no_change_rewrite_no_entry(program):
     program.start({"a.py": saying("a")})
     program.stop()
-    before = program.entry().stat()
+    before = program.entries_file.stat()
     program.start()
     program.stop()
-    assert program.entry().stat().st_mtime_ns == before.st_mtime_ns
+    assert program.entries_file.stat().st_mtime_ns == before.st_mtime_ns
 
 
 @pytest.mark.parametrize("settings", [{}, {"canary": 0.1}])
@@ -223,8 +223,7 @@ def test_a_new_plugin_goes_on_trial_but_not_at_the_first_start_or_if_only_rename
 
 def test_no_plugin_is_taken_as_new_after_a_first_run_that_was_cut_short(program):
     program.start({"a.py": saying("a"), "b.py": saying("b")}).stop()
-    for path in (program.entry("b"), *program.state.glob("*/complete")):
-        path.unlink()
+    program.entries_file.unlink()
     assert states(program.start(canary=0.1)) == {"a": "live", "b": "live"}
 
 

@@ -33,11 +33,11 @@ def test_only_its_owner_can_enter_it(program):
     paths = [program.state, *program.state.rglob("*")]
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in paths}
     assert modes == {(True, 0o700), (False, 0o600)}
-    assert json.loads(program.entry().read_text())["version"] == 1
+    assert json.loads(program.entries_file.read_text().splitlines()[0])["version"] == 1
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part", [".", "*-*", "*/plugins", "*/blobs", "*/plugins/*"])
+@pytest.mark.parametrize("part", [".", "*-*", "*/blobs", "*/entries"])
 @pytest.mark.parametrize("bit", [stat.S_IWGRP, stat.S_IWOTH])
 def test_what_others_can_write_to_is_not_read(program, warnings, part, bit):
     program.start({"a.py": saying("a")}).disable("a")
@@ -69,7 +69,7 @@ def test_an_unusable_folder_costs_one_warning_and_is_used_once_it_is_mended(prog
     assert result.exit_code == 0 and "will not outlast a restart" in result.stderr
     assert len(warnings()) == 1
     program.state.unlink()
-    wait_until(lambda: list(program.state.glob("*/complete")))
+    wait_until(lambda: program.has_stored("a"))
     assert states(program.start({"a.py": BROKEN})) == {"a": "stale", "b": "disabled"}
 
 
@@ -77,11 +77,34 @@ def test_an_unusable_folder_costs_one_warning_and_is_used_once_it_is_mended(prog
 def test_a_damaged_entry_costs_one_warning_and_no_other_entry(program, warnings, damage):
     program.start({"a.py": saying("a"), "b.py": saying("b")}).disable("b")
     program.stop()
-    program.entry().write_bytes(damage)
+    program.replace_entry("a", damage)
     assert states(program.start(canary=0.1)) == {"a": "live", "b": "disabled"}
     program.start()
     [warning] = warnings()
-    assert program.entry().name in warning and "damaged" in warning
+    assert "overrides of a: " in warning and "/entries" in warning and "damaged" in warning
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\0", b'{"version": 1}', b"[" * 100_000])
+@pytest.mark.parametrize("line", [0, 1])
+def test_a_line_that_is_lost_costs_one_warning_and_no_other_line(program, warnings, line, damage):
+    program.start({"a.py": saying("a"), "b.py": saying("b")}).disable("b")
+    program.stop()
+    lines = program.entries_file.read_bytes().splitlines()
+    lines[line] = damage
+    program.entries_file.write_bytes(b"\n".join(lines))
+    assert states(program.start(canary=0.1)) == {"a": "live", "b": "disabled"}
+    assert states(program.start({"a.py": BROKEN})) == {"a": "stale", "b": "disabled"}
+    damaged, fallen_back = warnings()
+    assert "damaged" in damaged and "its last good source" in fallen_back
+
+
+def test_the_damaged_entry_of_a_plugin_that_is_gone_is_removed(program, warnings):
+    program.start({"a.py": saying("a")}).stop()
+    program.replace_entry("a", b"{")
+    (program.folder / "a.py").unlink()
+    program.start()
+    program.start()
+    assert len(warnings()) == 1 and not program.stored()
 
 
 def leaves(value, path=()):
@@ -101,14 +124,14 @@ def test_no_value_in_an_entry_stops_a_start(program):
     host.rollback("a")
     program.stop()
     shutil.copytree(program.state, intact := program.state.with_name("intact"))
-    text, chance = program.entry().read_text(), random.Random(1)
+    text, chance = json.dumps(program.stored()["a"]), random.Random(1)
     for *parents, key in chance.sample(list(leaves(json.loads(text)))[1:], 50):
         place = content = json.loads(text)
         for each in parents:
             place = place[each]
         place[key] = chance.choice([None, 1e999, -1, "", "\0", "file:/\0", [], {}, [[]], True])
         shutil.copytree(intact, program.state, dirs_exist_ok=True)
-        program.entry().write_text(json.dumps(content))
+        program.replace_entry("a", json.dumps(content).encode())
         program.start(canary=chance.choice([0, 0.1]), control=False)
         assert program.greet() in ([], ["one"], ["two"], ["three"])
         program.stop()
@@ -136,23 +159,23 @@ def test_a_start_mends_the_stored_source_of_what_serves(program):
     assert program.greet() == ["good"]
 
 
-def test_an_entry_of_another_version_is_left_as_it_is(program, warnings):
+def test_a_file_of_another_version_is_left_as_it_is(program, warnings):
     program.start({"a.py": saying("a")}).stop()
-    later = json.dumps(json.loads(program.entry().read_text()) | {"version": 2, "disabled": True})
-    program.entry().write_text(later)
+    later = program.entries_file.read_text().replace('"version": 1', '"version": 2')
+    program.entries_file.write_text(later := later.replace('"disabled": false', '"disabled": true'))
     assert states(program.start()) == {"a": "live"}
     program.save("b")
     [warning] = warnings()
-    assert "another release of hotplug" in warning and program.entry().read_text() == later
+    assert "another release of hotplug" in warning and program.entries_file.read_text() == later
 
 
 def test_a_folder_that_is_removed_is_made_again_at_the_next_change(program):
-    program.start()
+    program.start({"b.py": saying("b")})
     program.save("one")
     shutil.rmtree(program.state)
     program.save("two")
-    program.start()
-    assert len(history()) == 2
+    program.start({"b.py": BROKEN})
+    assert len(history()) == 2 and program.greet() == ["two", "b"]
 
 
 @pytest.mark.long

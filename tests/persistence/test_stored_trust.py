@@ -59,8 +59,8 @@ class TestSignedReleases:
         program.start(allowed_signers=site.signers).stop()
         old = hashlib.sha256((site.folder / changed).read_bytes()).hexdigest()
         new = hashlib.sha256(EVIL.encode()).hexdigest()
-        (program.entry().parent.parent / "blobs" / new).write_text(EVIL)
-        program.entry().write_text(program.entry().read_text().replace(old, new))
+        (program.entries_file.parent / "blobs" / new).write_text(EVIL)
+        program.entries_file.write_text(program.entries_file.read_text().replace(old, new))
         site.release(2, a=BROKEN)
         program.start(allowed_signers=site.signers)
         assert program.greet() == ["b2"] and not probe.seen
@@ -122,7 +122,7 @@ def test_only_the_references_to_secrets_are_stored(program, tmp_path):
     host.write("a.py", configured("int(limits.api_key.reveal())", KEYED))
     call_until(host, program.greet, "rejected")
     host.write("a.toml", "api_key = 'pasted-token'")
-    host.rollback("a", to=json.loads(program.entry().read_text())["history"][-1]["sha256"])
+    host.rollback("a", to=program.stored()["a"]["history"][-1]["sha256"])
     write(secret, "second-token")
     program.start()
     assert program.greet() == ["second-token"]

@@ -43,9 +43,24 @@ class Program:
         status = plugin(self.host, name)
         return status.state, status.problem and status.problem.reason
 
-    def entry(self, name="a"):
-        [path] = self.state.glob(f"*/plugins/{name}-*.json")
+    @property
+    def entries_file(self):
+        [path] = self.state.glob("*/entries")
         return path
+
+    def stored(self):
+        """Return each plugin's entry."""
+        lines = (line.split("\t") for line in self.entries_file.read_text().splitlines()[1:])
+        return {json.loads(name): json.loads(entry) for name, entry in lines}
+
+    def has_stored(self, name):
+        return list(self.state.glob("*/entries")) and name in self.stored()
+
+    def replace_entry(self, name, data):
+        start = f'"{name}"\t'.encode()
+        lines = self.entries_file.read_bytes().splitlines()
+        lines = [start + data if line.startswith(start) else line for line in lines]
+        self.entries_file.write_bytes(b"\n".join(lines))
 
     def stored_files(self):
         return [path for path in self.state.rglob("*") if path.is_file()]

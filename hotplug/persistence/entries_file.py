@@ -1,0 +1,84 @@
+"""The file that has all of a program's entries, so that a reload of several is stored in one step.
+
+    {"version": 1, "serving": {"PLUGIN": "SHORT SHA256", ...}}
+    "PLUGIN"<tab>{the entry}
+    ...
+
+With a line for each plugin, a save parses no other's entry, and damage to one line costs no other.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from hotplug.persistence import entries
+from hotplug.persistence.entries import Damaged, Entry
+from hotplug.sources.packing import MALFORMED, expect
+
+VERSION = 1
+
+
+class OtherVersion(Exception):
+    """The file is in a later release's format, so it must be left as it is."""
+
+
+class EntriesFile:
+    """The file's content in memory. Raises `OtherVersion`."""
+
+    def __init__(self, data: bytes | None = None) -> None:
+        self.serving: Mapping[str, str] | None = None
+        """This is what served in the process that wrote last, at one moment."""
+        self.lines: dict[str, bytes] = {}
+        self.has_lost_lines = False
+        self.size = len(data or b"")
+        if data is not None:
+            self._parse(*data.removesuffix(b"\n").split(b"\n"))
+
+    def _parse(self, header: bytes, *lines: bytes) -> None:
+        try:
+            if expect(int, (fields := json.loads(header))["version"]) != VERSION:
+                raise OtherVersion
+            self.serving = expect(dict, fields["serving"])
+        except MALFORMED:
+            self.has_lost_lines = True
+        for line in lines:
+            name, _, entry = line.partition(b"\t")
+            try:
+                self.lines[expect(str, json.loads(name.decode()))] = entry
+            except MALFORMED:
+                self.has_lost_lines = True
+
+    def render(self) -> bytes:
+        header = json.dumps({"version": VERSION, "serving": self.serving or {}}).encode()
+        lines = (b"%s\t%s" % (json.dumps(name).encode(), it) for name, it in self.lines.items())
+        return b"\n".join([header, *lines, b""])
+
+    def entry(self, plugin: str) -> Entry:
+        """Raises `Damaged`, also if there is none."""
+        if plugin not in self.lines:
+            raise Damaged
+        return entries.parse(plugin, self.lines[plugin])
+
+    def put(self, entry: Entry) -> None:
+        if entry.is_empty:
+            self.lines.pop(entry.plugin, None)
+        else:
+            self.lines[entry.plugin] = entries.render(entry)
+
+
+def in_agreement(found: list[Entry], serving: Mapping[str, str]) -> list[Entry]:
+    """Return the entries such that their last sources have one version of each helper.
+
+    Processes skip different saves and store at their own pace, so the last sources may not have
+    served together. If they disagree, those that did serve together count as the last.
+    """
+    last = [each.history[-1].digests for each in found if each.history and each.plugin in serving]
+    merged = {unit: digest for digests in last for unit, digest in digests.items()}
+    if all(digests.items() <= merged.items() for digests in last):
+        return found
+    return [_ending_in(serving.get(each.plugin), each) for each in found]
+
+
+def _ending_in(short: str | None, entry: Entry) -> Entry:
+    return entry._replace(history=sorted(entry.history, key=lambda it: it.short == short))
