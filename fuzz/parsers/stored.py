@@ -131,7 +131,7 @@ def check_counts(data: bytes) -> bool:
 def _entries_sample() -> bytes:
     file = EntriesFile()
     file.serving = {"a": _SOURCE.short}
-    file.put(_ENTRY)
+    file.put("a", state.render(_ENTRY))
     return file.render()
 
 

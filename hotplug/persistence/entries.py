@@ -46,11 +46,15 @@ class Entry(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.history or self.has_overrides)
 
+    @property
+    def sources(self) -> list[GoodSource]:
+        return [self.rollback.source, *self.history] if self.rollback else self.history
+
     def with_history(self, sources: list[GoodSource]) -> Entry:
         """Return this entry with another history, and without the contents that it has lost."""
-        kept = [*sources, self.rollback.source] if self.rollback else sources
-        digests = (each.sha256 for each in kept if each.sha256 in self.contents)
-        return self._replace(history=sources, contents={it: self.contents[it] for it in digests})
+        entry = self._replace(history=sources)
+        digests = (each.sha256 for each in entry.sources if each.sha256 in self.contents)
+        return entry._replace(contents={it: self.contents[it] for it in digests})
 
 
 def merged(stored: Entry, before: Entry, now: Entry) -> Entry:

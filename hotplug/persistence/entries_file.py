@@ -27,13 +27,18 @@ class EntriesFile:
     """The file's content in memory. Raises `OtherVersion`."""
 
     def __init__(self, data: bytes | None = None) -> None:
-        self.serving: Mapping[str, str] | None = None
+        self.serving: Mapping[str, str] = {}
         """This is what served in the process that wrote last, at one moment."""
         self.lines: dict[str, bytes] = {}
-        self.has_lost_lines = False
         self.size = len(data or b"")
+        self.exists = data is not None
+        self.has_lost_lines = data is not None and not data.endswith(b"\n")
         if data is not None:
             self._parse(*data.removesuffix(b"\n").split(b"\n"))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.exists and not self.has_lost_lines
 
     def _parse(self, header: bytes, *lines: bytes) -> None:
         try:
@@ -50,7 +55,7 @@ class EntriesFile:
                 self.has_lost_lines = True
 
     def render(self) -> bytes:
-        header = json.dumps({"version": VERSION, "serving": self.serving or {}}).encode()
+        header = json.dumps({"version": VERSION, "serving": self.serving}).encode()
         lines = (b"%s\t%s" % (json.dumps(name).encode(), it) for name, it in self.lines.items())
         return b"\n".join([header, *lines, b""])
 
@@ -60,25 +65,8 @@ class EntriesFile:
             raise Damaged
         return entries.parse(plugin, self.lines[plugin])
 
-    def put(self, entry: Entry) -> None:
-        if entry.is_empty:
-            self.lines.pop(entry.plugin, None)
+    def put(self, plugin: str, line: bytes | None) -> None:
+        if line is None:
+            self.lines.pop(plugin, None)
         else:
-            self.lines[entry.plugin] = entries.render(entry)
-
-
-def in_agreement(found: list[Entry], serving: Mapping[str, str]) -> list[Entry]:
-    """Return the entries such that their last sources have one version of each helper.
-
-    Processes skip different saves and store at their own pace, so the last sources may not have
-    served together. If they disagree, those that did serve together count as the last.
-    """
-    last = [each.history[-1].digests for each in found if each.history and each.plugin in serving]
-    merged = {unit: digest for digests in last for unit, digest in digests.items()}
-    if all(digests.items() <= merged.items() for digests in last):
-        return found
-    return [_ending_in(serving.get(each.plugin), each) for each in found]
-
-
-def _ending_in(short: str | None, entry: Entry) -> Entry:
-    return entry._replace(history=sorted(entry.history, key=lambda it: it.short == short))
+            self.lines[plugin] = line

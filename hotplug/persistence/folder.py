@@ -47,12 +47,12 @@ class StateFolder:
             return EntriesFile()
 
     def read_for_update(self) -> EntriesFile:
-        """The folders are made again if they are gone. A file that is not trusted is replaced."""
+        """The folders are made if they are gone. A file that is not trusted counts as damaged."""
         self._check_folders(make=True)
         try:
             return self.read()
         except private_files.Untrusted:
-            return EntriesFile()
+            return EntriesFile(b"")
 
     def read_blob(self, digest: str) -> bytes:
         """It raises `Damaged` too."""
@@ -94,13 +94,20 @@ class StateFolder:
 
     def write(self, file: EntriesFile, drops: int) -> None:
         """`drops` is the number of entries that have lost a source, whose blobs may now go."""
-        self._replace(self.entries_path, data := file.render(), is_durable=True)
+        try:
+            self._replace(self.entries_path, data := file.render(), is_durable=True)
+        except OSError:
+            self._sweep()  # The disk may be full, and nothing refers to the new blobs.
+            raise
         self._bound.count(max(len(data) - file.size, 0))
         self._drops_until_sweep -= drops
         if self._drops_until_sweep < 0:
-            with contextlib.suppress(OSError):  # The entries are stored, and a later sweep will do.
-                self._intact -= pruning.sweep(self._path)
-                self._drops_until_sweep = len(file.lines) // _PLUGINS_PER_DROP
+            self._sweep()
+            self._drops_until_sweep = len(file.lines) // _PLUGINS_PER_DROP
+
+    def _sweep(self) -> None:
+        with contextlib.suppress(OSError):  # A later sweep will do.
+            self._intact -= pruning.sweep(self._path)
 
     def _replace(self, path: str, data: bytes, is_durable: bool) -> None:
         draft = os.path.join(self.root, pruning.DRAFT)

@@ -91,7 +91,8 @@ def _drop_sources(root: str, excess: int, spared: Set[str]) -> None:
     for program, plugin in sorted(blobs, key=lambda it: -sum(sizes.get(b, 0) for b in blobs[it])):
         kept = blobs[program, plugin]
         while excess > 0 and _drop_oldest(stored[program], plugin):
-            kept -= (dropped := kept - blobs_of(program, plugin))
+            dropped = kept - blobs_of(program, plugin)
+            kept -= dropped
             users.subtract(dropped)
             excess -= sum(sizes.get(blob, 0) for blob in dropped if not users[blob])
             shortened.add(program)
@@ -106,7 +107,7 @@ def _drop_sources(root: str, excess: int, spared: Set[str]) -> None:
 def _drop_oldest(file: EntriesFile, plugin: str) -> bool:
     with contextlib.suppress(entries.Damaged):
         if len((entry := file.entry(plugin)).history) > 1:
-            file.put(entry.with_history(entry.history[1:]))
+            file.put(plugin, entries.render(entry.with_history(entry.history[1:])))
             return True
     return False
 

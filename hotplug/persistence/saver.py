@@ -42,8 +42,9 @@ class Saver:
 
     def take(self) -> set[str]:
         """Return the names to save. `save` calls this, and reads their state, under one lock."""
-        self._current, self._changed = self._changed | self._failed.keys(), set()
-        return self._current
+        with self._lock:
+            self._current, self._changed = self._changed | self._failed.keys(), set()
+            return self._current
 
     def note_progress(self) -> None:
         self._busy_since = time.monotonic()
@@ -89,7 +90,7 @@ class Saver:
         with self._lock:
             if self._is_stopped or self._engine.phase is HostPhase.STARTING:
                 return
-            self._changed |= self._failed.keys()
+            self._changed |= self._failed.keys()  # They alone are reason enough for a round.
             if self._busy_since or not self._changed:
                 return
             self._busy_since = time.monotonic()
@@ -101,7 +102,7 @@ class Saver:
                 failed = self._save()
             except Exception:
                 log.internal_error("storing the state")
-                failed = {}
+                failed = dict.fromkeys(self._current, "the state is not stored; the log says why")
             if failed:
                 self.warn(next(iter(failed.values())))
             with self._lock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Set
 
 from hotplug.base import log
@@ -11,7 +10,7 @@ from hotplug.base.errors import HotplugError
 from hotplug.base.text import some
 from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.history import GoodSource
-from hotplug.persistence import entries_file, private_files, pruning, stored_source
+from hotplug.persistence import agreement, private_files, pruning, stored_source
 from hotplug.persistence.entries import Damaged, Entry, StoredRollback
 from hotplug.persistence.entries_file import EntriesFile, OtherVersion
 from hotplug.persistence.folder import StateFolder
@@ -60,7 +59,7 @@ class StateStore(Service):
                 found.append(file.entry(plugin)._replace(contents={}))
             except Damaged:
                 damaged.append(plugin)
-        found = entries_file.in_agreement(found, file.serving or {})
+        found = agreement.restored(found, file.serving)
         self._known = {entry.plugin: entry for entry in found}
         if damaged or file.has_lost_lines:
             whose = "some plugins" if file.has_lost_lines else some(damaged)
@@ -68,68 +67,58 @@ class StateStore(Service):
             self._saver.warn(f"starting without {lost}: {self._explain(Damaged())}")
             self._saver.note(damaged)
             return found, None
-        return found, None if file.serving is None else file.serving.keys()
+        return found, file.serving.keys() if file.exists else None
 
     def take_as_stored(self, plugin: str) -> None:
         """Leave what a worker has inherited to the process that it came from."""
-        self._known[plugin] = self._describe(plugin)[0]
+        self._known[plugin] = _outline(self._describe(plugin))
 
-    def _describe(self, plugin: str) -> tuple[Entry, list[GoodSource]]:
-        """Return a plugin's entry as it is now, without contents, and the sources in memory."""
+    def _describe(self, plugin: str) -> Entry:
+        """Return a plugin's entry as it is now. Its sources still have their units."""
         overrides = self._state.overrides
         with self._state.lock:
             rollback = self.waiting.get(plugin)
-            record = self._state.records.get(plugin)
-            sources = record.good if record else []
-            history = [each._replace(units={}) for each in sources]
             if rolled_back := overrides.rollback_of(plugin):
-                sources = [source := GoodSource.of(plugin, rolled_back.units), *sources]
                 over = {name: it.sha256 if it else "" for name, it in rolled_back.over.items()}
-                rollback = StoredRollback(source._replace(units={}), over)
-            rejections = overrides.rejections_of(plugin)
-            entry = Entry(plugin, history, overrides.is_disabled(plugin), rollback, rejections)
-        return entry, [each for each in sources if each.units]
+                rollback = StoredRollback(GoodSource.of(plugin, rolled_back.units), over)
+            record, rejections = self._state.records.get(plugin), overrides.rejections_of(plugin)
+            history = record.good if record else []
+            return Entry(plugin, history, overrides.is_disabled(plugin), rollback, rejections)
 
     def _save(self) -> dict[str, str]:
-        """Store all changes as of one moment, so that no reload is stored for only some plugins."""
-        state, is_lost = self._state, not os.path.exists(self._folder.entries_path)
+        """Store all changes as of one moment, and return a message for each that has failed."""
+        self._at_start = None
+        try:
+            update = Update(self._folder)
+        except _UNUSABLE as error:
+            return dict.fromkeys(self._saver.take(), self._not_stored(error))
+        if update.stored.has_lost_lines:
+            anew = "it is written anew from what this process knows"
+            self._saver.warn(f"{self._explain(Damaged())}; {anew}")
+        state = self._state
         with state.lock:
-            names, self._at_start = self._saver.take(), None
+            names = self._saver.take()
             if self._engine.phase is HostPhase.STOPPED:
                 return {}  # The stop has emptied the state.
-            if is_lost:
+            if not update.stored.is_whole:
                 names = names.union(state.records, self._known)
-            described = [self._describe(name) for name in sorted(names)]
-            records = state.records.items()
-            serving = {name: it.good[-1].short for name, it in records if it.live and it.good}
+            described = [self._describe(name) for name in names]
+            last = {n: it.good[-1] for n, it in state.records.items() if it.live and it.good}
         try:
-            return self._update(described, serving)
+            self._apply(update, described, {name: source.short for name, source in last.items()})
         except _UNUSABLE as error:
             return dict.fromkeys(names, self._not_stored(error))
+        return {name: self._not_stored(error) for name, error in update.failures.items()}
 
-    def _update(
-        self, described: list[tuple[Entry, list[GoodSource]]], serving: dict[str, str]
-    ) -> dict[str, str]:
-        """Return a message for each plugin whose source had to be left out."""
+    def _apply(self, update: Update, described: list[Entry], serving: dict[str, str]) -> None:
         packer = stored_source.Packer([folder.path for folder in self._engine.catalog.folders])
-        update, known, failed = Update(self._folder), dict(self._known), {}
-        for now, sources in described:
+        for entry in sorted(described, key=lambda it: it.plugin):
             self._saver.note_progress()
-            before = known.pop(now.plugin, Entry(now.plugin, []))
-            contents = {each.sha256: packer.pack(each.units) for each in sources}
-            try:
-                update.add(before, now._replace(contents=contents), packer.blobs)
-            except TimeoutError:
-                raise
-            except OSError as error:
-                # If there is no room for a source, there may still be for an operator's command.
-                failed[now.plugin] = self._not_stored(error)
-                update.add(before, now := now._replace(history=before.history), {})
-            if not now.is_empty:
-                known[now.plugin] = now
-        update.commit(serving)
-        self._known = known
-        return failed
+            contents = {it.sha256: packer.pack(it.units) for it in entry.sources if it.units}
+            before = self._known.get(entry.plugin, Entry(entry.plugin, []))
+            update.add(before, _outline(entry)._replace(contents=contents), packer.blobs)
+        taken = {name: it._replace(contents={}) for name, it in update.commit(serving).items()}
+        self._known = {name: it for name, it in (self._known | taken).items() if not it.is_empty}
 
     def _not_stored(self, error: Exception) -> str:
         return f"changes will not outlast a restart: {self._explain(error)}"
@@ -163,3 +152,12 @@ class StateStore(Service):
         if isinstance(error, pruning.Full):
             return f"{cause}; delete from it the programs that no longer run"
         return f"{cause}; check --state-dir, its permissions and the free space"
+
+
+def _outline(entry: Entry) -> Entry:
+    """Return an entry without the units of its sources, so that it keeps none in memory."""
+    rollback = entry.rollback
+    return entry._replace(
+        history=[each._replace(units={}) for each in entry.history],
+        rollback=rollback and rollback._replace(source=rollback.source._replace(units={})),
+    )

@@ -3,64 +3,126 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from hotplug.persistence import entries
+from hotplug.persistence import agreement, entries, pruning
 from hotplug.persistence.entries import Damaged, Entry
 from hotplug.persistence.entries_file import EntriesFile
 from hotplug.persistence.folder import StateFolder
 
 
+class _Edit(NamedTuple):
+    """What one process's change from `before` to `now` makes of a stored line."""
+
+    before: Entry
+    now: Entry
+    old_line: bytes | None
+    line: bytes | None
+    blobs: set[str]
+    """The new line refers to these."""
+    drops_source: bool
+
+    @classmethod
+    def of(cls, file: EntriesFile, before: Entry, now: Entry) -> _Edit:
+        try:
+            stored = file.entry(now.plugin)
+            entry = entries.merged(stored, before, now)
+        except Damaged:  # An entry that is lost is written anew.
+            entry = now.with_history([it for it in now.history if it.sha256 in now.contents])
+            stored = entry
+        line = None if entry.is_empty else entries.render(entry)
+        drops = not stored.contents.keys() <= entry.contents.keys()
+        old_line = file.lines.get(now.plugin)
+        return cls(before, now, old_line, line, entries.digests_in(line or b""), drops)
+
+
 class Update:
     """`add` writes blobs, and `commit` then writes the entries. They raise what the folder does.
 
-    The slow part is done plugin by plugin, so that other processes never wait long for the lock.
+    The slow work is done without the folder's lock, so that other processes need not wait for it.
     """
 
     def __init__(self, folder: StateFolder) -> None:
-        self._folder, self._stored = folder, folder.read_for_update()
-        self._changes: list[tuple[Entry, Entry]] = []
+        self._folder, self.stored = folder, folder.read_for_update()
+        self._edits: dict[str, _Edit] = {}
         self._blobs: dict[str, bytes] = {}
-        """The new entries refer to these."""
+        self._growth = 0
+        """The lines will take this many more bytes."""
+        self._refused: tuple[int, OSError] | None = None
+        """No room was found for this many bytes, and it is slow to look again."""
+        self.failures: dict[str, OSError] = {}
+        """Of these plugins only the overrides are stored: there may be room for a command."""
 
     def add(self, before: Entry, now: Entry, blobs: Mapping[str, bytes]) -> None:
         """Take in what has changed between `before` and `now`. `blobs` has the bytes of `now`."""
-        stored, entry = _merge(self._stored, before, now)
-        rendered = entries.render(entry)
-        needed = {it: blobs[it] for it in entries.digests_in(rendered) if it in blobs}
+        edit = self._edits[now.plugin] = _Edit.of(self.stored, before, now)
+        needed = {it: blobs[it] for it in edit.blobs if it in blobs}
+        growth = max(len(edit.line or b"") - len(edit.old_line or b""), 0)
         if lacking := {it: data for it, data in needed.items() if not self._folder.is_intact(it)}:
             # Waiting for the disk is slow, and a power cut takes nothing from a plugin that is new.
-            is_durable = stored is not None or entry.has_overrides
-            with self._folder.writing():
-                if self._folder.make_room(sum(map(len, lacking.values())), self._blobs.keys()):
-                    self._stored = self._folder.read_for_update()
-                self._folder.write_blobs(lacking, is_durable)
-        if self._stored.lines.get(now.plugin) != (None if entry.is_empty else rendered):
-            self._changes.append((before, now))
-            self._blobs |= needed
+            is_durable = edit.old_line is not None or now.has_overrides
+            if error := self._write_blobs(lacking, growth, is_durable):
+                self.failures[now.plugin] = error
+                return
+        self._blobs |= needed
+        self._growth += growth
 
-    def commit(self, serving: Mapping[str, str]) -> None:
-        known = self._stored.serving
-        is_listed = known is not None and serving.keys() <= known.keys()
-        if is_listed and not (self._changes or self._stored.has_lost_lines):
-            return
+    def _write_blobs(self, blobs: dict[str, bytes], more: int, is_durable: bool) -> OSError | None:
+        size = sum(map(len, blobs.values())) + more + self._growth
+        if self._refused and size >= self._refused[0]:
+            return self._refused[1]
         with self._folder.writing():
-            file, drops, needed = self._folder.read_for_update(), 0, set[str]()
-            for before, now in self._changes:
-                stored, entry = _merge(file, before, now)
-                file.put(entry)
-                needed |= entries.digests_in(file.lines.get(now.plugin, b""))
-                drops += bool(stored and stored.contents.keys() - entry.contents.keys())
-            file.serving = serving
-            # Another process may have swept them up, while no entry referred to them.
-            swept = filter(self._folder.lacks_blob, needed & self._blobs.keys())
-            self._folder.write_blobs({it: self._blobs[it] for it in swept}, is_durable=True)
-            self._folder.write(file, drops)
+            try:
+                if self._folder.make_room(size, self._blobs.keys()):
+                    self.stored = self._folder.read_for_update()
+                self._folder.write_blobs(blobs, is_durable)
+            except OSError as error:
+                if isinstance(error, pruning.Full):
+                    self._refused = size, error
+                return error.with_traceback(None)
+        return None
 
+    def commit(self, serving: dict[str, str]) -> dict[str, Entry]:
+        """Write the entries, and return each as far as it has been stored."""
+        if self.failures:
+            serving = serving | self._leave_out_sources()
+        taken = {name: edit.now for name, edit in self._edits.items()}
+        file = self._rebase()
+        is_listed = file.is_whole and serving.keys() <= file.serving.keys()
+        if self._edits or not is_listed:
+            with self._folder.writing():
+                self._write(self._rebase(), serving)
+        return taken
 
-def _merge(file: EntriesFile, before: Entry, now: Entry) -> tuple[Entry | None, Entry]:
-    """Return the stored entry, and what it is to become. One that is lost is written anew."""
-    try:
-        stored = file.entry(now.plugin)
-    except Damaged:
-        return None, now.with_history([it for it in now.history if it.sha256 in now.contents])
-    return stored, entries.merged(stored, before, now)
+    def _leave_out_sources(self) -> dict[str, str]:
+        """A reload is stored for all its plugins or for none. Return the sources that stay last."""
+        moved = (it for it in self._edits.values() if it.before.history and it.now.history)
+        steps = {it.now.plugin: (it.before.history[-1], it.now.history[-1]) for it in moved}
+        error = next(iter(self.failures.values()))
+        for name in agreement.moving_with(self.failures, steps):
+            self.failures.setdefault(name, error)
+            before, now = self._edits[name].before, self._edits[name].now
+            overrides = now._replace(history=before.history, contents={})
+            self._edits[name] = _Edit.of(self.stored, before, overrides)
+        return {name: steps[name][0].short for name in self.failures if name in steps}
+
+    def _rebase(self) -> EntriesFile:
+        """Read the file again, and keep the edits that still change it."""
+        file = self._folder.read_for_update()
+        for name, edit in list(self._edits.items()):
+            if file.lines.get(name) not in (edit.old_line, edit.line):
+                self._edits[name] = _Edit.of(file, edit.before, edit.now)
+            if self._edits[name].line == file.lines.get(name):
+                del self._edits[name]
+        return file
+
+    def _write(self, file: EntriesFile, serving: dict[str, str]) -> None:
+        edits = self._edits.values()
+        for edit in edits:
+            file.put(edit.now.plugin, edit.line)
+        file.serving = serving
+        # Another process may have swept blobs up, while no entry referred to them.
+        needed = self._blobs.keys() & set[str]().union(*(edit.blobs for edit in edits))
+        swept = {it: self._blobs[it] for it in needed if self._folder.lacks_blob(it)}
+        self._folder.write_blobs(swept, is_durable=True)
+        self._folder.write(file, drops=sum(edit.drops_source for edit in edits))

@@ -44,14 +44,18 @@ def test_every_importer_is_stored_at_once_while_reloads_outpace_the_disk(program
     assert {len(versions) for versions in seen} == {1} and len(set().union(*seen)) > 2
 
 
-def store_out_of_step(program):
+def store_out_of_step(program, **unrelated):
     """A slow process stores a save of `a` with the old helper, after another has stored the new."""
-    program.start(FILES).sync()
+    program.start(FILES | {f"{name}.py": saying("first") for name in unrelated}).sync()
     slow = program.make_host(state_dir=program.state, control=False).start()
     slow.sync()
     program.host.write("_words.py", "WORD = 'new'")
+    for name, text in unrelated.items():
+        program.host.write(f"{name}.py", saying(text))
     program.stop()
-    write(program.folder / "_words.py", FILES["_words.py"])  # The slow one has not seen that yet.
+    for name in unrelated:
+        write(program.folder / f"{name}.py", saying("first"))
+    write(program.folder / "_words.py", FILES["_words.py"])  # The slow one has seen none of that.
     slow.write("a.py", f"{USING}\nN = 1")
     slow.stop()
     write(program.folder / "_words.py", "WORD = 'new'")
@@ -76,6 +80,22 @@ def test_nothing_goes_back_if_the_files_load(program):
     store_out_of_step(program)
     program.start()
     assert program.greet() == ["new", "new"] and len(history("b")) == 2
+
+
+def test_a_plugin_with_no_part_in_the_disagreement_does_not_go_back(program):
+    store_out_of_step(program, c="second")
+    program.start({"c.py": BROKEN})
+    assert program.greet() == ["new", "new", "second"]
+
+
+def test_a_reload_that_does_not_fit_is_stored_for_none_of_its_plugins(program, monkeypatch):
+    monkeypatch.setattr(pruning, "MAX_BYTES", 100_000)
+    (host := program.start(FILES | {"c.py": saying("first")})).sync()
+    write(program.folder / "a.py", USING + "#" * 100_000)
+    write(program.folder / "c.py", saying("second"))
+    host.write("_words.py", "WORD = 'new'")
+    program.start({"a.py": BROKEN, "c.py": BROKEN})
+    assert program.greet() == ["old", "old", "second"]
 
 
 def test_a_source_with_no_room_keeps_no_other_from_being_stored(program, monkeypatch, logged):

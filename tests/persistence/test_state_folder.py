@@ -91,11 +91,29 @@ def test_a_line_that_is_lost_costs_one_warning_and_no_other_line(program, warnin
     program.stop()
     lines = program.entries_file.read_bytes().splitlines()
     lines[line] = damage
-    program.entries_file.write_bytes(b"\n".join(lines))
+    program.entries_file.write_bytes(b"\n".join([*lines, b""]))
     assert states(program.start(canary=0.1)) == {"a": "live", "b": "disabled"}
     assert states(program.start({"a.py": BROKEN})) == {"a": "stale", "b": "disabled"}
     damaged, fallen_back = warnings()
     assert "damaged" in damaged and "its last good source" in fallen_back
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes().partition(b'\n"b"')[0]),
+        lambda path: path.chmod(0o660),
+    ],
+    ids=["emptied", "cut short", "not trusted"],
+)
+def test_a_running_program_writes_a_damaged_file_anew(program, warnings, damage):
+    program.start({f"{name}.py": saying(name) for name in "abc"}).disable("b")
+    damage(program.entries_file)
+    program.save("a2")
+    [warning] = warnings()
+    assert "damaged; it is written anew" in warning
+    assert states(program.start({"c.py": BROKEN})) == {"a": "live", "b": "disabled", "c": "stale"}
 
 
 def test_the_damaged_entry_of_a_plugin_that_is_gone_is_removed(program, warnings):
@@ -192,6 +210,12 @@ def test_the_oldest_sources_make_room_within_the_limit(program, monkeypatch, war
     assert "at its limit" in warning
     assert states(program.start({"a.py": BROKEN})) == {"a": "stale", "b": "disabled"}
     assert history()[0]["sha256"] == last
+
+
+def test_the_entries_count_towards_the_limit(program, monkeypatch, warnings):
+    monkeypatch.setattr(pruning, "MAX_BYTES", 20_000)
+    program.start({f"p{number}.py": saying(str(number)) for number in range(40)}).stop()
+    assert len(program.stored_bytes()) <= 22_000 and "at its limit" in warnings()[0]
 
 
 def test_two_copies_of_a_program_do_not_undo_each_other(program):

@@ -60,7 +60,7 @@ class Program:
         start = f'"{name}"\t'.encode()
         lines = self.entries_file.read_bytes().splitlines()
         lines = [start + data if line.startswith(start) else line for line in lines]
-        self.entries_file.write_bytes(b"\n".join(lines))
+        self.entries_file.write_bytes(b"\n".join([*lines, b""]))
 
     def stored_files(self):
         return [path for path in self.state.rglob("*") if path.is_file()]
