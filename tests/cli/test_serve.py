@@ -158,6 +158,21 @@ def test_the_programs_traceback_has_none_of_our_frames(tmp_path, hello, target):
     assert "<hotplug call" in serve(tmp_path, source, target, "--verbose").stderr
 
 
+def test_an_earlier_exception_keeps_the_frames_that_called_the_hook(tmp_path, hello):
+    write(hello, answering("1 / 0"))
+    source = """
+@hotplug.hookpoint(errors='raise')
+def greet(name): ...
+def ask(): greet(1)
+def main():
+    try: ask()
+    except ZeroDivisionError: raise KeyError
+"""
+    lines = serve(tmp_path, source, "app:main").stderr.splitlines()
+    functions = [line.split()[-1] for line in lines if line.startswith("  File")]
+    assert functions == ["main", "ask", "greet", "main"]
+
+
 def test_the_log_stays_on_stderr_whatever_the_program_does(tmp_path):
     source = """
 import logging.config

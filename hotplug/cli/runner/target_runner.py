@@ -158,7 +158,8 @@ def _hide_our_frames() -> None:
     def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
         seen = [error]
         for each in seen:
-            BaseException.with_traceback(each, _user_frames(exceptions.traceback_of(each)))
+            frames = _user_frames(exceptions.traceback_of(each), is_uncaught=each is error)
+            BaseException.with_traceback(each, frames)
             for earlier in (exceptions.cause_of(each), exceptions.context_of(each)):
                 if earlier is not None and id(earlier) not in map(id, seen):
                     seen.append(earlier)
@@ -168,13 +169,16 @@ def _hide_our_frames() -> None:
         sys.excepthook = show
 
 
-def _user_frames(frames: TracebackType | None) -> TracebackType | None:
+def _user_frames(frames: TracebackType | None, is_uncaught: bool) -> TracebackType | None:
+    """An uncaught error has also passed through the script that started hotplug."""
     chain = []
     while frames:
         chain.append(frames)
         frames = frames.tb_next
     ours = [paths.is_machinery(link.tb_frame.f_code.co_filename) for link in chain]
-    for index in reversed(range(ours.index(True) if True in ours else 0, len(chain))):
+    for index in reversed(
+        range(ours.index(True) if is_uncaught and True in ours else 0, len(chain))
+    ):
         link = chain[index]
         if not ours[index]:
             frames = TracebackType(frames, link.tb_frame, link.tb_lasti, link.tb_lineno)
