@@ -9,8 +9,9 @@ With a line for each plugin, a save parses no other's entry, and damage to one l
 
 from __future__ import annotations
 
+import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from hotplug.persistence import entries
 from hotplug.persistence.entries import Damaged, Entry
@@ -34,30 +35,31 @@ class EntriesFile:
         self.exists = data is not None
         self.has_lost_lines = data is not None and not data.endswith(b"\n")
         if data is not None:
-            self._parse(*data.removesuffix(b"\n").split(b"\n"))
+            self._parse(io.BytesIO(data))
 
     @property
     def is_whole(self) -> bool:
         return self.exists and not self.has_lost_lines
 
-    def _parse(self, header: bytes, *lines: bytes) -> None:
+    def _parse(self, lines: Iterator[bytes]) -> None:
         try:
-            if expect(int, (fields := json.loads(header))["version"]) != VERSION:
+            if expect(int, (fields := json.loads(next(lines, b"")))["version"]) != VERSION:
                 raise OtherVersion
             self.serving = expect(dict, fields["serving"])
         except MALFORMED:
             self.has_lost_lines = True
         for line in lines:
-            name, _, entry = line.partition(b"\t")
+            name, _, entry = line.removesuffix(b"\n").partition(b"\t")
             try:
                 self.lines[expect(str, json.loads(name.decode()))] = entry
             except MALFORMED:
                 self.has_lost_lines = True
 
     def render(self) -> bytes:
-        header = json.dumps({"version": VERSION, "serving": self.serving}).encode()
-        lines = (b"%s\t%s" % (json.dumps(name).encode(), it) for name, it in self.lines.items())
-        return b"\n".join([header, *lines, b""])
+        parts = [json.dumps({"version": VERSION, "serving": self.serving}).encode(), b"\n"]
+        for name, line in self.lines.items():
+            parts += json.dumps(name).encode(), b"\t", line, b"\n"
+        return b"".join(parts)
 
     def entry(self, plugin: str) -> Entry:
         """Raises `Damaged`, also if there is none."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import math
 import os
 import re
@@ -59,7 +60,7 @@ def sweep(program: str, spared: Set[str] = frozenset()) -> set[str]:
     """Delete the blobs to which no entry refers, and return their names."""
     folder = os.path.join(program, BLOBS)
     unused = {name for name in os.listdir(folder) if re.fullmatch("[0-9a-f]{64}", name)} - spared
-    for line in _read_entries(program).split(b"\n"):  # One search of it all would hold the GIL.
+    for line in io.BytesIO(_read_entries(program)):  # One search of it all would hold the GIL.
         unused -= entries.digests_in(line)
     for name in unused:
         os.unlink(os.path.join(folder, name))

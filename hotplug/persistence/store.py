@@ -117,8 +117,8 @@ class StateStore(Service):
             contents = {it.sha256: packer.pack(it.units) for it in entry.sources if it.units}
             before = self._known.get(entry.plugin, Entry(entry.plugin, []))
             update.add(before, _outline(entry)._replace(contents=contents), packer.blobs)
-        taken = {name: it._replace(contents={}) for name, it in update.commit(serving).items()}
-        self._known = {name: it for name, it in (self._known | taken).items() if not it.is_empty}
+        known = self._known | update.commit(serving)
+        self._known = {name: entry for name, entry in known.items() if not entry.is_empty}
 
     def _not_stored(self, error: Exception) -> str:
         return f"changes will not outlast a restart: {self._explain(error)}"

@@ -16,6 +16,7 @@ class _Edit(NamedTuple):
 
     before: Entry
     now: Entry
+    """This has no contents, which take far less memory in `line`."""
     old_line: bytes | None
     line: bytes | None
     blobs: set[str]
@@ -32,8 +33,12 @@ class _Edit(NamedTuple):
             stored = entry
         line = None if entry.is_empty else entries.render(entry)
         drops = not stored.contents.keys() <= entry.contents.keys()
-        old_line = file.lines.get(now.plugin)
+        old_line, now = file.lines.get(now.plugin), now._replace(contents={})
         return cls(before, now, old_line, line, entries.digests_in(line or b""), drops)
+
+    def applied_to(self, file: EntriesFile) -> _Edit:
+        contents = entries.parse(self.now.plugin, self.line).contents if self.line else {}
+        return _Edit.of(file, self.before, self.now._replace(contents=contents))
 
 
 class Update:
@@ -87,11 +92,12 @@ class Update:
         if self.failures:
             serving = serving | self._leave_out_sources()
         taken = {name: edit.now for name, edit in self._edits.items()}
-        file = self._rebase()
-        is_listed = file.is_whole and serving.keys() <= file.serving.keys()
+        self._rebase()
+        is_listed = self.stored.is_whole and serving.keys() <= self.stored.serving.keys()
         if self._edits or not is_listed:
             with self._folder.writing():
-                self._write(self._rebase(), serving)
+                self._rebase()
+                self._write(serving)
         return taken
 
     def _leave_out_sources(self) -> dict[str, str]:
@@ -102,22 +108,21 @@ class Update:
         for name in agreement.moving_with(self.failures, steps):
             self.failures.setdefault(name, error)
             before, now = self._edits[name].before, self._edits[name].now
-            overrides = now._replace(history=before.history, contents={})
+            overrides = now._replace(history=before.history)
             self._edits[name] = _Edit.of(self.stored, before, overrides)
         return {name: steps[name][0].short for name in self.failures if name in steps}
 
-    def _rebase(self) -> EntriesFile:
+    def _rebase(self) -> None:
         """Read the file again, and keep the edits that still change it."""
-        file = self._folder.read_for_update()
+        file = self.stored = self._folder.read_for_update()
         for name, edit in list(self._edits.items()):
             if file.lines.get(name) not in (edit.old_line, edit.line):
-                self._edits[name] = _Edit.of(file, edit.before, edit.now)
+                self._edits[name] = edit.applied_to(file)
             if self._edits[name].line == file.lines.get(name):
                 del self._edits[name]
-        return file
 
-    def _write(self, file: EntriesFile, serving: dict[str, str]) -> None:
-        edits = self._edits.values()
+    def _write(self, serving: dict[str, str]) -> None:
+        file, edits = self.stored, self._edits.values()
         for edit in edits:
             file.put(edit.now.plugin, edit.line)
         file.serving = serving

@@ -109,6 +109,7 @@ def test_a_signed_package_with_an_age_file_falls_back(program, site, tmp_path):
     site.sign()
     program.start(**settings)
     assert program.greet() == ["a1", "b1", "confidential"]
+    program.stop()
     assert b"confidential" not in program.stored_bytes()
 
 

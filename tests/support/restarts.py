@@ -1,6 +1,8 @@
 """What the tests of the state folder share."""
 
+import contextlib
 import json
+from pathlib import Path
 
 from support.common import declare_greet, plugin, saying, write
 from support.operating import command
@@ -62,11 +64,12 @@ class Program:
         lines = [start + data if line.startswith(start) else line for line in lines]
         self.entries_file.write_bytes(b"\n".join([*lines, b""]))
 
-    def stored_files(self):
-        return [path for path in self.state.rglob("*") if path.is_file()]
-
     def stored_bytes(self):
-        return b"\n".join(path.read_bytes() for path in self.stored_files())
+        found = []
+        for path in filter(Path.is_file, self.state.rglob("*")):
+            with contextlib.suppress(FileNotFoundError):  # A running host may be storing.
+                found.append(path.read_bytes())
+        return b"\n".join(found)
 
 
 def history(name="a", *more):
