@@ -65,8 +65,9 @@ class Program:
         self.entries_file.write_bytes(b"\n".join([*lines, b""]))
 
     def stored_bytes(self):
+        """Return the entries and the blobs, but not the draft that a writer may be busy with."""
         found = []
-        for path in filter(Path.is_file, self.state.rglob("*")):
+        for path in filter(Path.is_file, self.state.glob("*/**/*")):
             with contextlib.suppress(FileNotFoundError):  # A running host may be storing.
                 found.append(path.read_bytes())
         return b"\n".join(found)
