@@ -60,7 +60,7 @@ def check_state(data: bytes) -> bool:
         entry = state.parse("a", data)
     except state.Damaged:
         return False
-    _check_rejections(entry.rejections)
+    _check_rejections(tuple(each.own for each in entry.rejections))
     assert state.render(state.parse("a", stored := state.render(entry))) == stored
     state.render(state.merged(entry, state.Entry(entry.plugin, []), _ENTRY))
     for packed in entry.contents.values():
@@ -155,7 +155,7 @@ _ENTRY = state.Entry(
     [_SOURCE],
     True,
     state.StoredRollback(_SOURCE, {"a": "2e"}),
-    (_REJECTION,),
+    (state.StoredRejection(_REJECTION, "3d"),),
     {_SOURCE.sha256: {"a": packing.pack_unit(_UNIT, bytes.decode)}},
 )
 _COUNTS = {"version": 1, "counts": [["calls", "a", "greet", 7], ["0.5", "a", "greet", 2.5]]}

@@ -27,6 +27,14 @@ class StoredRollback(NamedTuple):
     """This has the digest that each unit had on disk at the time, or "" if it was absent."""
 
 
+class StoredRejection(NamedTuple):
+    """A rejection of a change to N plugins is in N entries, so its N digests are in one blob."""
+
+    own: Rejection
+    """This has the digest of its own plugin alone."""
+    blob: str
+
+
 class Entry(NamedTuple):
     """What is stored of one plugin. Its sources have no `units`, as `contents` describes those."""
 
@@ -34,7 +42,7 @@ class Entry(NamedTuple):
     history: list[GoodSource]
     is_disabled: bool = False
     rollback: StoredRollback | None = None
-    rejections: tuple[Rejection, ...] = ()
+    rejections: tuple[StoredRejection, ...] = ()
     contents: Mapping[str, Packed] = {}
     """This has the packed units of each source, by the source's digest."""
 
@@ -46,15 +54,11 @@ class Entry(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.history or self.has_overrides)
 
-    @property
-    def sources(self) -> list[GoodSource]:
-        return [self.rollback.source, *self.history] if self.rollback else self.history
-
     def with_history(self, sources: list[GoodSource]) -> Entry:
         """Return this entry with another history, and without the contents that it has lost."""
-        entry = self._replace(history=sources)
-        digests = (each.sha256 for each in entry.sources if each.sha256 in self.contents)
-        return entry._replace(contents={it: self.contents[it] for it in digests})
+        kept = [*sources, self.rollback.source] if self.rollback else sources
+        digests = (each.sha256 for each in kept if each.sha256 in self.contents)
+        return self._replace(history=sources, contents={it: self.contents[it] for it in digests})
 
 
 def merged(stored: Entry, before: Entry, now: Entry) -> Entry:
@@ -62,10 +66,10 @@ def merged(stored: Entry, before: Entry, now: Entry) -> Entry:
 
     So a process cannot undo what another has stored merely by never having heard of it.
     """
-    ended = [each.digests for each in before.rejections if each not in now.rejections]
+    ended = [each.blob for each in before.rejections if each not in now.rejections]
     begun = [each for each in now.rejections if each not in before.rejections]
-    replaced = ended + [each.digests for each in begun]
-    rejections = [each for each in stored.rejections if each.digests not in replaced] + begun
+    replaced = ended + [each.blob for each in begun]
+    rejections = [each for each in stored.rejections if each.blob not in replaced] + begun
     return Entry(
         now.plugin,
         [],
@@ -97,7 +101,7 @@ def render(entry: Entry) -> bytes:
         "history": list(map(_render_source, entry.history)),
         "disabled": entry.is_disabled,
         "rollback": rollback and {"to": _render_source(rollback.source), "over": rollback.over},
-        "rejections": [rejection.as_json() for rejection in entry.rejections],
+        "rejections": [each.own.as_json() | {"blob": each.blob} for each in entry.rejections],
         "contents": entry.contents,
     }
     return json.dumps(content, sort_keys=True).encode()
@@ -112,7 +116,7 @@ def parse(plugin: str, data: bytes) -> Entry:
             [_parse_source(plugin, each) for each in expect(list, content["history"])],
             expect(bool, content["disabled"]),
             _parse_rollback(plugin, content["rollback"]),
-            tuple(map(Rejection.from_json, expect(list, content["rejections"]))),
+            tuple(map(_parse_rejection, expect(list, content["rejections"]))),
             expect(dict, content["contents"]),
         )
     except MALFORMED:
@@ -130,7 +134,7 @@ def _render_source(source: GoodSource) -> dict[str, Any]:
 
 
 def _parse_source(plugin: str, fields: dict[str, Any]) -> GoodSource:
-    digests, time = _parse_digests(fields["units"]), fields["time"]
+    digests, time = parse_digests(fields["units"]), fields["time"]
     if plugin not in digests:
         raise ValueError
     whole, own = expect(str, fields["sha256"]), expect(str, fields["plugin_sha256"])
@@ -140,8 +144,12 @@ def _parse_source(plugin: str, fields: dict[str, Any]) -> GoodSource:
 def _parse_rollback(plugin: str, fields: dict[str, Any] | None) -> StoredRollback | None:
     if fields is None:
         return None
-    return StoredRollback(_parse_source(plugin, fields["to"]), _parse_digests(fields["over"]))
+    return StoredRollback(_parse_source(plugin, fields["to"]), parse_digests(fields["over"]))
 
 
-def _parse_digests(fields: dict[str, Any]) -> dict[str, str]:
+def _parse_rejection(fields: dict[str, Any]) -> StoredRejection:
+    return StoredRejection(Rejection.from_json(fields), expect(str, fields["blob"]))
+
+
+def parse_digests(fields: dict[str, Any]) -> dict[str, str]:
     return {name: expect(str, digest) for name, digest in fields.items()}

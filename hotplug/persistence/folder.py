@@ -2,7 +2,7 @@
 
     lock, draft             one writer at a time, and the file that it is writing
     PROGRAM/entries         the entry of each plugin
-    PROGRAM/blobs/SHA256    the bytes of one file of a source, or of a signature
+    PROGRAM/blobs/SHA256    the bytes of one file of a source, a signature, or a rejection's digests
 
 Each file appears in one step, and blobs come before the entries that refer to them. So whenever a
 writer is killed or the disk is full, what is stored is whole, and readers need no lock.

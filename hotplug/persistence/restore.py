@@ -8,6 +8,7 @@ from hotplug.base import log
 from hotplug.base.text import some
 from hotplug.host.engine import Engine, Service
 from hotplug.host.state import history
+from hotplug.host.state.overrides import Rejection
 from hotplug.persistence import fallback
 from hotplug.persistence.entries import Entry
 from hotplug.persistence.rollbacks import Rollbacks
@@ -39,25 +40,30 @@ class Restore(Service):
                 sources = history.joined(entry.history, record.good if record else [])
                 state.set_history(entry.plugin, sources)
                 self._histories[entry.plugin] = sources
-        for entry in found:
-            if inherited is None:
+        if inherited is None:
+            self._restore_rejections(self._store.rejections_in(found))
+            for entry in found:
                 self._restore_overrides(entry)
-                continue
-            if entry.rollback and inherited.get(entry.plugin, "disabled") != "disabled":
-                # Signed and encrypted source is not in the orders file that workers share.
-                self._rollbacks.restore(entry.plugin, entry.rollback)
-            self._store.take_as_stored(entry.plugin)
+        else:
+            for entry in found:
+                if entry.rollback and inherited.get(entry.plugin, "disabled") != "disabled":
+                    # Signed and encrypted source is not in the orders file that workers share.
+                    self._rollbacks.restore(entry.plugin, entry.rollback)
+            self._store.take_as_stored([entry.plugin for entry in found])
         if self.postpones_changes:
             self._hold_back_changes(fallback.consistent(state, self._histories))
             if served_last is not None and inherited is None:
                 self._postpone_new(served_last)
 
+    def _restore_rejections(self, rejections: list[Rejection]) -> None:
+        state = self._state
+        state.follow_resources(set[str]().union(*(each.digests for each in rejections)))
+        with state.lock:
+            for rejection in rejections:
+                state.overrides.reject(rejection)
+
     def _restore_overrides(self, entry: Entry) -> None:
         name, state = entry.plugin, self._state
-        for rejection in entry.rejections:
-            state.follow_resources(rejection.digests)
-            with state.lock:
-                state.overrides.reject(rejection)
         if entry.is_disabled:
             log.info(f"{name}: still disabled; `hotplug enable {name}` loads it")
             with state.lock:

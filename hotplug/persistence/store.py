@@ -10,11 +10,13 @@ from hotplug.base.errors import HotplugError
 from hotplug.base.text import some
 from hotplug.host.engine import Engine, HostPhase, Service
 from hotplug.host.state.history import GoodSource
+from hotplug.host.state.overrides import Rejection
 from hotplug.persistence import agreement, private_files, pruning, stored_source
 from hotplug.persistence.entries import Damaged, Entry, StoredRollback
 from hotplug.persistence.entries_file import EntriesFile, OtherVersion
 from hotplug.persistence.folder import StateFolder
 from hotplug.persistence.saver import Saver
+from hotplug.persistence.snapshot import Snapshot
 from hotplug.persistence.update import Update
 from hotplug.sources.unit import Unit
 
@@ -69,21 +71,24 @@ class StateStore(Service):
             return found, None
         return found, file.serving.keys() if file.exists else None
 
-    def take_as_stored(self, plugin: str) -> None:
-        """Leave what a worker has inherited to the process that it came from."""
-        self._known[plugin] = _outline(self._describe(plugin))
+    def rejections_in(self, found: list[Entry]) -> list[Rejection]:
+        """Return these entries' rejections, each with all its digests."""
+        stored = [each for entry in found for each in entry.rejections]
+        digests = {}
+        for blob in {each.blob for each in stored}:
+            try:
+                digests[blob] = stored_source.unpack_digests(self._folder.read_blob(blob))
+            except _UNUSABLE as error:
+                self._saver.warn(f"starting without a stored rejection: {self._explain(error)}")
+        return [it.own._replace(digests=digests[it.blob]) for it in stored if it.blob in digests]
 
-    def _describe(self, plugin: str) -> Entry:
-        """Return a plugin's entry as it is now. Its sources still have their units."""
-        overrides = self._state.overrides
-        with self._state.lock:
-            rollback = self.waiting.get(plugin)
-            if rolled_back := overrides.rollback_of(plugin):
-                over = {name: it.sha256 if it else "" for name, it in rolled_back.over.items()}
-                rollback = StoredRollback(GoodSource.of(plugin, rolled_back.units), over)
-            record, rejections = self._state.records.get(plugin), overrides.rejections_of(plugin)
-            history = record.good if record else []
-            return Entry(plugin, history, overrides.is_disabled(plugin), rollback, rejections)
+    def take_as_stored(self, plugins: list[str]) -> None:
+        """Leave what a worker has inherited to the process that it came from."""
+        packer, snapshots = stored_source.Packer([]), list(map(self._snapshot, plugins))
+        self._known |= {each.plugin: each.as_entry(packer) for each in snapshots}
+
+    def _snapshot(self, plugin: str) -> Snapshot:
+        return Snapshot.of(self._state, plugin, self.waiting.get(plugin))
 
     def _save(self) -> dict[str, str]:
         """Store all changes as of one moment, and return a message for each that has failed."""
@@ -102,21 +107,21 @@ class StateStore(Service):
                 return {}  # The stop has emptied the state.
             if not update.stored.is_whole:
                 names = names.union(state.records, self._known)
-            described = [self._describe(name) for name in names]
+            snapshots = list(map(self._snapshot, names))
             last = {n: it.good[-1] for n, it in state.records.items() if it.live and it.good}
         try:
-            self._apply(update, described, {name: source.short for name, source in last.items()})
+            self._apply(update, snapshots, {name: source.short for name, source in last.items()})
         except _UNUSABLE as error:
             return dict.fromkeys(names, self._not_stored(error))
         return {name: self._not_stored(error) for name, error in update.failures.items()}
 
-    def _apply(self, update: Update, described: list[Entry], serving: dict[str, str]) -> None:
+    def _apply(self, update: Update, snapshots: list[Snapshot], serving: dict[str, str]) -> None:
         packer = stored_source.Packer([folder.path for folder in self._engine.catalog.folders])
-        for entry in sorted(described, key=lambda it: it.plugin):
+        for snapshot in sorted(snapshots, key=lambda it: it.plugin):
             self._saver.note_progress()
-            contents = {it.sha256: packer.pack(it.units) for it in entry.sources if it.units}
-            before = self._known.get(entry.plugin, Entry(entry.plugin, []))
-            update.add(before, _outline(entry)._replace(contents=contents), packer.blobs)
+            before = self._known.get(snapshot.plugin, Entry(snapshot.plugin, []))
+            now = snapshot.as_entry(packer)._replace(contents=snapshot.contents(packer))
+            update.add(before, now, packer.blobs)
         known = self._known | update.commit(serving)
         self._known = {name: entry for name, entry in known.items() if not entry.is_empty}
 
@@ -152,12 +157,3 @@ class StateStore(Service):
         if isinstance(error, pruning.Full):
             return f"{cause}; delete from it the programs that no longer run"
         return f"{cause}; check --state-dir, its permissions and the free space"
-
-
-def _outline(entry: Entry) -> Entry:
-    """Return an entry without the units of its sources, so that it keeps none in memory."""
-    rollback = entry.rollback
-    return entry._replace(
-        history=[each._replace(units={}) for each in entry.history],
-        rollback=rollback and rollback._replace(source=rollback.source._replace(units={})),
-    )

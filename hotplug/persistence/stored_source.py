@@ -1,12 +1,14 @@
-"""Puts a source's units into an entry, and makes loadable units of them again."""
+"""Puts sources and rejections into an entry and its blobs, and makes them whole again."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 
 from hotplug.base.errors import HotplugError
 from hotplug.base.files import is_inside
-from hotplug.persistence.entries import Damaged
+from hotplug.host.state.overrides import Rejection
+from hotplug.persistence.entries import Damaged, StoredRejection, parse_digests
 from hotplug.sources import packing
 from hotplug.sources.catalog import Catalog
 from hotplug.sources.encryption.decrypt import decrypted
@@ -21,11 +23,19 @@ class Packer:
         self._folders = folders
         self.blobs: dict[str, bytes] = {}
         self._digests: dict[int, str] = {}
+        """This is keyed by `id`, so the caller must hold on to what it has packed."""
 
     def pack(self, units: dict[str, Unit]) -> Packed:
         """Installed code is left out: it may not fit the rest of a later run's environment."""
         own = filter(self._is_in_folder, units.values())
         return {unit.name: packing.pack_unit(unit, self._pack_bytes) for unit in own}
+
+    def pack_rejection(self, rejection: Rejection) -> StoredRejection:
+        digests = rejection.digests
+        if id(digests) not in self._digests:
+            self._digests[id(digests)] = self._add(json.dumps(digests, sort_keys=True).encode())
+        own = rejection._replace(digests={rejection.plugin: digests[rejection.plugin]})
+        return StoredRejection(own, self._digests[id(digests)])
 
     def _is_in_folder(self, unit: Unit) -> bool:
         if unit.is_resource:
@@ -34,9 +44,20 @@ class Packer:
 
     def _pack_bytes(self, data: bytes) -> str:
         if id(data) not in self._digests:
-            digest = self._digests[id(data)] = hashlib.sha256(data).hexdigest()
-            self.blobs.setdefault(digest, data)
+            self._digests[id(data)] = self._add(data)
         return self._digests[id(data)]
+
+    def _add(self, data: bytes) -> str:
+        self.blobs.setdefault(digest := hashlib.sha256(data).hexdigest(), data)
+        return digest
+
+
+def unpack_digests(blob: bytes) -> dict[str, str]:
+    """Return the digests of a rejection. Raises `Damaged`."""
+    try:
+        return parse_digests(json.loads(blob))
+    except packing.MALFORMED:
+        raise Damaged from None
 
 
 def unpack(contents: Packed, read_blob: UnpackBytes) -> list[tuple[Unit, bool]]:

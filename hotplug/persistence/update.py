@@ -17,7 +17,8 @@ class _Edit(NamedTuple):
     before: Entry
     now: Entry
     """This has no contents, which take far less memory in `line`."""
-    old_line: bytes | None
+    old_hash: int
+    """This is the `hash` of the line that it replaces, or of `None`."""
     line: bytes | None
     blobs: set[str]
     """The new line refers to these."""
@@ -33,8 +34,8 @@ class _Edit(NamedTuple):
             stored = entry
         line = None if entry.is_empty else entries.render(entry)
         drops = not stored.contents.keys() <= entry.contents.keys()
-        old_line, now = file.lines.get(now.plugin), now._replace(contents={})
-        return cls(before, now, old_line, line, entries.digests_in(line or b""), drops)
+        old_hash, now = hash(file.lines.get(now.plugin)), now._replace(contents={})
+        return cls(before, now, old_hash, line, entries.digests_in(line or b""), drops)
 
     def applied_to(self, file: EntriesFile) -> _Edit:
         contents = entries.parse(self.now.plugin, self.line).contents if self.line else {}
@@ -62,12 +63,13 @@ class Update:
         """Take in what has changed between `before` and `now`. `blobs` has the bytes of `now`."""
         edit = self._edits[now.plugin] = _Edit.of(self.stored, before, now)
         needed = {it: blobs[it] for it in edit.blobs if it in blobs}
-        growth = max(len(edit.line or b"") - len(edit.old_line or b""), 0)
+        growth = max(len(edit.line or b"") - len(self.stored.lines.get(now.plugin, b"")), 0)
         if lacking := {it: data for it, data in needed.items() if not self._folder.is_intact(it)}:
             # Waiting for the disk is slow, and a power cut takes nothing from a plugin that is new.
-            is_durable = edit.old_line is not None or now.has_overrides
+            is_durable = now.plugin in self.stored.lines or now.has_overrides
             if error := self._write_blobs(lacking, growth, is_durable):
                 self.failures[now.plugin] = error
+                self._blobs |= {it.blob: blobs[it.blob] for it in now.rejections}
                 return
         self._blobs |= needed
         self._growth += growth
@@ -114,9 +116,10 @@ class Update:
 
     def _rebase(self) -> None:
         """Read the file again, and keep the edits that still change it."""
+        del self.stored  # It may be large.
         file = self.stored = self._folder.read_for_update()
         for name, edit in list(self._edits.items()):
-            if file.lines.get(name) not in (edit.old_line, edit.line):
+            if hash(file.lines.get(name)) not in (edit.old_hash, hash(edit.line)):
                 self._edits[name] = edit.applied_to(file)
             if self._edits[name].line == file.lines.get(name):
                 del self._edits[name]

@@ -98,6 +98,31 @@ def test_a_reload_that_does_not_fit_is_stored_for_none_of_its_plugins(program, m
     assert program.greet() == ["old", "old", "second"]
 
 
+def reject_helper(program, importers):
+    files = {f"p{number}.py": USING for number in range(importers)} | {"_words.py": "WORD = 'old'"}
+    host = program.start(files, canary=0.1)
+    host.write("_words.py", "WORD = 'new'")
+    host.rollback("p0")  # This rejects the candidate.
+    program.stop()
+
+
+def test_the_digests_of_a_rejected_helpers_importers_are_stored_once(program):
+    reject_helper(program, 30)
+    assert program.entries_file.read_text().count('"p29": ') < 5
+    assert set(states(program.start()).values()) == {"stale"}
+    assert program.greet() == ["old"] * 30
+
+
+def test_a_rejection_whose_digests_are_damaged_costs_one_warning(program, logged):
+    reject_helper(program, 2)
+    [rejection] = program.stored()["p0"]["rejections"]
+    (program.entries_file.with_name("blobs") / rejection["blob"]).write_text("{}")
+    program.start()
+    program.start()
+    assert program.greet() == ["new", "new"]
+    assert len(mentions(logged, "starting without a stored rejection")) == 1
+
+
 def test_a_source_with_no_room_keeps_no_other_from_being_stored(program, monkeypatch, logged):
     monkeypatch.setattr(pruning, "MAX_BYTES", 100_000)
     program.start(FILES | {"ab.py": saying("large") + "#" * 100_000})
