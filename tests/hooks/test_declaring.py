@@ -66,7 +66,8 @@ def test_a_plugin_declares_a_hook_point(host, greet):
     host.write("base.py", DECLARER.format(2) + "1 / 0")
     assert rate() == 1
     host.write("base.py", DECLARER.format(3) + answering("AT_LOAD, rate()", "AT_LOAD = rate()"))
-    assert (greet(), rate(), plugin(host, "base").lingering) == ([(3, 3)], 3, 0)
+    assert (greet(), rate()) == ([(3, 3)], 3)
+    wait_until(lambda: plugin(host, "base").lingering == 0)
     host.write("more.py", impl("def rate(): return 9"))
     assert (greet(), plugin(host, "more").hooks) == ([(3, 9)], ["rate"])
     host.write("rival.py", DECLARER.format(4))

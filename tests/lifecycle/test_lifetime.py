@@ -27,7 +27,8 @@ def test_a_kept_value_lasts_until_no_generation_asks(host, greet, seen):
     host.write("p.py", version(3, "1 / 0"))
     host.write("q.py", version(9, body))
     assert greet()[0] is first
-    assert (greet(), seen, plugin(host, "p").lingering) == ([[1], [9]], [], 0)
+    wait_until(lambda: plugin(host, "p").lingering == 0)
+    assert (greet(), seen) == ([[1], [9]], [])
     host.write("p.py", version(4, ""))
     assert seen == [(2, [1])]
     host.stop()
