@@ -51,8 +51,8 @@ def check_entries(data: bytes) -> bool:
     except OtherVersion:
         return False
     again = EntriesFile(file.render())
-    assert again.lines == file.lines and not again.has_lost_lines
-    return not file.has_lost_lines
+    assert again.lines == file.lines and again.is_whole
+    return bool(file.lines)
 
 
 def check_state(data: bytes) -> bool:

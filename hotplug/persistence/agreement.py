@@ -7,20 +7,15 @@ from collections.abc import Iterable, Mapping
 from hotplug.host.state.history import GoodSource
 from hotplug.persistence.entries import Entry
 
-Step = tuple[GoodSource, GoodSource]
-"""A plugin goes from the one source to the other."""
+Sources = Mapping[str, GoodSource]
 
 
-def moving_with(plugins: Iterable[str], steps: Mapping[str, Step]) -> set[str]:
-    """Return these plugins, and all whose steps change a helper that one of theirs changes."""
-    changed = {
-        name: {unit for unit, digest in new.digests.items() if old.digests.get(unit) != digest}
-        for name, (old, new) in steps.items()
-    }
+def going_along(plugins: Iterable[str], to: Sources, otherwise: Sources) -> set[str]:
+    """Return these plugins and all that must go `to` a source with them, or else would disagree."""
     found = latest = set(plugins)
     while latest:
-        units = set[str]().union(*(changed.get(name, ()) for name in latest))
-        latest = {name for name, own in changed.items() if not own.isdisjoint(units)} - found
+        fixed = dict(pair for name in latest & to.keys() for pair in to[name].digests.items())
+        latest = {name for name, it in otherwise.items() if _disagreements(it, fixed)} - found
         found = found | latest
     return found
 
@@ -30,17 +25,17 @@ def restored(found: list[Entry], serving: Mapping[str, str]) -> list[Entry]:
 
     Processes skip different saves and store at their own pace, so their changes need not agree.
     """
-    steps = {
-        entry.plugin: (entry.history[-1], source)
-        for entry in found
-        for source in entry.history
-        if source.short == serving.get(entry.plugin)
-    }
-    last = {name: source.digests for name, (source, _) in steps.items()}
-    one_of_each = dict(pair for digests in last.values() for pair in digests.items())
-    disputed = {u for it in last.values() for u, digest in it.items() if one_of_each[u] != digest}
-    moved = moving_with((name for name, it in last.items() if not disputed.isdisjoint(it)), steps)
-    return [_ending_in(steps[it.plugin][1], it) if it.plugin in moved else it for it in found]
+    served = {e.plugin: it for e in found for it in e.history if it.short == serving.get(e.plugin)}
+    last = {entry.plugin: entry.history[-1] for entry in found if entry.plugin in served}
+    one_of_each = dict(pair for source in last.values() for pair in source.digests.items())
+    disputed = {unit for source in last.values() for unit in _disagreements(source, one_of_each)}
+    users = (name for name, source in last.items() if not disputed.isdisjoint(source.digests))
+    moved = going_along(users, served, last)
+    return [_ending_in(served[it.plugin], it) if it.plugin in moved else it for it in found]
+
+
+def _disagreements(source: GoodSource, digests: Mapping[str, str]) -> list[str]:
+    return [unit for unit, digest in source.digests.items() if digests.get(unit, digest) != digest]
 
 
 def _ending_in(source: GoodSource, entry: Entry) -> Entry:

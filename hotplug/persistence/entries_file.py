@@ -1,6 +1,6 @@
 """The file that has all of a program's entries, so that a reload of several is stored in one step.
 
-    {"version": 1, "serving": {"PLUGIN": "SHORT SHA256", ...}}
+    {"version": 1, "id": "...", "crc32": OF THE REST, "serving": {"PLUGIN": "SHORT SHA256", ...}}
     "PLUGIN"<tab>{the entry}
     ...
 
@@ -9,9 +9,13 @@ With a line for each plugin, a save parses no other's entry, and damage to one l
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import json
-from collections.abc import Iterator, Mapping
+import os
+import zlib
+from collections.abc import Mapping
 
 from hotplug.persistence import entries
 from hotplug.persistence.entries import Damaged, Entry
@@ -31,35 +35,35 @@ class EntriesFile:
         self.serving: Mapping[str, str] = {}
         """This is what served in the process that wrote last, at one moment."""
         self.lines: dict[str, bytes] = {}
-        self.size = len(data or b"")
-        self.exists = data is not None
-        self.has_lost_lines = data is not None and not data.endswith(b"\n")
+        self.size, self.exists, self.is_whole = len(data or b""), data is not None, False
+        self.id = os.urandom(8).hex()
+        """A file that is written anew gets another, so each process knows to store all again."""
         if data is not None:
-            self._parse(io.BytesIO(data))
+            self._parse_header((stream := io.BytesIO(data)).readline(), data)
+            for line in stream:
+                name, _, entry = line.removesuffix(b"\n").partition(b"\t")
+                with contextlib.suppress(*MALFORMED):
+                    self.lines[expect(str, json.loads(name.decode()))] = entry
 
     @property
-    def is_whole(self) -> bool:
-        return self.exists and not self.has_lost_lines
+    def is_damaged(self) -> bool:
+        return self.exists and not self.is_whole
 
-    def _parse(self, lines: Iterator[bytes]) -> None:
-        try:
-            if expect(int, (fields := json.loads(next(lines, b"")))["version"]) != VERSION:
+    def _parse_header(self, header: bytes, data: bytes) -> None:
+        with contextlib.suppress(*MALFORMED):
+            if expect(int, (fields := json.loads(header))["version"]) != VERSION:
                 raise OtherVersion
             self.serving = expect(dict, fields["serving"])
-        except MALFORMED:
-            self.has_lost_lines = True
-        for line in lines:
-            name, _, entry = line.removesuffix(b"\n").partition(b"\t")
-            try:
-                self.lines[expect(str, json.loads(name.decode()))] = entry
-            except MALFORMED:
-                self.has_lost_lines = True
+            if fields["crc32"] == zlib.crc32(memoryview(data)[len(header) :]):
+                self.id, self.is_whole = expect(str, fields["id"]), True
 
     def render(self) -> bytes:
-        parts = [json.dumps({"version": VERSION, "serving": self.serving}).encode(), b"\n"]
+        parts: list[bytes] = []
         for name, line in self.lines.items():
             parts += json.dumps(name).encode(), b"\t", line, b"\n"
-        return b"".join(parts)
+        crc32 = functools.reduce(lambda so_far, part: zlib.crc32(part, so_far), parts, 0)
+        header = {"version": VERSION, "id": self.id, "crc32": crc32, "serving": self.serving}
+        return b"".join([json.dumps(header).encode(), b"\n", *parts])
 
     def entry(self, plugin: str) -> Entry:
         """Raises `Damaged`, also if there is none."""

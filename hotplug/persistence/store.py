@@ -33,6 +33,8 @@ class StateStore(Service):
         self._saver = Saver(engine, self._save)
         self._known: dict[str, Entry] = {}
         """This has each entry as this process last saw or left it. Only changes are written."""
+        self._file_id: str | None = None
+        """`_known` describes the file with this id."""
         self.waiting: dict[str, StoredRollback] = {}
         """These rollbacks stay stored while their plugins' files are absent."""
         self._at_start: EntriesFile | None = None
@@ -63,9 +65,9 @@ class StateStore(Service):
                 damaged.append(plugin)
         found = agreement.restored(found, file.serving)
         self._known = {entry.plugin: entry for entry in found}
-        if damaged or file.has_lost_lines:
-            whose = "some plugins" if file.has_lost_lines else some(damaged)
-            lost = f"the stored history and overrides of {whose}"
+        self._file_id = file.id
+        if damaged or file.is_damaged:
+            lost = f"the stored history and overrides of {some(damaged) or 'some plugins'}"
             self._saver.warn(f"starting without {lost}: {self._explain(Damaged())}")
             self._saver.note(damaged)
             return found, None
@@ -80,7 +82,15 @@ class StateStore(Service):
                 digests[blob] = stored_source.unpack_digests(self._folder.read_blob(blob))
             except _UNUSABLE as error:
                 self._saver.warn(f"starting without a stored rejection: {self._explain(error)}")
+                if not isinstance(error, Damaged | FileNotFoundError):
+                    self._leave_stored(blob)
         return [it.own._replace(digests=digests[it.blob]) for it in stored if it.blob in digests]
+
+    def _leave_stored(self, blob: str) -> None:
+        """Only what this process has known and has lost is removed. A later start may read this."""
+        for name, entry in self._known.items():
+            others = tuple(each for each in entry.rejections if each.blob != blob)
+            self._known[name] = entry._replace(rejections=others)
 
     def take_as_stored(self, plugins: list[str]) -> None:
         """Leave what a worker has inherited to the process that it came from."""
@@ -97,22 +107,25 @@ class StateStore(Service):
             update = Update(self._folder)
         except _UNUSABLE as error:
             return dict.fromkeys(self._saver.take(), self._not_stored(error))
-        if update.stored.has_lost_lines:
+        if update.stored.is_damaged:
             anew = "it is written anew from what this process knows"
             self._saver.warn(f"{self._explain(Damaged())}; {anew}")
-        state = self._state
+        state, is_another_file = self._state, update.stored.id != self._file_id
         with state.lock:
             names = self._saver.take()
             if self._engine.phase is HostPhase.STOPPED:
                 return {}  # The stop has emptied the state.
-            if not update.stored.is_whole:
+            if is_another_file:
                 names = names.union(state.records, self._known)
+                self._known = {name: Entry(name, it.history) for name, it in self._known.items()}
             snapshots = list(map(self._snapshot, names))
             last = {n: it.good[-1] for n, it in state.records.items() if it.live and it.good}
         try:
             self._apply(update, snapshots, {name: source.short for name, source in last.items()})
         except _UNUSABLE as error:
             return dict.fromkeys(names, self._not_stored(error))
+        if is_another_file:
+            self._file_id = update.stored.id
         return {name: self._not_stored(error) for name, error in update.failures.items()}
 
     def _apply(self, update: Update, snapshots: list[Snapshot], serving: dict[str, str]) -> None:
@@ -122,7 +135,8 @@ class StateStore(Service):
             before = self._known.get(snapshot.plugin, Entry(snapshot.plugin, []))
             now = snapshot.as_entry(packer)._replace(contents=snapshot.contents(packer))
             update.add(before, now, packer.blobs)
-        known = self._known | update.commit(serving)
+        update.commit(serving)
+        known = self._known | update.taken
         self._known = {name: entry for name, entry in known.items() if not entry.is_empty}
 
     def _not_stored(self, error: Exception) -> str:

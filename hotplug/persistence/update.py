@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -56,11 +57,25 @@ class Update:
         """The lines will take this many more bytes."""
         self._refused: tuple[int, OSError] | None = None
         """No room was found for this many bytes, and it is slow to look again."""
+        self._before: dict[str, Entry] = {}
+        self.taken: dict[str, Entry] = {}
+        """After the commit, this has each entry as far as it has been dealt with."""
         self.failures: dict[str, OSError] = {}
         """Of these plugins only the overrides are stored: there may be room for a command."""
 
     def add(self, before: Entry, now: Entry, blobs: Mapping[str, bytes]) -> None:
         """Take in what has changed between `before` and `now`. `blobs` has the bytes of `now`."""
+        self._before[now.plugin], self.taken[now.plugin] = before, now._replace(contents={})
+        if error := self._add(before, now, blobs):
+            # What does not fit may be a source that has since been replaced.
+            line = self.stored.lines.get(now.plugin, b"")
+            earlier = [each for each in now.history[:-1] if each.sha256.encode() in line]
+            shorter = now.with_history(earlier + now.history[-1:])
+            if shorter.history == now.history or self._add(before, shorter, blobs):
+                self.failures[now.plugin] = error
+                self._blobs |= {it.blob: blobs[it.blob] for it in now.rejections}
+
+    def _add(self, before: Entry, now: Entry, blobs: Mapping[str, bytes]) -> OSError | None:
         edit = self._edits[now.plugin] = _Edit.of(self.stored, before, now)
         needed = {it: blobs[it] for it in edit.blobs if it in blobs}
         growth = max(len(edit.line or b"") - len(self.stored.lines.get(now.plugin, b"")), 0)
@@ -68,11 +83,10 @@ class Update:
             # Waiting for the disk is slow, and a power cut takes nothing from a plugin that is new.
             is_durable = now.plugin in self.stored.lines or now.has_overrides
             if error := self._write_blobs(lacking, growth, is_durable):
-                self.failures[now.plugin] = error
-                self._blobs |= {it.blob: blobs[it.blob] for it in now.rejections}
-                return
+                return error
         self._blobs |= needed
         self._growth += growth
+        return None
 
     def _write_blobs(self, blobs: dict[str, bytes], more: int, is_durable: bool) -> OSError | None:
         size = sum(map(len, blobs.values())) + more + self._growth
@@ -89,30 +103,40 @@ class Update:
                 return error.with_traceback(None)
         return None
 
-    def commit(self, serving: dict[str, str]) -> dict[str, Entry]:
-        """Write the entries, and return each as far as it has been stored."""
+    def commit(self, serving: dict[str, str]) -> None:
+        try:
+            self._commit(serving)
+        except OSError as error:
+            moved = [
+                name for name, it in self._edits.items() if it.before.history != it.now.history
+            ]
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not moved:
+                raise
+            self.failures |= dict.fromkeys(moved, error.with_traceback(None))
+            self.stored = self._folder.read_for_update()
+            self._commit(serving)  # The new blobs have taken the room that the entries need.
+
+    def _commit(self, serving: dict[str, str]) -> None:
         if self.failures:
             serving = serving | self._leave_out_sources()
-        taken = {name: edit.now for name, edit in self._edits.items()}
         self._rebase()
         is_listed = self.stored.is_whole and serving.keys() <= self.stored.serving.keys()
         if self._edits or not is_listed:
             with self._folder.writing():
                 self._rebase()
                 self._write(serving)
-        return taken
 
     def _leave_out_sources(self) -> dict[str, str]:
         """A reload is stored for all its plugins or for none. Return the sources that stay last."""
-        moved = (it for it in self._edits.values() if it.before.history and it.now.history)
-        steps = {it.now.plugin: (it.before.history[-1], it.now.history[-1]) for it in moved}
+        old = {name: it.history[-1] for name, it in self._before.items() if it.history}
+        new = {name: it.history[-1] for name, it in self.taken.items() if it.history}
         error = next(iter(self.failures.values()))
-        for name in agreement.moving_with(self.failures, steps):
+        for name in agreement.going_along(self.failures, old, new):
             self.failures.setdefault(name, error)
-            before, now = self._edits[name].before, self._edits[name].now
-            overrides = now._replace(history=before.history)
-            self._edits[name] = _Edit.of(self.stored, before, overrides)
-        return {name: steps[name][0].short for name in self.failures if name in steps}
+            before = self._before[name]
+            self.taken[name] = self.taken[name]._replace(history=before.history)
+            self._edits[name] = _Edit.of(self.stored, before, self.taken[name])
+        return {name: old[name].short for name in self.failures if name in old}
 
     def _rebase(self) -> None:
         """Read the file again, and keep the edits that still change it."""

@@ -98,6 +98,27 @@ def test_a_reload_that_does_not_fit_is_stored_for_none_of_its_plugins(program, m
     assert program.greet() == ["old", "old", "second"]
 
 
+@pytest.mark.parametrize("large", [USING, saying("no import")], ids=["imports", "stops importing"])
+def test_no_new_importer_is_stored_ahead_of_the_others(program, monkeypatch, large):
+    monkeypatch.setattr(pruning, "MAX_BYTES", 100_000)
+    (host := program.start(FILES)).sync()
+    write(program.folder / "a.py", large + "#" * 100_000)
+    host.write("_words.py", "WORD = 'new'")
+    host.write("d.py", USING)
+    host = program.start({"a.py": BROKEN, "b.py": BROKEN})
+    assert program.greet()[:2] == ["old", "old"]
+
+
+def test_a_source_that_did_not_fit_holds_nothing_back_once_it_is_replaced(program, monkeypatch):
+    monkeypatch.setattr(pruning, "MAX_BYTES", 100_000)
+    (host := program.start(FILES)).sync()
+    host.write("a.py", USING + "#" * 100_000)
+    host.write("a.py", f"{USING}\nN = 1")
+    host.write("_words.py", "WORD = 'new'")
+    program.start({"b.py": BROKEN})
+    assert program.greet() == ["new", "new"] and len(history("a")) == 3
+
+
 def reject_helper(program, importers):
     files = {f"p{number}.py": USING for number in range(importers)} | {"_words.py": "WORD = 'old'"}
     host = program.start(files, canary=0.1)
@@ -121,6 +142,15 @@ def test_a_rejection_whose_digests_are_damaged_costs_one_warning(program, logged
     program.start()
     assert program.greet() == ["new", "new"]
     assert len(mentions(logged, "starting without a stored rejection")) == 1
+
+
+def test_a_rejection_that_cannot_be_read_for_once_stays_stored(program):
+    reject_helper(program, 2)
+    [rejection] = program.stored()["p0"]["rejections"]
+    (blob := program.entries_file.with_name("blobs") / rejection["blob"]).chmod(0o666)
+    program.start().stop()
+    blob.chmod(0o600)
+    assert program.stored()["p0"]["rejections"] == [rejection]
 
 
 def test_a_source_with_no_room_keeps_no_other_from_being_stored(program, monkeypatch, logged):

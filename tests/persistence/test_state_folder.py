@@ -1,5 +1,6 @@
 """The folder itself: who may have written it, damage, its size, and several writers."""
 
+import errno
 import gc
 import json
 import os
@@ -103,9 +104,11 @@ def test_a_line_that_is_lost_costs_one_warning_and_no_other_line(program, warnin
     [
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes().partition(b'\n"b"')[0]),
+        lambda path: path.write_bytes(path.read_bytes().partition(b'"b"\t')[0]),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"true", b"t#ue")),
         lambda path: path.chmod(0o660),
     ],
-    ids=["emptied", "cut short", "not trusted"],
+    ids=["emptied", "cut short", "cut after a line", "altered", "not trusted"],
 )
 def test_a_running_program_writes_a_damaged_file_anew(program, warnings, damage):
     program.start({f"{name}.py": saying(name) for name in "abc"}).disable("b")
@@ -114,6 +117,35 @@ def test_a_running_program_writes_a_damaged_file_anew(program, warnings, damage)
     [warning] = warnings()
     assert "damaged; it is written anew" in warning
     assert states(program.start({"c.py": BROKEN})) == {"a": "live", "b": "disabled", "c": "stale"}
+
+
+def test_each_process_adds_its_part_to_a_file_that_was_written_anew(program):
+    first = program.start({"a.py": saying("a"), "b.py": saying("b")})
+    (second := program.make_host(state_dir=program.state, control=False).start()).sync()
+    first.disable("b")
+    program.entries_file.write_text("")
+    second.write("a.py", saying("a2"))
+    second.stop()
+    first.sync()  # It takes in the save, and so has a change to store.
+    assert states(program.start()) == {"a": "live", "b": "disabled"}
+
+
+def test_a_command_is_stored_if_a_source_would_leave_no_room_for_the_entries(program, monkeypatch):
+    program.start({"a.py": saying("a"), "b.py": saying("b")}).sync()
+    real = os.fsync
+
+    def fsync(file):
+        sizes = (path.stat().st_size for path in program.state.rglob("*") if path.is_file())
+        if sum(sizes) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(file)
+
+    room = len(program.stored_bytes()) + 50_500
+    monkeypatch.setattr(os, "fsync", fsync)
+    program.save("x" * 50_000)
+    program.host.disable("b")
+    assert states(program.start({"a.py": BROKEN})) == {"a": "stale", "b": "disabled"}
+    assert program.greet() == ["a"]
 
 
 def test_the_damaged_entry_of_a_plugin_that_is_gone_is_removed(program, warnings):
