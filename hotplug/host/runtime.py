@@ -43,6 +43,7 @@ class Runtime:
         self.publisher = publisher = EventPublisher(state, event_log, scheduler, callbacks)
         callbacks.on_job_death = publisher.record_job_death
         self.queue = queue = ReloadQueue(state, self.handover, publisher, self.wake)
+        collector.is_reporting = queue.is_reporting
         self.loop = ReloadLoop(state, scanner, queue, scheduler, pool, publisher, collector)
         self.declarations = Declarations(state, queue, self.loop, scheduler, publisher, is_stopping)
         self._cleaning = PollingLock()

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import hotplug
+from hotplug.host.holders import reporter
 
 from support.common import declare_greet, hammering, plugin, saying, states, stays, wait_until
 
@@ -117,6 +118,22 @@ def test_a_blocked_loader_is_reported(make_host, gate, monkeypatch):
     assert [problem.reason for problem in host.status().problems] == ["timeout"]
     gate.set()
     wait_until(lambda: states(host) == {"a": "live"} and not host.status().problems)
+
+
+@pytest.mark.long
+def test_a_blocked_log_handler_gets_no_plugin_blamed_for_holding_on(host, gate, monkeypatch):
+    monkeypatch.setattr(reporter, "_TIMEOUT", 0)  # It is as if the program had a large heap.
+    host.write("a.py", "X = 1")
+    handler, logger = logging.Handler(), logging.getLogger("hotplug")
+    handler.handle = lambda record: "a: generation 2" in record.getMessage() and gate.wait(60)
+    logger.addHandler(handler)
+    try:
+        host.write("a.py", "X = 2")
+        stays(lambda: not plugin(host, "a").warnings)
+    finally:
+        gate.set()
+        logger.removeHandler(handler)
+    wait_until(lambda: plugin(host, "a").lingering == 0)
 
 
 def test_events_and_log_keep_the_order_of_commits_behind_a_blocked_handler(host, gate, logged):

@@ -47,6 +47,8 @@ class Collector:
         self.holders = HolderReporter(self._test_again)
         self.has_stuck_calls: Callable[[Generation], bool] = lambda generation: False
         """Stuck calls have a report of their own, so no other holder is sought while they last."""
+        self.is_reporting: Callable[[], bool] = lambda: False
+        """A reload that waits for a log handler holds what it retired, so no holder is sought."""
         self._pool = pool
         self._due = math.inf
         self._retired: set[weakref.ref[Generation]] = set()
@@ -85,7 +87,8 @@ class Collector:
             return now + _QUIET
         if now >= self._due:
             is_quiet = self._since_young < _YOUNG_EVERY
-            self._since_young, self._due = 0, math.inf if is_quiet else now + _QUIET
+            is_last = is_quiet and not self.is_reporting()
+            self._since_young, self._due = 0, math.inf if is_last else now + _QUIET
             self._begin(functools.partial(self._collect_some, is_quiet), self._start_in_pool)
         return self._due
 
@@ -141,6 +144,8 @@ class Collector:
             self._find_holders()
 
     def _find_holders(self, wait: bool = False) -> None:
+        if self.is_reporting():
+            return
         survivors = {weakref.ref(each) for each in self.held() if not self.has_stuck_calls(each)}
         is_known = gc.isenabled() and not self.is_stuck
         held = survivors - self._untested if is_known else set()
